@@ -1,0 +1,1 @@
+"""dnnbind beside its peers, on checked results. Run ``python -m benchmarks``."""

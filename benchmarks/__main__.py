@@ -1,0 +1,39 @@
+"""Time dnnbind beside PyTorch and SciPy, check the results, and print the ratios."""
+
+import argparse
+
+import torch
+
+import dnnbind as db
+from benchmarks import calls, cpu, layers, startup
+
+GPU_SUITES = {
+    "forward": layers.forward,
+    "fused": layers.fused,
+    "calls": calls.run,
+    "startup": startup.run,
+}
+SUITES = GPU_SUITES | {"cpu": cpu.run}
+
+
+def main() -> None:
+    """Run the suites named on the command line, or all that this machine can."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    gpu = db.cuda_available() and torch.cuda.is_available()
+    names = parser.parse_args().suites or (list(SUITES) if gpu else ["cpu"])
+    for name in names:
+        if name not in SUITES:
+            parser.error(f"no suite {name!r}; choose from {', '.join(SUITES)}")
+        if name in GPU_SUITES and not gpu:
+            parser.error(f"{name} needs a GPU and a CUDA build of PyTorch")
+    print(f"dnnbind {db.__version__}, PyTorch {torch.__version__}")
+    if gpu:
+        print(f"{torch.cuda.get_device_name()}, cuDNN {db.bindings.cudnn.version()}")
+    else:
+        print("Without a GPU and a CUDA build of PyTorch, only the CPU is measured.")
+    for name in names:
+        SUITES[name]()
+
+
+main()

@@ -1,0 +1,53 @@
+"""The NumPy back end, beside SciPy and PyTorch on the CPU."""
+
+import tracemalloc
+
+import numpy as np
+import torch
+from scipy import ndimage
+
+import dnnbind as db
+from benchmarks.measure import Work, best_seconds, check, heading, line, verdict
+
+
+def run() -> None:
+    """Time an image filter and a layer, and measure their peak memory."""
+    heading("On the CPU, float32 (ms)", "dnnbind", "peer", "ratio", "peak MiB", "data MiB")
+    with db.options(device="cpu"):
+        ratios = _laplacian(), _layer("NHWC"), _layer("NCHW")
+    verdict("Laplacian, against scipy.ndimage", ratios[0], 1)
+    verdict("3x3 layer, against PyTorch", min(ratios[1:]), 0.3)
+
+
+def _laplacian() -> float:
+    pixels = np.random.default_rng(0).integers(256, size=(1080, 1920, 3)).astype("float32")
+    x, w = db.Tensor.from_nhwc(pixels[None]), db.laplacian_filter()
+    taps = w.numpy()[0, 0]
+
+    def theirs() -> np.ndarray:
+        # SciPy may use what conv2d cannot know: that the three outputs are equal.
+        return sum(ndimage.correlate(pixels[..., c], taps, mode="constant") for c in range(3))
+
+    return _compare("Laplacian 1080p", x, w, theirs, torch.from_numpy(theirs()).double())
+
+
+def _layer(layout: str) -> float:
+    order = torch.channels_last if layout == "NHWC" else torch.contiguous_format
+    x, w = (torch.randn(s).to(memory_format=order) for s in ((8, 64, 56, 56), (64, 64, 3, 3)))
+    exact = torch.conv2d(x.double(), w.double(), padding=1)
+    operands = db.asarray(x), db.asarray(w)
+    return _compare(f"3x3 layer {layout}", *operands, lambda: torch.conv2d(x, w, padding=1), exact)
+
+
+def _compare(name: str, x: db.Tensor, w: db.Tensor, peer: Work, exact: torch.Tensor) -> float:
+    tracemalloc.start()
+    y = db.conv2d(x, w, padding=1)
+    peak = tracemalloc.get_traced_memory()[1] + x.nbytes + w.nbytes
+    tracemalloc.stop()
+    check(torch.from_dlpack(y), exact)
+    # One after the other: each library's idle threads spin for a while, and would slow the other.
+    (ours,) = best_seconds([lambda: db.conv2d(x, w, padding=1)], 15)
+    (theirs,) = best_seconds([peer], 30)
+    sizes = peak / 2**20, (x.nbytes + w.nbytes + y.nbytes) / 2**20
+    line(name, ours * 1e3, theirs * 1e3, theirs / ours, *sizes)
+    return theirs / ours

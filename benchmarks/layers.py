@@ -1,0 +1,125 @@
+"""GPU time of layers from common networks."""
+
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import torch
+
+import dnnbind as db
+from benchmarks.measure import Work, capture, check, gpu_microseconds, heading, line, verdict
+
+# x, w, padding, stride
+LAYERS = {
+    "stem": ((32, 3, 224, 224), (64, 3, 7, 7), 3, 2),
+    "res2 3x3": ((32, 64, 56, 56), (64, 64, 3, 3), 1, 1),
+    "res2 1x1": ((32, 64, 56, 56), (256, 64, 1, 1), 0, 1),
+    "res3 strided": ((32, 128, 56, 56), (128, 128, 3, 3), 1, 2),
+    "res4 3x3": ((32, 256, 14, 14), (256, 256, 3, 3), 1, 1),
+    "res5 1x1": ((32, 2048, 7, 7), (512, 2048, 1, 1), 0, 1),
+    "vgg": ((16, 256, 56, 56), (256, 256, 3, 3), 1, 1),
+    "depthwise": ((32, 144, 56, 56), (144, 1, 3, 3), 1, 1),
+    "grouped": ((32, 256, 28, 28), (256, 8, 3, 3), 1, 1),
+    "unet": ((2, 320, 64, 64), (320, 320, 3, 3), 1, 1),
+    "batch 1": ((1, 128, 28, 28), (128, 128, 3, 3), 1, 1),
+}
+_FORMATS = {"NHWC": torch.channels_last, "NCHW": torch.contiguous_format}
+
+
+class Layer(NamedTuple):
+    """Random operands, and the keywords that PyTorch and dnnbind share."""
+
+    x: torch.Tensor
+    w: torch.Tensor
+    bias: torch.Tensor
+    keywords: dict[str, int]
+
+    @classmethod
+    def make(cls, name: str, dtype: str, layout: str) -> "Layer":
+        """Return the layer of that name."""
+        x_shape, w_shape, padding, stride = LAYERS[name]
+        x, w, bias = (
+            torch.randn(shape, device="cuda", dtype=getattr(torch, dtype))
+            for shape in (x_shape, w_shape, w_shape[:1])
+        )
+        keywords = {"padding": padding, "stride": stride, "groups": x_shape[1] // w_shape[1]}
+        return cls(*(t.to(memory_format=_FORMATS[layout]) for t in (x, w)), bias, keywords)
+
+    def exact(self) -> torch.Tensor:
+        """Return the plain convolution in float64."""
+        return torch.conv2d(self.x.double(), self.w.double(), **self.keywords)
+
+    def ours(
+        self, exact: torch.Tensor, activation: str | None = None, **operands: torch.Tensor
+    ) -> torch.cuda.CUDAGraph:
+        """Return dnnbind's graph, having checked what a replay writes."""
+        plan = db.plan(
+            db.conv2d, self.x, self.w, activation=activation, **operands, **self.keywords
+        )
+        out = torch.from_dlpack(plan(self.x, self.w, **operands))
+        workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
+        graph = capture(lambda: plan(self.x, self.w, out=out, workspace=workspace, **operands))
+        graph.memory = plan, out, workspace
+        out.fill_(torch.nan)
+        graph.replay()
+        check(out, exact)
+        return graph
+
+
+def pytorch(work: Work) -> list[torch.cuda.CUDAGraph]:
+    """Return PyTorch's graphs in its default and its benchmark mode, with TF32 off."""
+    graphs = []
+    for benchmark in (False, True):
+        # A thread has its own plan cache, which would otherwise keep the first mode's choice.
+        flags = torch.backends.cudnn.flags(enabled=True, benchmark=benchmark, allow_tf32=False)
+        thread = ThreadPoolExecutor(1)
+        with flags:
+            graphs.append(thread.submit(capture, work).result())
+        graphs[-1].thread = thread
+    return graphs
+
+
+def forward() -> None:
+    """Time plain convolutions, in every dtype and layout."""
+    for dtype in ("float16", "bfloat16", "float32"):
+        for layout in _FORMATS:
+            heading(f"Forward, {dtype} {layout} (µs)", "dnnbind", "PyTorch", "tuned", "ratio")
+            rows = [_forward(name, Layer.make(name, dtype, layout)) for name in LAYERS]
+            means = [statistics.geometric_mean(column) for column in zip(*rows, strict=True)]
+            line("geometric mean", *means)
+            verdict("mean, against the better mode", means[-1], 0.97)
+            verdict("worst layer", min(row[-1] for row in rows), 0.85)
+
+
+def _forward(name: str, layer: Layer) -> tuple[float, ...]:
+    theirs = pytorch(lambda: torch.conv2d(layer.x, layer.w, **layer.keywords))
+    ours, default, tuned = gpu_microseconds([layer.ours(layer.exact()), *theirs])
+    row = ours, default, tuned, min(default, tuned) / ours
+    line(name, *row)
+    return row
+
+
+def fused() -> None:
+    """Time convolutions with bias and ReLU."""
+    title = "With bias and ReLU, float16 NHWC (µs)"
+    heading(title, "dnnbind", "unfused", "PyTorch", "ratio")
+    rows = [_fused(name, Layer.make(name, "float16", "NHWC")) for name in LAYERS]
+    means = [statistics.geometric_mean(column) for column in zip(*rows, strict=True)]
+    line("geometric mean", *means)
+    verdict("mean, against conv2d(bias).relu_()", means[-1], 1.7)
+    verdict("worst layer, against our unfused route", min(r[1] / r[0] for r in rows), 0.99)
+
+
+def _fused(name: str, layer: Layer) -> tuple[float, ...]:
+    x, w, bias, keywords = layer
+    exact = layer.exact() + bias[:, None, None]
+    graphs = [
+        layer.ours(exact.relu(), "relu", bias=bias),
+        # A leaky ReLU is never fused, and costs the epilogue kernel the same as a ReLU.
+        layer.ours(torch.nn.functional.leaky_relu(exact), "leaky_relu", bias=bias),
+        *pytorch(lambda: torch.conv2d(x, w, bias, **keywords).relu_()),
+    ]
+    ours, unfused, *theirs = gpu_microseconds(graphs)
+    row = ours, unfused, min(theirs), min(theirs) / ours
+    line(name, *row)
+    return row

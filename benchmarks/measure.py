@@ -1,0 +1,73 @@
+"""Timing, checking and printing."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+
+Work = Callable[[], object]
+
+_CALLS_PER_GRAPH = 20
+_TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-5}
+
+
+def check(actual: torch.Tensor, exact: torch.Tensor) -> None:
+    """Stop unless a result is as close to a float64 one as its dtype allows."""
+    error = float((actual.double() - exact).abs().max() / exact.abs().max())
+    if not error <= _TOLERANCE[actual.dtype]:
+        raise SystemExit(f"wrong result: off by {error:.1e} of the largest value")
+
+
+def capture(work: Work) -> torch.cuda.CUDAGraph:
+    """Return a graph of repeated calls, which takes the host out of the timing."""
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(_CALLS_PER_GRAPH):
+            work()
+    return graph
+
+
+def gpu_microseconds(graphs: Sequence[torch.cuda.CUDAGraph], repeats: int = 15) -> list[float]:
+    """Return each graph's median time per call. They take turns, so that drift hits all alike."""
+    spans = []
+    for _ in range(repeats):
+        for graph in graphs:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            graph.replay()  # keeps the GPU busy while the timed launch is queued
+            start.record()
+            graph.replay()
+            end.record()
+            end.synchronize()
+            spans.append(start.elapsed_time(end) * 1e3 / _CALLS_PER_GRAPH)
+    return [statistics.median(spans[i :: len(graphs)]) for i in range(len(graphs))]
+
+
+def best_seconds(works: Sequence[Work], repeats: int, between: Work = lambda: None) -> list[float]:
+    """Return each one's best wall time. They take turns; `between` is not timed."""
+    spans = []
+    for _ in range(repeats):
+        for work in works:
+            between()
+            start = time.perf_counter()
+            work()
+            spans.append(time.perf_counter() - start)
+    return [min(spans[i :: len(works)]) for i in range(len(works))]
+
+
+def heading(title: str, *columns: str) -> None:
+    """Start a table."""
+    print(f"\n{title}")
+    line("", *columns)
+
+
+def line(label: str, *cells: float | str) -> None:
+    """Print one row of a table."""
+    texts = (cell if isinstance(cell, str) else f"{cell:.2f}" for cell in cells)
+    print(f"  {label:<16}", *(f"{text:>10}" for text in texts))
+
+
+def verdict(what: str, ratio: float, target: float) -> None:
+    """Print a ratio beside its target."""
+    print(f"  {what}: {ratio:.2f}x, target {target}x: {'met' if ratio >= target else 'MISSED'}")

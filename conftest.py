@@ -1,0 +1,35 @@
+import numpy as np
+import pytest
+
+import dnnbind as db
+
+pytest.register_assert_rewrite("support")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail where there is no GPU")
+
+
+def pytest_configure(config):
+    if config.getoption("--require-gpu"):
+        try:
+            db.synchronize("cuda")
+        except db.DnnbindError as error:
+            raise pytest.UsageError(f"--require-gpu: {error}") from error
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not db.cuda_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=[str(device) for device in db.devices()])
+def device(request):
+    """Run the test once with each device present as the default."""
+    with db.options(device=request.param):
+        yield request.param
+
+
+@pytest.fixture(autouse=True)
+def _names_for_docstrings(doctest_namespace):
+    doctest_namespace.update(db=db, np=np)

@@ -1,0 +1,1 @@
+"""The GPU back end: streams, a memory pool, elementwise kernels, and routes through cuDNN."""

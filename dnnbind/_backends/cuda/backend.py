@@ -1,0 +1,106 @@
+"""One GPU, behind the back-end interface."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any
+
+from dnnbind._backends.base import Backend, Marker, MemoryInfo, Problem, Route
+from dnnbind._backends.cuda.conv import CudaConv, Executor
+from dnnbind._backends.cuda.elementwise import copy_kernel, fill_kernel, kernel_source
+from dnnbind._backends.cuda.memory import Pool
+from dnnbind._backends.cuda.queues import CudaMarker, Queues
+from dnnbind._backends.cuda.routes import Planner
+from dnnbind._core.buffer import Queue
+from dnnbind._core.device import Device
+from dnnbind._core.dtypes import Array
+from dnnbind._core.options import Policy
+from dnnbind._core.spec import Spec
+from dnnbind._core.view import View
+from dnnbind.bindings import cuda, cudnn
+from dnnbind.bindings._owner import release_deferred
+from dnnbind.bindings.cuda._driver import cu, primary_context
+
+_CACHED_LAUNCHES = 1024
+_MEMSETS = {1: "cuMemsetD8Async", 2: "cuMemsetD16Async", 4: "cuMemsetD32Async"}
+
+
+class CudaBackend(Backend):
+    """cuDNN and NVRTC are loaded when something first needs them."""
+
+    def __init__(self, index: int) -> None:
+        self.device = Device(f"cuda:{index}")
+        self._context = primary_context(index)
+        self._call = self._context.call
+        self._queues = Queues(self._context)
+        self.default_queue = self._queues.default
+        self._pool = Pool(self._context, self.default_queue)
+        self._compile = functools.cache(self._context.bound(_load_kernel))
+        cached = functools.lru_cache(_CACHED_LAUNCHES)
+        self._copy_kernel = cached(functools.partial(copy_kernel, self._compile))
+        self._fill_kernel = cached(functools.partial(fill_kernel, self._compile))
+        self._planning = threading.Lock()
+
+    def new_queue(self) -> Queue:
+        return self._queues.create()
+
+    def adopt_queue(self, handle: int, owner: Any) -> Queue:
+        return self._queues.adopt(handle, owner)
+
+    def new_marker(self) -> Marker:
+        return CudaMarker(self._context)
+
+    def synchronize(self) -> None:
+        self._call(cu.cuCtxSynchronize)
+        self._queues.let_go()
+        release_deferred()
+
+    def allocate(self, spec: Spec, queue: Queue) -> View:
+        return self._pool.allocate(spec, queue)
+
+    def memory_info(self) -> MemoryInfo:
+        self._queues.let_go()
+        return self._pool.info()
+
+    def release_memory(self) -> None:
+        self.synchronize()
+        self._pool.trim()
+
+    def copy(self, dst: View, src: View, queue: Queue) -> None:
+        if dst.spec.same_block(src.spec):
+            self._call(cu.cuMemcpyDtoDAsync, dst.ptr, src.ptr, dst.spec.nbytes, queue.handle)
+        else:
+            kernel = self._copy_kernel(dst.spec, src.spec)
+            self._call(kernel.launch, (dst.ptr, src.ptr), queue.handle)
+
+    def fill(self, dst: View, value: Array, queue: Queue) -> None:
+        spec = dst.spec
+        bits = value.view(f"u{value.itemsize}").item()
+        if spec.is_dense and value.itemsize in _MEMSETS:
+            memset = getattr(cu, _MEMSETS[value.itemsize])
+            self._call(memset, dst.ptr, bits, spec.size, queue.handle)
+        else:
+            self._call(self._fill_kernel(spec).launch, (dst.ptr,), queue.handle, bits)
+
+    def transfer(self, dst: View, src: View, queue: Queue) -> None:
+        self._call(cu.cuMemcpyAsync, dst.ptr, src.ptr, dst.spec.nbytes, queue.handle)
+        queue.synchronize()
+
+    def prepare(self, problem: Problem, policy: Policy) -> Route:
+        with self._planning:
+            program = self._call(lambda: self._planner.plan(problem, policy))
+            return CudaConv(program, policy, self._executor, self._pool)
+
+    # Planning has a handle of its own, so that a slow search holds no launch up.
+    @functools.cached_property
+    def _planner(self) -> Planner:
+        return Planner(cudnn.Handle(), self._compile)
+
+    @functools.cached_property
+    def _executor(self) -> Executor:
+        return Executor(self._context)
+
+
+def _load_kernel(name: str) -> cuda.Kernel:
+    return cuda.Kernel(kernel_source(), name)

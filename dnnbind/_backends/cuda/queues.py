@@ -1,0 +1,134 @@
+"""Streams and events of one GPU."""
+
+from __future__ import annotations
+
+import collections
+import threading
+import weakref
+from typing import Any
+
+from dnnbind._backends.base import Marker
+from dnnbind._core.buffer import Queue
+from dnnbind.bindings import cuda
+from dnnbind.bindings.cuda._driver import Context, cu, driver_version
+
+# Null, legacy and per-thread. The last names a different stream on each thread, and the legacy
+# stream is ordered against all of them.
+_DEFAULT_HANDLES = (0, 1, 2)
+# The first driver that can record, and wait for, a whole context.
+_CONTEXT_EVENTS = 12050
+
+
+class Queues:
+    """The streams that a GPU's work has gone to, and what must outlive that work."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.default = CudaQueue(self, 0, owner=context)
+        self.everyone = CudaQueue(self, 0, owner=None)
+        self._known: weakref.WeakValueDictionary[int, CudaQueue] = weakref.WeakValueDictionary()
+        self._spare_events: list[cuda.Event] = []
+        self._retained: collections.deque[tuple[cuda.Event, list[Any]]] = collections.deque()
+        self._lock = threading.RLock()
+
+    def create(self) -> CudaQueue:
+        stream = self.context.call(cuda.Stream)
+        queue = self._known[stream.ptr] = CudaQueue(self, stream.ptr, stream)
+        return queue
+
+    def adopt(self, handle: int, owner: Any) -> CudaQueue:
+        if handle in _DEFAULT_HANDLES:
+            return self.default
+        queue = self._known.get(handle)
+        if queue is None:
+            if int(self.context.call(cu.cuStreamGetCtx, handle)) != self.context.handle:
+                raise ValueError(f"the stream is not on cuda:{self.context.index}, as the data is")
+            with self._lock:
+                queue = self._known.setdefault(handle, CudaQueue(self, handle, None))
+        if owner is not None and not queue.anchored:
+            queue.owner, queue.anchored = owner, True
+        return queue
+
+    def order(self, later: CudaQueue, earlier: Queue) -> None:
+        """Make `later` wait for `earlier`, whose handle is used only if it is surely valid."""
+        whole_context = later is self.everyone or not earlier.anchored
+        if whole_context and driver_version() < _CONTEXT_EVENTS:
+            cu.cuCtxSynchronize()
+            return
+        event = self._event()
+        if earlier.anchored:
+            cu.cuEventRecord(event.ptr, earlier.handle)
+        else:
+            cu.cuCtxRecordEvent(self.context.native, event.ptr)
+        if later is self.everyone:
+            cu.cuCtxWaitEvent(self.context.native, event.ptr)
+        else:
+            cu.cuStreamWaitEvent(later.handle, event.ptr, 0)
+        self._spare_events.append(event)
+
+    def retain(self, queue: CudaQueue, owners: list[Any]) -> None:
+        self.let_go()
+        event = self._event()
+        cu.cuEventRecord(event.ptr, queue.handle)
+        self._retained.append((event, owners))
+
+    def let_go(self) -> None:
+        """Drop the owners whose work has finished."""
+        finished = []  # dropped after the lock, since that runs other people's code
+        with self._lock:
+            while self._retained and self._retained[0][0].is_done():
+                finished.append(self._retained.popleft())
+                self._spare_events.append(finished[-1][0])
+
+    def _event(self) -> cuda.Event:
+        try:
+            return self._spare_events.pop()
+        except IndexError:
+            return cuda.Event(timing=False)
+
+
+class CudaQueue(Queue):
+    """A CUDA stream. One that came as a bare handle may be destroyed without our knowing."""
+
+    def __init__(self, queues: Queues, handle: int, owner: Any) -> None:
+        self._queues = queues
+        self._call = queues.context.call
+        self.handle = handle
+        self.owner = owner
+        self.anchored = owner is not None
+
+    def wait(self, other: Queue) -> None:
+        self._call(self._queues.order, self, other)
+
+    def synchronize(self) -> None:
+        self._call(cu.cuStreamSynchronize, self.handle)
+        self._queues.let_go()
+
+    def is_capturing(self) -> bool:
+        return bool(self.handle and self._call(cu.cuStreamIsCapturing, self.handle))
+
+    def retain(self, owners: list[Any]) -> None:
+        self._call(self._queues.retain, self, owners)
+
+    def everyone(self) -> Queue:
+        return self._queues.everyone
+
+
+class CudaMarker(Marker):
+    """A CUDA event that can be timed."""
+
+    def __init__(self, context: Context) -> None:
+        self._call = context.call
+        self._event: cuda.Event = context.call(cuda.Event)
+
+    def record(self, queue: Queue) -> None:
+        self._event.record(queue.handle)
+
+    def hold_back(self, queue: Queue) -> None:
+        self._call(cu.cuStreamWaitEvent, queue.handle, self._event.ptr, 0)
+
+    def synchronize(self) -> None:
+        self._event.synchronize()
+
+    def elapsed_ms(self, end: CudaMarker) -> float:
+        return self._event.elapsed_ms(end._event)

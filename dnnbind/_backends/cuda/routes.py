@@ -1,0 +1,149 @@
+"""Choosing a convolution's route: the first acceptable engine of the first form that has one."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dnnbind._backends.cuda.arrangement import Arrangement, Form, is_pitched
+from dnnbind._backends.cuda.conv import Pass, Program
+from dnnbind._backends.cuda.elementwise import Compiler
+from dnnbind._backends.cuda.report import Report
+from dnnbind._backends.cuda.split import split
+from dnnbind._core.conv import ConvProblem
+from dnnbind._core.dtypes import FLOAT32, is_half
+from dnnbind._core.options import Policy
+from dnnbind.bindings.cudnn._generated import NumericalNote as Note
+from dnnbind.bindings.cudnn._graph import Descriptor, Engine, ExecutionPlan
+from dnnbind.bindings.cudnn._handle import Handle
+from dnnbind.errors import CudnnError, NotSupportedError, OutOfMemoryError
+
+_log = logging.getLogger("dnnbind")
+
+# It takes nearly any graph, and can be 15 times slower than another form's engine.
+_GENERIC_ENGINE = 0
+# Categories of status with which cuDNN declines a graph or an engine. The others mean that the
+# library or the GPU is in trouble, which no other engine would mend.
+_DECLINED = (2, 3, 4)
+
+
+class Candidate(NamedTuple):
+    """An engine for one arrangement, not yet checked or built."""
+
+    arrangement: Arrangement
+    engine: Engine
+    #: Whether a later form is likely to do better than the generic engine in this one.
+    optional: bool
+
+    def __str__(self) -> str:
+        return f"cudnn engine {self.engine.index}, {self.arrangement.form}"
+
+
+class Planner:
+    """Plans for the GPU that `target` stands for. Only one thread may use it at a time."""
+
+    def __init__(self, target: Handle | Descriptor, compiler: Compiler) -> None:
+        self._target = target
+        self._compiler = compiler
+
+    def plan(self, problem: ConvProblem, policy: Policy) -> Program:
+        """Return the passes that solve `problem`: one, unless it is too large for cuDNN."""
+        if policy.engine == "direct":
+            raise NotSupportedError(
+                "dnnbind has no direct kernel for this convolution; use engine='auto' or 'cudnn'"
+            )
+        report = Report(problem, policy)
+        passes: dict[ConvProblem, Pass] = {}
+        pieces = list(split(problem))
+        for piece, _ in pieces:
+            if piece not in passes:
+                passes[piece] = self._choose(piece, policy, report)
+        program = Program([(passes[piece], offsets) for piece, offsets in pieces], report)
+        _log.debug("planned x %s, w %s: %s", problem.x, problem.w, program.engine)
+        return program
+
+    def candidates(self, problem: ConvProblem, report: Report) -> Iterator[Candidate]:
+        """Yield every engine that cuDNN offers for any form, in order of preference."""
+        for form, optional, fallback in _forms(problem):
+            arrangement = Arrangement(problem, form)
+            try:
+                engines = arrangement.graph(self._target).engines(fallback=fallback)
+            except CudnnError as error:
+                report.refuse(str(form), _declined(error))
+                continue
+            if not engines:
+                report.refuse(str(form), "cuDNN offers no engine")
+            yield from (Candidate(arrangement, engine, optional) for engine in engines)
+
+    def build(self, candidate: Candidate, policy: Policy) -> ExecutionPlan | str:
+        """Return a candidate's plan, or the reason to refuse it."""
+        if objection := _objection(candidate, policy):
+            return objection
+        try:
+            plan = candidate.engine.build()
+        except CudnnError as error:
+            return _declined(error)
+        if plan.workspace_bytes > policy.workspace_limit:
+            return f"needs {plan.workspace_bytes:,} bytes, more than workspace_limit"
+        return plan
+
+    def _choose(self, problem: ConvProblem, policy: Policy, report: Report) -> Pass:
+        if not (problem.x.size and problem.result.size):
+            arrangement = Arrangement(problem, Form(problem.x.channels_last))
+            return Pass("direct, with nothing to multiply", arrangement, None, self._compiler)
+        for candidate in self.candidates(problem, report):
+            plan = self.build(candidate, policy)
+            if isinstance(plan, ExecutionPlan):
+                return Pass(str(candidate), candidate.arrangement, plan, self._compiler)
+            report.refuse(str(candidate), plan)
+        lines = [f"cuDNN has no engine for x {problem.x} with w {problem.w}", *report.lines()]
+        raise NotSupportedError("\n".join(lines))
+
+
+def _forms(problem: ConvProblem) -> Iterator[tuple[Form, bool, bool]]:
+    """Yield (form, whether it is optional, whether to ask for fallback engines), best first."""
+    plain = Form(problem.x.channels_last)
+    readings = [dataclasses.replace(plain, pitched=True)] if is_pitched(problem.x) else []
+    if _is_fusable(problem):
+        for form in (*readings, plain):
+            yield dataclasses.replace(form, fused=True), True, False
+    for form in readings:
+        yield form, True, False
+    required = [plain, Form(not plain.channels_last)]
+    if any(map(any, problem.geometry.padding)):
+        required += [dataclasses.replace(form, padded=True) for form in required]
+    for fallback in (False, True):
+        for form in required:
+            yield form, False, fallback
+
+
+def _is_fusable(problem: ConvProblem) -> bool:
+    """Tell whether cuDNN has fused engines that are as fast as its plain ones."""
+    return (
+        problem.has_epilogue and problem.activation in (None, "relu") and not problem.is_depthwise
+    )
+
+
+def _objection(candidate: Candidate, policy: Policy) -> str | None:
+    notes, dtype = candidate.engine.notes, candidate.arrangement.problem.x.dtype
+    if candidate.optional and candidate.engine.index == _GENERIC_ENGINE:
+        return "the generic engine, which is slower than the next form"
+    if Note.DOWN_CONVERT_INPUTS in notes:
+        return "rounds its inputs to a narrower type"
+    if Note.TENSOR_CORE in notes and dtype == FLOAT32 and not policy.tf32:
+        return "computes in TF32"
+    if Note.REDUCED_PRECISION_REDUCTION in notes and not is_half(dtype):
+        return "sums in reduced precision"
+    if Note.FFT in notes or Note.WINOGRAD in notes:
+        return "works on transformed data, which rounds even where the sums are exact"
+    if Note.NONDETERMINISTIC in notes and policy.deterministic:
+        return "is not deterministic"
+    return None
+
+
+def _declined(error: CudnnError) -> str:
+    if error.status // 1000 not in _DECLINED or isinstance(error, OutOfMemoryError):
+        raise error
+    return f"declined with {error.status_name}"

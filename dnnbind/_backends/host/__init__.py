@@ -1,0 +1,111 @@
+"""The NumPy back end. Its work is done when a call returns, so its one queue has nothing to do."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from typing import Any
+
+import numpy as np
+
+from dnnbind._backends.base import Backend, Marker, MemoryInfo, Problem, Route
+from dnnbind._backends.host.conv import HostConv
+from dnnbind._core.buffer import Buffer, Queue
+from dnnbind._core.device import CPU
+from dnnbind._core.dtypes import Array, convert
+from dnnbind._core.options import Policy
+from dnnbind._core.spec import Spec
+from dnnbind._core.view import View
+from dnnbind.bindings import cuda
+from dnnbind.errors import OutOfMemoryError
+
+
+class _HostQueue(Queue):
+    handle = 0
+    anchored = True
+
+    def wait(self, other: Queue) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def retain(self, owners: list[Any]) -> None:
+        pass
+
+    def everyone(self) -> Queue:
+        return self
+
+
+class _Clock(Marker):
+    def record(self, queue: Queue) -> None:
+        self.seconds = time.perf_counter()
+
+    def hold_back(self, queue: Queue) -> None:
+        pass
+
+    def synchronize(self) -> None:
+        pass
+
+    def elapsed_ms(self, end: _Clock) -> float:
+        return (end.seconds - self.seconds) * 1e3
+
+
+class HostBackend(Backend):
+    """The CPU."""
+
+    device = CPU
+    default_queue = _HostQueue()
+
+    def __init__(self) -> None:
+        self._blocks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def new_queue(self) -> Queue:
+        return self.default_queue
+
+    def adopt_queue(self, handle: int, owner: Any) -> Queue:
+        return self.default_queue
+
+    def new_marker(self) -> Marker:
+        return _Clock()
+
+    def synchronize(self) -> None:
+        pass
+
+    def allocate(self, spec: Spec, queue: Queue) -> View:
+        try:
+            block = np.empty(spec.nbytes, np.uint8)
+        except (MemoryError, ValueError):  # the second: more than an address can count
+            raise OutOfMemoryError(f"the host has no room for {spec.nbytes:,} bytes") from None
+        self._blocks[id(block)] = block
+        return View(Buffer(queue, block), block.__array_interface__["data"][0], spec)
+
+    def allocate_pinned(self, spec: Spec) -> View:
+        """Like `allocate`, page-locked. Without a GPU that means nothing, and it is left out."""
+        if not cuda.device_count():
+            return self.allocate(spec, self.default_queue)
+        block = cuda.malloc_host(spec.nbytes)
+        self._blocks[id(block)] = block
+        return View(Buffer(self.default_queue, block, pinned=True), block.ptr, spec)
+
+    def memory_info(self) -> MemoryInfo:
+        blocks = (reference() for reference in self._blocks.valuerefs())
+        used = sum(block.nbytes for block in blocks if block is not None)
+        return MemoryInfo(used, used)
+
+    def release_memory(self) -> None:
+        pass
+
+    def copy(self, dst: View, src: View, queue: Queue) -> None:
+        dst.numpy()[...] = convert(src.numpy(), dst.spec.dtype)
+
+    def fill(self, dst: View, value: Array, queue: Queue) -> None:
+        dst.numpy()[...] = value
+
+    transfer = copy
+
+    def prepare(self, problem: Problem, policy: Policy) -> Route:
+        return HostConv(problem)

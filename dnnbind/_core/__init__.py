@@ -1,0 +1,1 @@
+"""Pure Python: what devices, dtypes, views, options and problems are. No device code."""

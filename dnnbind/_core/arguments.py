@@ -1,0 +1,61 @@
+"""Checks for the kinds of argument that many calls share."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+
+def integer(name: str, value: Any, minimum: int | None = None) -> int:
+    """Return `value` as an int. Floats and bools are refused, whatever their value."""
+    if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    number = operator.index(value)
+    if minimum is not None and number < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, not {number}")
+    return number
+
+
+def integers(name: str, values: Any, minimum: int | None = None) -> tuple[int, ...]:
+    """Return one integer, or an iterable of them, as a tuple."""
+    if not np.iterable(values):
+        values = (values,)
+    return tuple(integer(f"each entry of {name}", value, minimum) for value in values)
+
+
+def flag(name: str, value: Any) -> bool:
+    """Return `value` as a bool. Truthy strings such as ``"false"`` are refused."""
+    if not isinstance(value, int | np.bool_) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def choice(name: str, value: Any, allowed: Collection[str]) -> str:
+    """Return `value` if it is one of the `allowed` strings."""
+    if isinstance(value, str) and value in allowed:
+        return value
+    error = ValueError if isinstance(value, str) else TypeError
+    raise error(f"{name} must be one of {', '.join(map(repr, allowed))}, not {value!r}")
+
+
+def stream_handle(stream: Any) -> int:
+    """Return the CUDA handle of anything that stands for a stream. ``None`` is the default one."""
+    if stream is None:
+        return 0
+    if (protocol := getattr(stream, "__cuda_stream__", None)) is not None:
+        return int((protocol() if callable(protocol) else protocol)[1])
+    if hasattr(stream, "cuda_stream"):  # PyTorch, before it had the protocol
+        return int(stream.cuda_stream)
+    if hasattr(stream, "launch_host_func"):  # CuPy, likewise
+        return int(stream.ptr)
+    if isinstance(stream, int | np.integer):
+        return integer("a stream handle", stream, 0)
+    raise TypeError(
+        "stream must be a dnnbind, PyTorch or CuPy stream, an object with __cuda_stream__ "
+        f"or a raw handle, not {type(stream).__name__}"
+    )

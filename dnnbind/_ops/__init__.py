@@ -1,0 +1,1 @@
+"""Operations: their signatures and shape rules, and the dispatcher that runs them."""

@@ -1,0 +1,103 @@
+"""Turning an operation's operands into views."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dnnbind._backends import HOST
+from dnnbind._core.arguments import Shape, integers
+from dnnbind._core.buffer import Buffer, Queue
+from dnnbind._core.device import Device
+from dnnbind._core.dtypes import as_dtype
+from dnnbind._core.layout import Layout, is_channels_last
+from dnnbind._core.spec import Spec, packed_spec
+from dnnbind._core.view import View
+from dnnbind._runtime.devices import default_device
+from dnnbind._tensor.foreign import Imported, is_literal, literal_dtype, literal_values
+from dnnbind._tensor.tensor import Tensor, as_operand, as_output
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """Stands for a packed, aligned array in `plan`. It is row-major unless it has a `layout`."""
+
+    shape: Shape
+    dtype: Any
+    layout: Layout | str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", integers("shape", self.shape, 0))
+        object.__setattr__(self, "dtype", as_dtype(self.dtype))
+        is_channels_last(self.layout, len(self.shape))
+        object.__setattr__(self, "layout", self.layout and Layout(self.layout))
+
+    def _stand_in(self, device: Device) -> Imported:
+        spec = packed_spec(self.shape, self.dtype, device, self.layout == Layout.NHWC)
+        return Imported(View(Buffer(HOST.default_queue), 0, spec))
+
+
+class Context(NamedTuple):
+    """What a call with more than `Tensor` inputs adds to their views."""
+
+    #: Where it runs, if no input says so.
+    device: Device | None = None
+    #: The current stream of the first framework whose arrays were passed.
+    queue: Queue | None = None
+    out: Imported | None = None
+
+
+_PLAIN = Context()
+
+
+def gather(
+    operands: Mapping[str, Any], out: Any, *, home: Device | None = None, planning: bool = False
+) -> tuple[list[View], tuple[Spec, ...], Context]:
+    """Return the inputs' views and specs. Host arrays alone run on `home`, or by default."""
+    views, specs = [], []
+    for operand in operands.values():
+        if type(operand) is not Tensor or (view := operand._view) is None:
+            return _gather_any(operands, out, home, planning)
+        views.append(view)
+        specs.append(view.spec)
+    if out is None:
+        return views, tuple(specs), _PLAIN
+    if type(out) is not Tensor:
+        return _gather_any(operands, out, home, planning)
+    return views, tuple(specs), Context(None, None, as_output(out))
+
+
+def _gather_any(
+    operands: Mapping[str, Any], out: Any, home: Device | None, planning: bool
+) -> tuple[list[View], tuple[Spec, ...], Context]:
+    named = {**operands} if out is None else {**operands, "out": out}
+    imported: dict[str, Imported] = {}
+    literals, stand_ins = {}, {}
+    for name, operand in named.items():
+        if isinstance(operand, TensorSpec):
+            if not planning:
+                raise TypeError(f"{name} is a TensorSpec, which has no data; only plan takes one")
+            stand_ins[name] = operand
+        elif name == "out":
+            imported[name] = as_output(operand)
+        elif is_literal(operand):
+            literals[name] = operand
+        else:
+            imported[name] = as_operand(operand)
+
+    placed = (each.view.spec.device for each in imported.values())
+    device = next(filter(None, placed), None) or home or default_device()
+    queue = next((each.queue for each in imported.values() if each.queue), None)
+    imported |= {name: spec._stand_in(device) for name, spec in stand_ins.items()}
+    if literals:
+        # The narrowest dtype is the data's: a bias may be wider.
+        dtypes = [each.view.spec.dtype for each in imported.values()]
+        dtypes = dtypes or [literal_dtype(*map(literal_values, literals.values()))]
+        dtype = min(dtypes, key=lambda each: each.itemsize)
+        imported |= {name: as_operand(values, dtype) for name, values in literals.items()}
+
+    views = [imported[name].view for name in operands]
+    specs = tuple([view.spec for view in views])
+    follows = not any(spec.device for spec in specs)
+    return views, specs, Context(device if follows else None, queue, imported.get("out"))

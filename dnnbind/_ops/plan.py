@@ -1,0 +1,29 @@
+"""`plan`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from dnnbind._ops.conv import conv1d, conv2d, conv3d
+from dnnbind._ops.dispatch import PLAN_ONLY, Plan
+
+_PLANNABLE = (conv1d, conv2d, conv3d)
+
+
+def plan(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
+    """Prepare a convolution without running it, under the options now in force.
+
+    Takes the arguments of `operation`. A `TensorSpec` may stand for any array. The plan is called
+    with the arrays alone, and with `out`, `stream` and `workspace`.
+
+    >>> x = db.TensorSpec((8, 16, 32, 32), "float16", "NHWC")
+    >>> w = db.TensorSpec((32, 16, 3, 3), "float16", "NHWC")
+    >>> db.plan(db.conv2d, x, w, padding=1).out_shape
+    (8, 32, 32, 32)
+    """
+    if operation not in _PLANNABLE:
+        names = ", ".join(each.__name__ for each in _PLANNABLE)
+        raise TypeError(f"plan takes one of {names} first, not {operation!r}")
+    prepared: Plan = operation(*args, **kwargs | {"stream": PLAN_ONLY})
+    return prepared

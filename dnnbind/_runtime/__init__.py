@@ -1,0 +1,1 @@
+"""Devices, streams and the moving of data, in terms of views."""

@@ -1,0 +1,66 @@
+"""Which devices there are, and what can be asked of a whole one."""
+
+from __future__ import annotations
+
+import os
+
+from dnnbind._backends import backend_for, started_gpus
+from dnnbind._backends.base import MemoryInfo
+from dnnbind._core.device import CPU, Device, DeviceLike
+from dnnbind._core.options import current_options
+from dnnbind.bindings.cuda._driver import probe, require_gpu
+
+_FIRST_GPU = Device("cuda:0")
+
+
+def cuda_available() -> bool:
+    """Tell whether this process can use a GPU. Starts the driver; never raises."""
+    return probe().gpus > 0
+
+
+def devices() -> list[Device]:
+    """Return the CPU, then every usable GPU. Starts the driver; never raises."""
+    return [CPU, *(Device(f"cuda:{index}") for index in range(probe().gpus))]
+
+
+def default_device() -> Device:
+    """Return the ``device`` option, else ``DNNBIND_DEVICE``, else the first GPU, else the CPU.
+
+    Raises:
+        DeviceUnavailableError: That GPU was asked for, or is there, but cannot be used.
+    """
+    device = current_options().device or _from_environment()
+    if device is None:
+        device = _FIRST_GPU if probe().gpus or probe().broken else CPU
+    if device.index is not None:
+        require_gpu(device.index)
+    return device
+
+
+def _from_environment() -> Device | None:
+    name = os.environ.get("DNNBIND_DEVICE")
+    try:
+        return Device(name) if name else None
+    except ValueError as error:
+        raise ValueError(f"DNNBIND_DEVICE: {error}") from None
+
+
+def resolve_device(device: DeviceLike | None) -> Device:
+    """Return the device that an optional argument names."""
+    return default_device() if device is None else Device(device)
+
+
+def synchronize(device: DeviceLike | None = None) -> None:
+    """Block until all work on a device is done, on every stream."""
+    backend_for(resolve_device(device)).synchronize()
+
+
+def memory_info(device: DeviceLike | None = None) -> MemoryInfo:
+    """Return the bytes that dnnbind's tensors hold (`used`) and its pool holds (`reserved`)."""
+    return backend_for(resolve_device(device)).memory_info()
+
+
+def release_memory() -> None:
+    """Hand the memory that no tensor holds back to the driver. Waits for the GPUs in use."""
+    for backend in started_gpus():
+        backend.release_memory()

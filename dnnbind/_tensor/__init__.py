@@ -1,0 +1,1 @@
+"""`Tensor`: making one, and exchanging arrays with other libraries."""

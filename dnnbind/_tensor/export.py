@@ -1,0 +1,71 @@
+"""Handing a view to another library."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dnnbind._backends import backend_for
+from dnnbind._core.arguments import integer
+from dnnbind._core.device import CPU
+from dnnbind._core.view import View
+from dnnbind._runtime.transfer import clone
+from dnnbind._tensor.frameworks import current_queues
+from dnnbind.bindings import _dlpack
+
+_LEGACY_STREAM = 1
+_NO_ORDERING = -1
+
+
+def dlpack_device(view: View) -> tuple[int, int]:
+    """Return DLPack's (type, index) for the view's device."""
+    index = view.spec.device.index if view.spec.device else None
+    return (_dlpack.CPU, 0) if index is None else (_dlpack.CUDA, index)
+
+
+def to_dlpack(
+    view: View,
+    stream: int | None,
+    max_version: tuple[int, int] | None,
+    dl_device: tuple[int, int] | None,
+    copy: bool | None,
+) -> Any:
+    """Return a capsule, with the consumer's stream ordered after the work on `view`."""
+    spec, device = view.spec, view.spec.device
+    if dl_device is not None and tuple(dl_device) != dlpack_device(view):
+        if tuple(dl_device) != (_dlpack.CPU, 0) or copy is False:
+            raise BufferError(f"cannot export from {device} to DLPack device {dl_device} in place")
+        device, copy = CPU, True
+    if copy:
+        view = clone(view, spec.packed(device))
+    elif any(stride < 0 for stride in spec.strides):
+        if not spec.has_strides(upwards := tuple(map(abs, spec.strides))):
+            raise BufferError(
+                f"strides {spec.strides} would abort PyTorch, which takes no negative one; "
+                "export t.clone(), or pass copy=True"
+            )
+        view = view.restride(spec.shape, upwards)
+    capsule = _dlpack.export(view, max_version, copied=bool(copy))
+    if view.spec.on_gpu and stream != _NO_ORDERING:
+        backend = backend_for(device)
+        # Looking the frameworks' streams up anchors the consumer's, if it is one of them.
+        known = current_queues(backend)
+        view.buffer.share(backend.adopt_queue(integer("stream", stream or 0, 0), None))
+        del known
+    return capsule
+
+
+def cuda_array_interface(view: View) -> dict[str, Any]:
+    """Return version 3 of the interface, for a view on a GPU."""
+    spec, backend = view.spec, backend_for(view.spec.device)
+    # The consumer names no stream, and PyTorch ignores ours: order every likely one.
+    for queue in (backend.default_queue, *current_queues(backend)):
+        view.buffer.share(queue)
+    writer, width = view.buffer.users[0], spec.dtype.itemsize
+    return {
+        "version": 3,
+        "shape": spec.shape,
+        "strides": None if spec.is_packed(False) else tuple(s * width for s in spec.strides),
+        "typestr": spec.dtype.str,
+        "data": (view.ptr if spec.size else 0, view.buffer.readonly),
+        "stream": (writer.anchored and writer.handle) or _LEGACY_STREAM,
+    }

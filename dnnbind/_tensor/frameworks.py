@@ -1,0 +1,34 @@
+"""What dnnbind knows about PyTorch and CuPy. Neither is ever imported here."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from dnnbind._backends.base import Backend
+from dnnbind._core.buffer import Queue
+
+
+def torch_queue(backend: Backend) -> Queue:
+    """Return PyTorch's current stream on a GPU. PyTorch never destroys its streams."""
+    torch = sys.modules["torch"]
+    # Fifty times as fast as torch.cuda.current_stream(), and what Triton calls too.
+    return backend.adopt_queue(torch._C._cuda_getCurrentRawStream(backend.device.index), torch)
+
+
+def cupy_queue(backend: Backend) -> Queue:
+    """Return CuPy's current stream on a GPU."""
+    stream = sys.modules["cupy"].cuda.get_current_stream(backend.device.index)
+    return backend.adopt_queue(stream.ptr, stream)
+
+
+def current_queues(backend: Backend) -> list[Queue]:
+    """Return the current stream on a GPU of each framework that is in use."""
+    torch = sys.modules.get("torch")
+    queues = [torch_queue(backend)] if torch and torch.cuda.is_initialized() else []
+    return queues + ([cupy_queue(backend)] if "cupy" in sys.modules else [])
+
+
+def is_instance(obj: Any, module: str, name: str) -> bool:
+    """Tell whether `obj` is a ``module.name``, which it cannot be unless that is imported."""
+    return isinstance(obj, getattr(sys.modules.get(module), name, ()))

@@ -1,0 +1,28 @@
+"""Checking an ``out=`` argument."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dnnbind._core.spec import Spec
+from dnnbind._runtime.transfer import check_writable
+from dnnbind._tensor.foreign import Imported, is_literal
+
+
+def check_reachable(out: Any, imported: Imported) -> None:
+    """Raise unless what is written to `imported` will reach the caller's `out`."""
+    if is_literal(out):
+        raise TypeError(f"out must be an array, not a {type(out).__name__}")
+    if imported.copied and not imported.raw:
+        raise ValueError(f"out, a {type(out).__name__}, can only be read through a copy")
+    check_writable("out", imported.raw or imported.view)
+
+
+def check_matches(out: Spec, result: Spec) -> None:
+    """Raise unless `out` can hold `result`."""
+    if out.shape != result.shape:
+        raise ValueError(f"out has shape {out.shape}, but the result has {result.shape}")
+    if out.dtype != result.dtype:
+        raise TypeError(f"out is {out.dtype}, but the result is {result.dtype}")
+    if out.device not in (None, result.device):
+        raise ValueError(f"out is on {out.device}, but the work is on {result.device}")

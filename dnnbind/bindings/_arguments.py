@@ -1,0 +1,62 @@
+"""What the bindings accept as memory and as enums."""
+
+from __future__ import annotations
+
+import enum
+import math
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dnnbind._core.arguments import integer
+
+_E = TypeVar("_E", bound=enum.Enum)
+
+
+def _interface(memory: Any) -> Any:
+    cuda = getattr(memory, "__cuda_array_interface__", None)
+    return cuda or getattr(memory, "__array_interface__", None)
+
+
+def address(memory: Any) -> int:
+    """Return the address of an int, of anything with ``.ptr``, or of a GPU or NumPy array."""
+    if isinstance(memory, int | np.integer):
+        return integer("an address", memory, 0)
+    if (ptr := getattr(memory, "ptr", None)) is not None:
+        return int(ptr)
+    if (interface := _interface(memory)) is not None:
+        return int(interface["data"][0])
+    raise TypeError(
+        "memory must be an int or have .ptr or __cuda_array_interface__, "
+        f"not {type(memory).__name__}"
+    )
+
+
+def capacity(memory: Any) -> int | None:
+    """Return how many bytes `memory` says that it has; ``None`` for a bare address."""
+    if isinstance(memory, int | np.integer):
+        return None
+    if (nbytes := getattr(memory, "nbytes", None)) is not None:
+        return int(nbytes)
+    if (interface := _interface(memory)) is not None:
+        return int(math.prod(interface["shape"]) * np.dtype(interface["typestr"]).itemsize)
+    return None
+
+
+def sized_address(name: str, memory: Any, nbytes: int) -> int:
+    """Return the address of `memory`, unless it is known to be smaller than `nbytes`."""
+    ptr, available = address(memory), capacity(memory)
+    if available is not None and available < nbytes:
+        raise ValueError(f"{name} has {available} bytes, but {nbytes} are needed")
+    return ptr
+
+
+def member(kind: type[_E], value: Any) -> _E:
+    """Return the member of `kind` that `value` is, names or numbers."""
+    if isinstance(value, enum.Enum) and not isinstance(value, kind):
+        raise TypeError(f"expected a {kind.__name__}, not {value!r}")
+    try:
+        return kind[value] if isinstance(value, str) else kind(value)
+    except (KeyError, ValueError):
+        names = ", ".join(kind.__members__)
+        raise ValueError(f"{value!r} is no {kind.__name__}; choose from {names}") from None

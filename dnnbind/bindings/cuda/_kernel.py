@@ -1,0 +1,142 @@
+"""Compiling CUDA C++ with NVRTC, and launching the result."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+from typing import Any
+
+import numpy as np
+
+from dnnbind._core.arguments import Shape, integer, integers, stream_handle
+from dnnbind.bindings._arguments import address
+from dnnbind.bindings._library import locate
+from dnnbind.bindings._owner import Owner
+from dnnbind.bindings.cuda._driver import cu, current_context, driver_version, nvrtc
+from dnnbind.errors import CudaError
+
+_PRELUDE = """\
+#define GRID_STRIDE_LOOP(i, n) \\
+  for (long long i = (long long)blockIdx.x * blockDim.x + threadIdx.x; i < (n); \\
+       i += (long long)blockDim.x * gridDim.x)
+#line 1
+"""
+_MAX_BLOCKS = 2**31 - 1
+_DEFAULT_SHARED_LIMIT = 48 << 10
+_INVALID_VALUE = 1
+
+
+def blocks_for(n: int, threads: int = 256) -> int:
+    """Return how many blocks of `threads` cover `n` items, up to the most that a grid can have.
+
+    >>> blocks_for(1000)
+    4
+    """
+    return min(-(-integer("n", n, 0) // integer("threads", threads, 1)), _MAX_BLOCKS)
+
+
+def compile_kernel(source: str, name: str, architecture: str) -> tuple[bytes, bytes]:
+    """Return the machine code of `source`, and the symbol of the kernel `name`. Needs no GPU."""
+    locate("nvrtc", "NVRTC")
+    options = [f"--gpu-architecture={architecture}", "--std=c++17"]
+    if "#include" in source:
+        from cuda.pathfinder import find_nvidia_header_directory  # noqa: PLC0415
+
+        folders = map(find_nvidia_header_directory, ("cudart", "cccl"))
+        options += [f"--include-path={folder}" for folder in folders if folder]
+    program = nvrtc.nvrtcCreateProgram((_PRELUDE + source).encode(), b"kernel.cu", 0, [], [])
+    try:
+        nvrtc.nvrtcAddNameExpression(program, name.encode())
+        try:
+            nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        except CudaError as error:
+            log = b" " * nvrtc.nvrtcGetProgramLogSize(program)
+            nvrtc.nvrtcGetProgramLog(program, log)
+            error.args = (f"{error}\n{log[:-1].decode(errors='replace')}",)
+            raise
+        image = b" " * nvrtc.nvrtcGetCUBINSize(program)
+        nvrtc.nvrtcGetCUBIN(program, image)
+        return image, bytes(nvrtc.nvrtcGetLoweredName(program, name.encode()))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+class Kernel(Owner):
+    """The ``__global__`` function `name` of `source`, compiled for the current GPU.
+
+    `name` may instantiate a template, as in ``"scale<float>"``. The source may use
+    ``GRID_STRIDE_LOOP(i, n)``, whose index is 64-bit. A `CudaError` carries the compiler's log.
+    """
+
+    _waits = True
+
+    def __init__(self, source: str, name: str) -> None:
+        self._name = name
+        self._context = current_context()
+        image, symbol = compile_kernel(source, name, self._context.architecture)
+        module = cu.cuModuleLoadData(image)
+        self._own(int(module), self._context.bound(cu.cuModuleUnload))
+        self._function = cu.cuModuleGetFunction(module, symbol)
+
+    def __call__(
+        self, grid: int | Shape, block: int | Shape, *args: Any, shared: int = 0, stream: Any = None
+    ) -> None:
+        """Queue a launch. Each argument is memory, or a NumPy scalar of the parameter's type.
+
+        `grid` and `block` have one to three sizes; an empty grid does nothing. `shared` is the
+        dynamic shared memory in bytes.
+        """
+        self.ptr  # noqa: B018 - raises once closed
+        sizes = _three("grid", grid, 0) + _three("block", block, 1)
+        values = [_parameter(arg) for arg in args]
+        given = [len(value) for value in values]
+        if self._parameter_sizes not in (None, given):
+            raise TypeError(
+                f"{self._name} takes parameters of {self._parameter_sizes} bytes, not {given}; "
+                "an int is an address, so pass numbers as NumPy scalars such as np.int32(n)"
+            )
+        if integer("shared", shared, 0) > _DEFAULT_SHARED_LIMIT:
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self._context.call(cu.cuFuncSetAttribute, self._function, limit, shared)
+        if 0 not in sizes:
+            pointers = (ctypes.c_char_p * len(values))(*values)
+            launch = (*sizes, shared, stream_handle(stream), ctypes.addressof(pointers), 0)
+            self._context.call(cu.cuLaunchKernel, self._function, *launch)
+
+    def _launch(self, blocks: int, threads: int, parameter: bytes, stream: int) -> None:
+        """Launch a kernel of one struct parameter, with its GPU already current."""
+        pointer = ctypes.c_char_p(parameter)
+        cu.cuLaunchKernel(
+            self._function, blocks, 1, 1, threads, 1, 1, 0, stream, ctypes.addressof(pointer), 0
+        )
+
+    @functools.cached_property
+    def _parameter_sizes(self) -> list[int] | None:
+        if driver_version() < 12040:  # the first driver that tells them
+            return None
+        sizes: list[int] = []
+        try:
+            for index in itertools.count():
+                sizes.append(self._context.call(cu.cuFuncGetParamInfo, self._function, index)[1])
+        except CudaError as error:
+            if error.status != _INVALID_VALUE:  # which marks the end of the list
+                raise
+        return sizes
+
+
+def _three(name: str, value: int | Shape, minimum: int) -> Shape:
+    sizes = integers(name, value, minimum)
+    if not 1 <= len(sizes) <= 3:
+        raise ValueError(f"{name} must have one to three sizes, not {sizes}")
+    return (*sizes, 1, 1)[:3]
+
+
+def _parameter(value: Any) -> bytes:
+    if isinstance(value, np.generic):
+        return value.tobytes()
+    if isinstance(value, float | bool):
+        raise TypeError(f"the C type of {value!r} is unknown; pass a NumPy scalar instead")
+    if isinstance(value, np.ndarray):
+        raise TypeError("a kernel cannot read a NumPy array; copy it to the GPU first")
+    return np.uintp(address(value)).tobytes()

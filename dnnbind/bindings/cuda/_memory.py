@@ -1,0 +1,111 @@
+"""Allocating, filling, copying and identifying memory."""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+from typing import Any
+
+from dnnbind._core.arguments import integer, stream_handle
+from dnnbind.bindings._arguments import address, member, sized_address
+from dnnbind.bindings._owner import Destroy, Owner, release_deferred
+from dnnbind.bindings.cuda._driver import cu, current_context, device_count
+
+_PORTABLE = 1
+_DEVICE_MEMORY = 2
+
+
+class CopyKind(enum.IntEnum):
+    """The direction of a copy, numbered as ``cudaMemcpyKind``."""
+
+    H2H = 0
+    H2D = 1
+    D2H = 2
+    D2D = 3
+
+
+class Memory(Owner):
+    """What `malloc` and `malloc_host` return: `nbytes` bytes at `ptr`."""
+
+    _waits = True
+
+    def __init__(self, ptr: int, nbytes: int, free: Destroy | None) -> None:
+        self._own(ptr, free)
+        self.nbytes = nbytes
+
+
+def malloc(nbytes: int) -> Memory:
+    """Allocate uninitialised memory on the current GPU. With 0 bytes, `ptr` is 0."""
+    return _allocate(nbytes, "cuMemAlloc", "cuMemFree")
+
+
+def malloc_host(nbytes: int) -> Memory:
+    """Allocate uninitialised page-locked host memory. With 0 bytes, `ptr` is 0."""
+    return _allocate(nbytes, "cuMemHostAlloc", "cuMemFreeHost", _PORTABLE)
+
+
+def _allocate(nbytes: int, allocate: str, free: str, *flags: int) -> Memory:
+    nbytes = integer("nbytes", nbytes, 0)
+    context = current_context()
+    if not nbytes:
+        return Memory(0, 0, None)
+    release_deferred()
+    ptr = getattr(cu, allocate)(nbytes, *flags)
+    return Memory(int(ptr), nbytes, context.bound(getattr(cu, free)))
+
+
+def memset(dst: Any, byte: int, nbytes: int, stream: Any = None) -> None:
+    """Queue the filling of `nbytes` bytes of GPU memory with `byte`."""
+    if integer("byte", byte, 0) > 255:
+        raise ValueError(f"byte must be from 0 to 255, not {byte}")
+    nbytes = integer("nbytes", nbytes, 0)
+    ptr = sized_address("dst", dst, nbytes)
+    current_context()
+    if nbytes:
+        cu.cuMemsetD8Async(ptr, int(byte), nbytes, stream_handle(stream))
+
+
+def memcpy(
+    dst: Any, src: Any, nbytes: int, kind: CopyKind | str | None = None, stream: Any = None
+) -> None:
+    """Copy `nbytes` bytes. With a `stream` the copy is queued; without one, it is done on return.
+
+    The addresses decide the direction. A `kind` that contradicts them is a `ValueError`.
+    """
+    nbytes = integer("nbytes", nbytes, 0)
+    target, source = sized_address("dst", dst, nbytes), sized_address("src", src, nbytes)
+    stated = None if kind is None else member(CopyKind, kind)
+    if not nbytes:
+        return
+    if not (target and source):
+        raise ValueError(f"cannot copy {nbytes} bytes from or to a null pointer")
+    actual = CopyKind(2 * is_device_pointer(source) + is_device_pointer(target))
+    if stated not in (None, actual):
+        raise ValueError(f"kind is {kind!r}, but these addresses make it {actual.name}")
+    if not device_count():
+        ctypes.memmove(target, source, nbytes)
+        return
+    current_context()
+    cu.cuMemcpyAsync(target, source, nbytes, stream_handle(stream))
+    if stream is None:
+        cu.cuStreamSynchronize(0)
+
+
+def pointer_device(ptr: int) -> int | None:
+    """Return the GPU that an address belongs to; ``None`` for host memory."""
+    if not (ptr and device_count()):
+        return None
+    kinds = cu.CUpointer_attribute
+    wanted = [kinds.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, kinds.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL]
+    memory_type, index = cu.cuPointerGetAttributes(len(wanted), wanted, ptr)
+    return int(index) if memory_type == _DEVICE_MEMORY else None
+
+
+def is_device_pointer(memory: Any) -> bool:
+    """Tell whether `memory` is on a GPU. Managed memory is."""
+    return pointer_device(address(memory)) is not None
+
+
+def is_host_pointer(memory: Any) -> bool:
+    """Tell whether `memory` is on the host, pinned or not. A null pointer is nowhere."""
+    return address(memory) != 0 and not is_device_pointer(memory)

@@ -1,0 +1,98 @@
+"""Streams, events and graphs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, Self
+
+from dnnbind._core.arguments import stream_handle
+from dnnbind.bindings._owner import Owner
+from dnnbind.bindings.cuda._driver import cu, current_context
+from dnnbind.errors import CudaError, check_cuda
+
+_NON_BLOCKING = 1
+_DISABLE_TIMING = 2
+_AUTO_FREE_ON_LAUNCH = 1
+_NOT_READY = 600
+
+
+@check_cuda
+def _event_is_done(event: int) -> tuple[Any, bool]:
+    (status,) = cu.cuEventQuery.__wrapped__(event)
+    return (0, False) if status == _NOT_READY else (status, True)
+
+
+class Stream(Owner):
+    """A stream on the current GPU. It does not wait for the legacy default stream."""
+
+    def __init__(self) -> None:
+        self._context = current_context()
+        self._own(int(cu.cuStreamCreate(_NON_BLOCKING)), self._context.bound(cu.cuStreamDestroy))
+
+    def synchronize(self) -> None:
+        """Block until the queued work is done."""
+        self._context.call(cu.cuStreamSynchronize, self.ptr)
+
+    def wait(self, event: Event) -> None:
+        """Hold later work back until `event` has happened."""
+        self._context.call(cu.cuStreamWaitEvent, self.ptr, event.ptr, 0)
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.ptr
+
+
+class Event(Owner):
+    """A point in a stream's work, on the current GPU."""
+
+    def __init__(self, *, timing: bool = True) -> None:
+        self._context = current_context()
+        event = cu.cuEventCreate(0 if timing else _DISABLE_TIMING)
+        self._own(int(event), self._context.bound(cu.cuEventDestroy))
+
+    def record(self, stream: Any = None) -> Self:
+        """Mark the end of the work queued on `stream` so far, and return this event."""
+        self._context.call(cu.cuEventRecord, self.ptr, stream_handle(stream))
+        return self
+
+    def is_done(self) -> bool:
+        """Tell, without waiting, whether the recorded work has finished."""
+        return bool(self._context.call(_event_is_done, self.ptr))
+
+    def synchronize(self) -> None:
+        """Block until the recorded work has finished."""
+        self._context.call(cu.cuEventSynchronize, self.ptr)
+
+    def elapsed_ms(self, end: Event) -> float:
+        """Wait for both events, and return the milliseconds from this one to `end`."""
+        self.synchronize()
+        end.synchronize()
+        return float(self._context.call(cu.cuEventElapsedTime, self.ptr, end.ptr))
+
+
+class Graph(Owner):
+    """The work that ``record()`` queues on `stream`, captured instead of run.
+
+    Keep alive all memory and plans that the work uses. The default stream cannot be captured.
+    """
+
+    def __init__(self, record: Callable[[], object], stream: Any) -> None:
+        handle = stream_handle(stream)
+        self._context = current_context()
+        cu.cuStreamBeginCapture(handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        try:
+            record()
+        except BaseException:
+            with contextlib.suppress(CudaError):  # the failure has often spoilt the capture
+                cu.cuGraphDestroy(cu.cuStreamEndCapture(handle))
+            raise
+        graph = cu.cuStreamEndCapture(handle)
+        try:
+            executable = cu.cuGraphInstantiate(graph, _AUTO_FREE_ON_LAUNCH)
+            self._own(int(executable), self._context.bound(cu.cuGraphExecDestroy))
+        finally:
+            cu.cuGraphDestroy(graph)
+
+    def launch(self, stream: Any = None) -> None:
+        """Queue the captured work on `stream`."""
+        self._context.call(cu.cuGraphLaunch, self.ptr, stream_handle(stream))

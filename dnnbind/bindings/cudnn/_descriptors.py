@@ -1,0 +1,185 @@
+"""The classic tensor, filter and convolution descriptors. They need no GPU."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from typing import Any, Self
+
+from dnnbind._core.arguments import Shape, flag, integer, integers
+from dnnbind._core.conv import Conv2dParam
+from dnnbind._core.dtypes import DType, as_dtype, compute_dtype, is_half
+from dnnbind._core.layout import Layout, is_channels_last, layout_strides
+from dnnbind.bindings._library import create_handle
+from dnnbind.bindings._owner import Owner
+from dnnbind.bindings.cudnn import _generated as c
+from dnnbind.bindings.cudnn._library import data_type, dtype_of, lib
+
+_MAX_RANK = 8
+
+
+def _c_ints(name: str, values: Shape) -> ctypes.Array[ctypes.c_int]:
+    # ctypes would drop the high bits without a word.
+    if any(abs(value) >= 2**31 for value in values):
+        raise ValueError(f"{name} {values} does not fit the 32 bits of cuDNN's classic API")
+    return (ctypes.c_int * len(values))(*values)
+
+
+def _shape(shape: Any) -> Shape:
+    sizes = integers("shape", shape)
+    if not 3 <= len(sizes) <= _MAX_RANK:
+        raise ValueError(f"shape must have 3 to {_MAX_RANK} axes, not {sizes}; add axes of size 1")
+    return sizes
+
+
+class TensorDescriptor(Owner):
+    """Describes a tensor. `shape` is (N, C, ...) in either layout.
+
+    `strides`, in elements, replace the layout's. The attributes are read back from cuDNN.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: Any = "float32",
+        layout: Layout | str = "NCHW",
+        strides: Shape | None = None,
+    ) -> None:
+        sizes, kind = _shape(shape), data_type(as_dtype(dtype))
+        if strides is None:
+            strides = layout_strides(sizes, is_channels_last(layout, min(len(sizes), 5)))
+        steps = integers("strides", strides)
+        if len(steps) != len(sizes):
+            raise ValueError(f"strides {steps} must have one entry per axis of shape {sizes}")
+        arrays = _c_ints("shape", sizes), _c_ints("strides", steps)
+        self._own(create_handle(lib.cudnnCreateTensorDescriptor), lib.cudnnDestroyTensorDescriptor)
+        lib.cudnnSetTensorNdDescriptor(self.ptr, kind, len(sizes), *arrays)
+
+    def _read(self) -> tuple[int, Shape, Shape]:
+        kind, rank = ctypes.c_int(), ctypes.c_int()
+        shape, strides = (ctypes.c_int * _MAX_RANK)(), (ctypes.c_int * _MAX_RANK)()
+        lib.cudnnGetTensorNdDescriptor(
+            self.ptr, _MAX_RANK, ctypes.byref(kind), ctypes.byref(rank), shape, strides
+        )
+        return kind.value, tuple(shape[: rank.value]), tuple(strides[: rank.value])
+
+    @property
+    def dtype(self) -> DType:
+        """The element type."""
+        return dtype_of(self._read()[0])
+
+    @property
+    def shape(self) -> Shape:
+        """The sizes, as (N, C, ...)."""
+        return self._read()[1]
+
+    @property
+    def strides(self) -> Shape:
+        """The strides, in elements."""
+        return self._read()[2]
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the tensor spans, gaps included."""
+        size = ctypes.c_size_t()
+        lib.cudnnGetTensorSizeInBytes(self.ptr, ctypes.byref(size))
+        return size.value
+
+
+class FilterDescriptor(Owner):
+    """Describes a packed filter. `shape` is (K, C / groups, ...) in either layout."""
+
+    def __init__(self, shape: Shape, dtype: Any = "float32", layout: Layout | str = "NCHW") -> None:
+        sizes, kind = _shape(shape), data_type(as_dtype(dtype))
+        last = is_channels_last(layout, min(len(sizes), 5))
+        order = c.CUDNN_TENSOR_NHWC if last else c.CUDNN_TENSOR_NCHW
+        array = _c_ints("shape", sizes)
+        self._own(create_handle(lib.cudnnCreateFilterDescriptor), lib.cudnnDestroyFilterDescriptor)
+        lib.cudnnSetFilterNdDescriptor(self.ptr, kind, order, len(sizes), array)
+
+    def _read(self) -> tuple[int, int, Shape]:
+        kind, order, rank = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
+        shape = (ctypes.c_int * _MAX_RANK)()
+        results = map(ctypes.byref, (kind, order, rank))
+        lib.cudnnGetFilterNdDescriptor(self.ptr, _MAX_RANK, *results, shape)
+        return kind.value, order.value, tuple(shape[: rank.value])
+
+    @property
+    def dtype(self) -> DType:
+        """The element type."""
+        return dtype_of(self._read()[0])
+
+    @property
+    def shape(self) -> Shape:
+        """The sizes, as (K, C / groups, ...)."""
+        return self._read()[2]
+
+    @property
+    def strides(self) -> Shape:
+        """The strides that the layout implies, in elements."""
+        _, order, shape = self._read()
+        return layout_strides(shape, order == c.CUDNN_TENSOR_NHWC)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the filter takes."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class ConvolutionDescriptor(Owner):
+    """Describes a cross-correlation, or with `flip` a true convolution.
+
+    `padding`, `stride` and `dilation` have one entry per spatial axis. `dtype` is the data's: the
+    half types are computed in float32, on tensor cores. float32 uses those only with `tf32`.
+    """
+
+    def __init__(
+        self,
+        padding: Shape = (0, 0),
+        stride: Shape = (1, 1),
+        dilation: Shape = (1, 1),
+        groups: int = 1,
+        dtype: Any = "float32",
+        flip: bool = False,
+        tf32: bool = False,
+    ) -> None:
+        named = {"padding": padding, "stride": stride, "dilation": dilation}
+        axes = {name: integers(name, value) for name, value in named.items()}
+        rank = len(axes["padding"])
+        if any(len(value) != rank for value in axes.values()):
+            raise ValueError(f"each of {axes} needs one entry per spatial axis")
+        arrays = [_c_ints(name, value) for name, value in axes.items()]
+        groups = _c_ints("groups", (integer("groups", groups, 1),))[0]
+        self._dtype = as_dtype(dtype)
+        data_type(self._dtype)
+        mode = c.CUDNN_CONVOLUTION if flag("flip", flip) else c.CUDNN_CROSS_CORRELATION
+        tensor_cores = flag("tf32", tf32) or is_half(self._dtype)
+        self._math = c.CUDNN_TENSOR_OP_MATH if tensor_cores else c.CUDNN_FMA_MATH
+        self._own(
+            create_handle(lib.cudnnCreateConvolutionDescriptor),
+            lib.cudnnDestroyConvolutionDescriptor,
+        )
+        compute = data_type(compute_dtype(self._dtype))
+        lib.cudnnSetConvolutionNdDescriptor(self.ptr, rank, *arrays, mode, compute)
+        lib.cudnnSetConvolutionGroupCount(self.ptr, groups)
+        lib.cudnnSetConvolutionMathType(self.ptr, self._math)
+
+    @classmethod
+    def from_param(
+        cls,
+        param: Conv2dParam,
+        groups: int = 1,
+        dtype: Any = "float32",
+        flip: bool = False,
+        tf32: bool = False,
+    ) -> Self:
+        """Describe the 2-D convolution of a `Conv2dParam`."""
+        padding, dilation = (param.pad_h, param.pad_w), (param.dilation_h, param.dilation_w)
+        return cls(padding, (param.u, param.v), dilation, groups, dtype, flip, tf32)
+
+    def output_shape(self, xd: TensorDescriptor, wd: FilterDescriptor) -> Shape:
+        """Return the shape of the forward result, as cuDNN computes it."""
+        rank = len(xd.shape)
+        shape = (ctypes.c_int * rank)()
+        lib.cudnnGetConvolutionNdForwardOutputDim(self.ptr, xd.ptr, wd.ptr, rank, shape)
+        return tuple(shape)

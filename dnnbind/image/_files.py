@@ -1,0 +1,134 @@
+"""Image files, through Pillow."""
+
+from __future__ import annotations
+
+import io
+import os
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dnnbind._core.arguments import choice
+from dnnbind._core.dtypes import Array
+from dnnbind._tensor.creation import asarray
+from dnnbind.errors import LibraryNotFoundError
+
+_GREY_MODES = ("1", "L", "LA", "La")
+_FORMATS_WITH_16_BITS = ("PNG", "TIFF", "PPM", "JPEG2000")
+
+
+def _pillow() -> Any:
+    try:
+        import PIL.Image  # noqa: PLC0415 - optional
+        import PIL.ImageOps  # noqa: PLC0415
+    except ImportError as error:
+        message = "Image files need Pillow: pip install pillow, or dnnbind's extra 'image'."
+        raise LibraryNotFoundError(message) from error
+    return PIL
+
+
+def imread(path: str | os.PathLike[str], *, mode: str | None = None) -> Array:
+    """Return the picture that a viewer shows: upright, with transparency laid over white.
+
+    The result is (H, W) for grey and (H, W, 3) for colour; uint8, or uint16 for 16-bit grey.
+    ``mode="RGB"`` always gives (H, W, 3) uint8. Of several frames, the first is read.
+
+    Raises:
+        OSError: The file cannot be opened.
+        ValueError: It is no image, is damaged, or has more pixels than Pillow's limit allows.
+    """
+    if mode is not None:
+        choice("mode", mode, ("RGB",))
+    pillow = _pillow()
+    with Path(path).open("rb") as file:
+        try:
+            with pillow.Image.open(file) as picture:
+                pixels = _pixels(pillow.ImageOps.exif_transpose(picture))
+        except pillow.UnidentifiedImageError:
+            raise ValueError(f"{path} is not an image in a format that Pillow reads") from None
+        except (pillow.Image.DecompressionBombError, OSError, SyntaxError, ValueError) as error:
+            raise ValueError(f"{path} cannot be read: {error}") from error
+    if mode is None or pixels.ndim == 3:
+        return pixels
+    if pixels.dtype == np.uint16:
+        pixels = ((pixels.astype(np.uint32) + 128) // 257).astype(np.uint8)
+    return np.repeat(pixels[..., None], 3, axis=2)
+
+
+def _pixels(picture: Any) -> Array:
+    if picture.mode == "F" or picture.mode.startswith("I"):
+        return _deep_grey(picture)
+    grey = picture.mode in _GREY_MODES
+    if picture.has_transparency_data:
+        image = _pillow().Image
+        white = image.new("RGBA", picture.size, "white")
+        picture = image.alpha_composite(white, picture.convert("RGBA"))
+    return np.array(picture.convert("L" if grey else "RGB"))
+
+
+def _deep_grey(picture: Any) -> Array:
+    values = np.asarray(picture)
+    if picture.mode == "F" or values.min() < 0 or values.max() > 65535:
+        raise ValueError(f"its {values.dtype} samples have no agreed white; read it with Pillow")
+    pixels = values.astype(np.uint16)
+    if "transparency" in picture.info:
+        pixels[pixels == picture.info["transparency"]] = 65535
+    return pixels
+
+
+def imwrite(path: str | os.PathLike[str], array: Any) -> None:
+    """Save an image in the format that the suffix names. A failure leaves an old file as it was.
+
+    `array` is any array, on any device: uint8 as (H, W) or (H, W, C) with 1 to 4 channels (grey,
+    grey and alpha, RGB, RGBA), or uint16 grey.
+
+    Raises:
+        OSError: The file cannot be written.
+        TypeError: `array` has another dtype. ``t.to(dtype="uint8")`` rounds and saturates.
+        ValueError: It has another shape, or the format cannot hold it.
+    """
+    image, target = _pillow().Image, Path(path)
+    pixels = _checked(asarray(array, device="cpu").numpy())
+    kind = image.registered_extensions().get(target.suffix.lower())
+    if kind not in image.SAVE:
+        raise ValueError(f"{target} has no suffix of a format that Pillow writes, such as .png")
+    if pixels.dtype == np.uint16 and kind not in _FORMATS_WITH_16_BITS:
+        raise ValueError(f"{kind} cannot hold 16 bits; save as .png or .tif")
+    encoded = io.BytesIO()
+    try:
+        image.fromarray(np.ascontiguousarray(pixels)).save(encoded, kind)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{target} cannot hold this {pixels.shape} image: {error}") from error
+    _replace(target, encoded.getbuffer())
+
+
+def _checked(pixels: Array) -> Array:
+    if pixels.dtype not in (np.uint8, np.uint16):
+        raise TypeError(
+            f"an image is uint8 or uint16, not {pixels.dtype}; "
+            "asarray(array, dtype='uint8') rounds and saturates"
+        )
+    most = 4 if pixels.dtype == np.uint8 else 1
+    if pixels.ndim not in (2, 3) or not pixels.size or pixels.shape[2:] > (most,):
+        raise ValueError(
+            f"a {pixels.dtype} image is (H, W) or (H, W, C) with C up to {most}, not {pixels.shape}"
+        )
+    return pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
+
+
+def _replace(path: Path, content: memoryview) -> None:
+    """Give a file new content, all at once or not at all."""
+    target = path.resolve()  # write through a link, instead of replacing it
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        draft.write_bytes(content)
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)

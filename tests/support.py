@@ -1,0 +1,164 @@
+"""Independent references, and helpers that several test files share."""
+
+import functools
+import importlib.metadata
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.nn import functional
+
+import dnnbind as db
+from dnnbind.bindings import cuda
+
+ROOT = Path(__file__).parents[1]
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+# Relative to the largest value. TF32, at 5e-4, is far outside float32's.
+TOLERANCE = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 5e-6, "float64": 1e-13}
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": functional.relu,
+    "relu6": functional.relu6,
+    "leaky_relu": functional.leaky_relu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+}
+CONVOLUTIONS = {1: db.conv1d, 2: db.conv2d, 3: db.conv3d}
+
+needs_cudnn = pytest.mark.skipif(sys.platform != "linux", reason="needs NVIDIA's libraries")
+
+torch.set_num_threads(1)
+
+
+def numpy_dtype(name):
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def random_array(rng, shape, dtype="float32"):
+    return rng.standard_normal(shape).astype(numpy_dtype(dtype))
+
+
+def row(values, dtype="float32"):
+    """Return a flat list as the (1, 1, 1, W) array that conv2d takes."""
+    return np.array(values, numpy_dtype(dtype)).reshape(1, 1, 1, -1)
+
+
+def as_float64(array):
+    return np.asarray(array).astype(np.float64)
+
+
+def reference_conv(
+    x,
+    w,
+    *,
+    stride=1,
+    padding=0,
+    dilation=1,
+    groups=1,
+    flip=False,
+    bias=None,
+    residual=None,
+    activation=None,
+):
+    """Return PyTorch's result in float64, and the size of the terms that it was summed from."""
+    x, w = (torch.from_numpy(as_float64(array)) for array in (x, w))
+    rank = x.ndim - 2
+    if flip:
+        w = w.flip(list(range(2, w.ndim)))
+    pairs = [padding] * rank if isinstance(padding, int) else padding
+    pairs = [(pair, pair) if isinstance(pair, int) else pair for pair in pairs]
+    x = functional.pad(x, [cells for pair in reversed(pairs) for cells in pair])
+    convolve = getattr(functional, f"conv{rank}d")
+    terms = [convolve(x, w, stride=stride, dilation=dilation, groups=groups)]
+    if bias is not None:
+        terms.append(torch.from_numpy(as_float64(bias)).reshape(-1, *[1] * rank))
+    if residual is not None:
+        terms.append(torch.from_numpy(as_float64(residual)))
+    scale = max(1.0, *(float(term.abs().max()) for term in terms))
+    return ACTIVATIONS[activation](sum(terms)).numpy(), scale
+
+
+def assert_conv(result, x, w, note="", **keywords):
+    expected, scale = reference_conv(x, w, **keywords)
+    actual = np.asarray(result)
+    assert (actual.shape, actual.dtype) == (expected.shape, x.dtype)
+    atol = TOLERANCE[x.dtype.name] * scale
+    np.testing.assert_allclose(as_float64(actual), expected, rtol=0, atol=atol, err_msg=note)
+
+
+def awkward_view(rng, values, kind):
+    """Return a tensor with these values, on the default device, lying in memory as `kind` says."""
+    rank, shape = values.ndim, values.shape
+    order = list(range(rank))
+    if kind == "permuted":
+        order = rng.permutation(rank).tolist()
+    elif rank > 2 and (kind == "NHWC" or (kind != "NCHW" and rng.random() < 0.5)):
+        order = [0, *range(2, rank), 1]
+    room, key = list(shape), [slice(None)] * rank
+    axis = int(rng.integers(rank))
+    if kind == "cropped":
+        for axis in range(rank):
+            before, after = rng.choice([0, 0, 1, 8], 2)
+            room[axis] += before + after
+            key[axis] = slice(before, before + shape[axis])
+    elif kind == "stepped":
+        room[axis] *= 2
+        key[axis] = slice(None, None, 2)
+    elif kind == "reversed":
+        key[axis] = slice(None, None, -1)
+    skip = int(kind == "misaligned")
+    # NaN in the gaps shows any read of them.
+    flat = db.full(int(np.prod(room)) + skip, np.nan, dtype=values.dtype)[skip:]
+    base = flat.reshape([room[axis] for axis in order]).permute(np.argsort(order))
+    return base[tuple(key)].fill(values)
+
+
+VIEW_KINDS = ("NCHW", "NHWC", "cropped", "stepped", "reversed", "permuted", "misaligned")
+
+
+def run_python(*arguments, **environment):
+    """Run a fresh interpreter that sees this checkout."""
+    path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": path} | environment,
+        capture_output=True,
+        text=True,
+        timeout=200,
+        check=False,
+    )
+
+
+def script_output(code, **environment):
+    """Return what a script prints. It must exit cleanly, with nothing on stderr."""
+    done = run_python("-c", textwrap.dedent(code), **environment)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.strip()
+
+
+def cudnn_folder():
+    files = importlib.metadata.files("nvidia-cudnn-cu13")
+    return next(Path(file.locate()).parent for file in files if file.name == "libcudnn.so.9")
+
+
+@functools.cache
+def _spinner():
+    source = """
+    __global__ void spin(long long cycles) {
+      for (long long start = clock64(); clock64() - start < cycles;) {}
+    }"""
+    return cuda.Kernel(source, "spin")
+
+
+def hold_up(stream):
+    """Keep a stream busy for about a tenth of a second."""
+    _spinner()(1, 1, np.int64(200_000_000), stream=stream)

@@ -1,0 +1,137 @@
+"""imread and imwrite."""
+
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import dnnbind as db
+from dnnbind.image import imread, imwrite
+
+GREY = np.array([[10, 20, 30], [40, 50, 60]], "uint8")
+DEEP = np.array([[0, 257, 32896, 65535]], "uint16")
+
+
+def assert_same(actual, expected):
+    np.testing.assert_array_equal(actual, expected, strict=True)
+
+
+@pytest.mark.parametrize("name", ["deep.png", "deep.tif", "deep.pgm"])
+def test_16_bit_grey_is_kept_or_scaled(name, tmp_path):
+    imwrite(tmp_path / name, DEEP)
+    assert_same(imread(tmp_path / name), DEEP)
+    assert imread(tmp_path / name, mode="RGB").tolist() == [[[v] * 3 for v in (0, 1, 128, 255)]]
+
+
+def test_big_endian_grey(tmp_path):
+    Image.frombytes("I;16B", (4, 1), DEEP.astype(">u2").tobytes()).save(tmp_path / "big.tif")
+    assert_same(imread(tmp_path / "big.tif"), DEEP)
+
+
+@pytest.mark.parametrize("name", ["turned.png", "turned.tif"])
+@pytest.mark.parametrize(
+    ("orientation", "expected"),
+    [(1, GREY), (2, GREY[:, ::-1]), (6, [[40, 10], [50, 20], [60, 30]]), (8, np.rot90(GREY))],
+)
+def test_exif_orientation(orientation, expected, name, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(GREY).save(tmp_path / name, exif=exif)
+    np.testing.assert_array_equal(imread(tmp_path / name), expected)
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "name", "expected"),
+    [
+        ("1", 1, "a.png", 255),
+        ("L", 7, "a.PNG", 7),
+        ("LA", (0, 128), "a.png", 127),
+        ("RGB", (1, 2, 3), "写真.bmp", [1, 2, 3]),
+        ("RGBA", (255, 0, 0, 128), "a.png", [255, 127, 127]),
+        ("RGBA", (9, 9, 9, 0), "a.png", [255, 255, 255]),
+        ("P", (9, 8, 7), "a.gif", [9, 8, 7]),
+        ("CMYK", (255, 0, 0, 0), "a.tif", [0, 255, 255]),
+    ],
+)
+def test_modes_read_as_a_viewer_shows_them(mode, colour, name, expected, tmp_path):
+    Image.new(mode, (3, 2), colour).save(tmp_path / name)
+    pixels = imread(str(tmp_path / name))
+    assert (pixels.dtype, pixels.tolist()) == (np.uint8, [[expected] * 3] * 2)
+    assert pixels.flags.writeable
+    assert imread(tmp_path / name, mode="RGB").shape == (2, 3, 3)
+
+
+@pytest.mark.parametrize(("pixels", "key"), [(GREY, 10), (DEEP, 0)])
+def test_a_transparent_key_colour_is_white(pixels, key, tmp_path):
+    Image.fromarray(pixels).save(tmp_path / "a.png", transparency=key)
+    assert imread(tmp_path / "a.png")[0, :2].tolist() == [np.iinfo(pixels.dtype).max, pixels[0, 1]]
+
+
+def png_header(width, height):
+    def chunk(data):
+        return struct.pack(">I", len(data) - 4) + data + struct.pack(">I", zlib.crc32(data))
+
+    fields = struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR" + fields) + chunk(b"IDAT")
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"", "not an image"),
+        (b"plain text", "not an image"),
+        (png_header(8, 8), "truncated"),
+        (png_header(60000, 60000), r"limit of \d+ pixels"),
+    ],
+)
+def test_bad_files(content, words, tmp_path):
+    (tmp_path / "bad.png").write_bytes(content)
+    with pytest.raises(ValueError, match=f"bad.png.*{words}"):
+        imread(tmp_path / "bad.png")
+
+
+def test_bad_arguments(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        imread(tmp_path / "missing.png")
+    with pytest.raises(ValueError, match="RGB"):
+        imread(tmp_path / "missing.png", mode="BGR")
+    with pytest.raises(FileNotFoundError, match=r"a\.png"):
+        imwrite(tmp_path / "missing" / "a.png", GREY)
+
+
+@pytest.mark.parametrize("channels", [1, 2, 3, 4])
+def test_any_view_on_any_device_is_written(channels, device, tmp_path):
+    pixels = np.random.default_rng(0).integers(256, size=(5, 7, channels), dtype="uint8")
+    imwrite(tmp_path / "a.PNG", db.asarray(pixels)[::-1, 1:])
+    with Image.open(tmp_path / "a.PNG") as picture:
+        assert_same(np.asarray(picture).reshape(5, 6, channels), pixels[::-1, 1:])
+
+
+@pytest.mark.parametrize(
+    ("name", "pixels", "error"),
+    [
+        ("a.png", GREY / 2, TypeError),
+        ("a.png", np.zeros((3, 8, 8), "uint8"), ValueError),
+        ("a.png", np.zeros((2, 2, 3), "uint16"), ValueError),
+        ("a.png", np.zeros((0, 2), "uint8"), ValueError),
+        ("a.jpg", np.zeros((2, 2, 4), "uint8"), ValueError),
+        ("a.webp", DEEP, ValueError),
+        ("a.txt", GREY, ValueError),
+    ],
+)
+def test_a_failed_write_leaves_the_old_file(name, pixels, error, tmp_path):
+    (tmp_path / name).write_bytes(b"old")
+    with pytest.raises(error):
+        imwrite(tmp_path / name, pixels)
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == {name: b"old"}
+
+
+def test_overwriting_keeps_links_and_permissions(tmp_path):
+    real, link = tmp_path / "real.png", tmp_path / "link.png"
+    real.touch(0o600)
+    link.symlink_to(real)
+    imwrite(link, GREY)
+    assert (link.is_symlink(), real.stat().st_mode & 0o777) == (True, 0o600)
+    assert_same(imread(real), GREY)

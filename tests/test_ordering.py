@@ -1,0 +1,172 @@
+"""Stream order on a GPU. Each test holds a stream up, so a missing wait gives a wrong value."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from support import hold_up
+
+import dnnbind as db
+from dnnbind.bindings import cuda
+
+pytestmark = pytest.mark.gpu
+
+SHAPE = (1, 1, 8, 8)
+
+
+@pytest.fixture
+def w():
+    """Ones of (1, 1, 2, 2), with the plan and its kernels loaded: loading waits for the GPU."""
+    with db.options(device="cuda"):
+        w = db.full((1, 1, 2, 2), 1)
+        db.conv2d(db.zeros(SHAPE), w)
+        hold_up(None)
+        db.synchronize()
+        yield w
+
+
+@pytest.fixture
+def theirs():
+    x = torch.zeros(SHAPE, device="cuda").fill_(0)
+    x.clone()
+    torch.cuda.synchronize()
+    return x
+
+
+def values(array):
+    return set(array.reshape(-1).tolist())
+
+
+@pytest.mark.parametrize("make", [db.Stream, cuda.Stream, torch.cuda.Stream])
+@pytest.mark.parametrize("raw", [False, True])
+def test_work_goes_to_the_callers_stream(make, raw, w):
+    owner, x = make(), db.zeros(SHAPE)
+    handle = getattr(owner, "ptr", None) or owner.cuda_stream
+    stream = handle if raw else owner
+    hold_up(stream)
+    x.fill(1, stream=stream)
+    y = db.conv2d(x, w, stream=stream)
+    assert y.stream.ptr == handle
+    assert values(y) == {4}
+
+
+def test_the_call_returns_before_the_work_is_done(w):
+    stream, x = db.Stream(), db.zeros(SHAPE)
+    hold_up(stream)
+    db.conv2d(x.fill(1, stream=stream), w, stream=stream).clone()
+    assert not cuda.Event().record(stream).is_done()
+
+
+def test_which_stream_is_chosen(w, theirs):
+    own, option, explicit, current = db.Stream(), db.Stream(), db.Stream(), torch.cuda.Stream()
+    x = db.zeros(SHAPE, stream=own)
+    assert db.conv2d(x, w).stream == own
+    assert db.conv2d(x.numpy(), w.numpy()).stream.ptr == 0
+    with torch.cuda.stream(current):
+        assert db.conv2d(x, theirs).stream.ptr == current.cuda_stream
+        with db.options(stream=option):
+            assert db.conv2d(x, theirs).stream == option
+            assert db.conv2d(x, theirs, stream=explicit).stream == explicit
+
+
+def test_a_reader_waits_for_the_writer(w):
+    first, second, x = db.Stream(), db.Stream(), db.zeros(SHAPE)
+    hold_up(first)
+    x.fill(1, stream=first)
+    assert values(db.conv2d(x, w, stream=second)) == {4}
+
+
+@pytest.mark.parametrize("other_readers", [0, 40])
+def test_a_writer_waits_for_readers(other_readers, w):
+    slow, x = db.Stream(), db.full(SHAPE, 1)
+    hold_up(slow)
+    y = db.conv2d(x, w, stream=slow)
+    for _ in range(other_readers):
+        x.clone(stream=db.Stream())
+    x.fill(9)
+    assert values(y) == {4}
+
+
+@pytest.mark.parametrize("batch", [1, 65536])
+def test_memory_is_not_reused_under_a_reader(batch, w):
+    first, slow = db.Stream(), db.Stream()
+    x = db.full((batch, *SHAPE[1:]), 1, stream=first)
+    hold_up(slow)
+    y = db.conv2d(x[:1], w, stream=slow)
+    x.close()
+    db.full((batch, *SHAPE[1:]), 9, stream=first)
+    assert values(y) == {4}
+
+
+def test_a_bare_handle_may_be_destroyed(w):
+    with cuda.Stream() as stream:
+        hold_up(stream)
+        y = db.conv2d(db.full(SHAPE, 1, stream=stream.ptr), w, stream=stream.ptr)
+        db.empty(1 << 24, stream=stream.ptr)
+    assert set(y.numpy().flat) == {4}
+    y.close()
+    db.release_memory()
+
+
+def test_pytorch_is_waited_for(w, theirs):
+    with torch.cuda.stream(current := torch.cuda.Stream()):
+        hold_up(current)
+        assert values(db.conv2d(theirs.fill_(1), w, stream=db.Stream())) == {4}
+
+
+def test_pytorch_waits_for_out(w, theirs):
+    slow = db.Stream()
+    hold_up(slow)
+    db.conv2d(db.full(SHAPE, 1), w, out=(out := theirs.view(-1)[:49].view(1, 1, 7, 7)), stream=slow)
+    assert values(out) == {4}
+
+
+@pytest.mark.parametrize("export", [torch.from_dlpack, lambda t: torch.as_tensor(t, device="cuda")])
+def test_an_export_is_ordered_for_good(export, w, theirs):
+    slow, x = db.Stream(), db.zeros(SHAPE)
+    with torch.cuda.stream(current := torch.cuda.Stream()):
+        hold_up(slow)
+        view = export(x.fill(1, stream=slow))
+        assert values(view) == {1}
+        hold_up(slow)
+        x.fill(2, stream=slow)
+        assert values(view) == {2}
+        hold_up(current)
+        theirs.copy_(view)
+        del view, x
+        db.full(SHAPE, 9, stream=slow)
+        assert values(theirs) == {2}
+
+
+def test_a_foreign_operand_is_kept_until_its_work_is_done(w):
+    cupy = pytest.importorskip("cupy")
+    slow, x = db.Stream(), cupy.ones(SHAPE, "float32")
+    hold_up(slow)
+    y, x = db.conv2d(x, w, stream=slow), weakref.ref(x)
+    gc.collect()
+    assert x() is not None
+    assert values(y) == {4}
+    db.synchronize()
+    assert x() is None
+
+
+@pytest.mark.parametrize("through_event", [False, True])
+def test_explicit_waits(through_event, w):
+    first, second, x = db.Stream(), db.Stream(), db.zeros(SHAPE)
+    untracked = db.Tensor.from_ptr(x.ptr, SHAPE, "float32", device="cuda")
+    db.synchronize()
+    hold_up(first)
+    x.fill(1, stream=first)
+    second.wait(db.Event().record(first) if through_event else first)
+    assert set(untracked.numpy(stream=second).flat) == {1}
+
+
+def test_a_convolution_can_be_captured(w):
+    stream, x = db.Stream(), db.zeros(SHAPE)
+    results = []
+    with cuda.Graph(lambda: results.append(db.conv2d(x, w, stream=stream)), stream) as graph:
+        for value in (1, 2):
+            x.fill(value, stream=stream)
+            graph.launch(stream)
+            assert values(results[0]) == {4 * value}

@@ -1,0 +1,149 @@
+"""Route choice, by the real cuDNN, for an H100 that need not be there."""
+
+import functools
+from pathlib import Path
+
+import numpy as np
+import pytest
+from problems import random_problem
+from support import FLOATS, needs_cudnn
+
+import dnnbind as db
+from dnnbind._backends.cuda import routes
+from dnnbind._backends.cuda.split import split
+from dnnbind._core.dtypes import as_dtype
+from dnnbind._core.options import Policy
+from dnnbind._core.spec import make_spec, packed_spec
+from dnnbind._ops import conv
+from dnnbind.bindings.cudnn import _graph
+
+pytestmark = needs_cudnn
+
+
+@functools.cache
+def planner():
+    properties = (Path(__file__).parent / "data" / "h100-deviceprop.json").read_bytes()
+    return routes.Planner(_graph.described_gpu(properties), compiler=lambda name: None)
+
+
+def spec(shape, dtype="float16", layout="NHWC"):
+    return packed_spec(
+        shape, as_dtype(dtype), db.Device("cuda"), layout == "NHWC" and len(shape) > 2
+    )
+
+
+def describe(x, w, *, bias=None, residual=None, **keywords):
+    defaults = {"stride": 1, "padding": 1, "dilation": 1, "groups": 1, "flip": False}
+    arguments = conv._hashable(len(x.shape) - 2, **defaults | {"activation": None} | keywords)
+    return conv._describe(conv._operands(x, w, bias, residual), arguments)
+
+
+def explain(x, w, policy=None, **keywords):
+    return "\n".join(planner().plan(describe(x, w, **keywords), Policy(**policy or {})).explain())
+
+
+def route(*args, **keywords):
+    return explain(*args, **keywords).splitlines()[0]
+
+
+X, W = (32, 64, 56, 56), (64, 64, 3, 3)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_every_random_problem_has_a_plan(seed):
+    _, x, w, keywords = random_problem(seed)
+    layout = ("NCHW", "NHWC")[seed % 2]
+    arrays = {"x": x, "w": w} | {k: v for k, v in keywords.items() if isinstance(v, np.ndarray)}
+    specs = {name: spec(a.shape, a.dtype, layout) for name, a in arrays.items()}
+    policy = Policy(workspace_limit=(0, 1 << 30)[seed % 3 > 0], deterministic=seed % 5 == 0)
+    program = planner().plan(describe(**keywords | specs), policy)
+    assert program.engine.startswith("cudnn")
+    assert program.workspace_bytes <= policy.workspace_limit
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_packed_layer_runs_as_it_is(dtype, layout):
+    line = route(spec(X, dtype, layout), spec(W, dtype, layout))
+    assert line.endswith(layout)
+    assert "then" not in line
+
+
+@pytest.mark.parametrize("residual", [None, spec(X)])
+@pytest.mark.parametrize("activation", [None, "relu"])
+def test_bias_residual_and_relu_are_fused(activation, residual):
+    line = route(spec(X), spec(W), bias=spec((64,)), residual=residual, activation=activation)
+    assert line.endswith("fused")
+    assert "engine 0," not in line
+
+
+def test_a_bare_relu_is_fused_with_a_zero_bias():
+    line = route(spec(X), spec(W), activation="relu")
+    assert "zero bias" in line
+    assert line.endswith("fused")
+
+
+def test_other_activations_and_depthwise_layers_get_an_epilogue():
+    depthwise = route(spec(X), spec((64, 1, 3, 3)), groups=64, bias=spec((64,)), activation="relu")
+    for line in (depthwise, route(spec(X), spec(W), activation="gelu")):
+        assert line.endswith("epilogue kernel")
+        assert "engine 0," not in line
+
+
+def test_float32_refuses_tensor_cores_unless_allowed():
+    x, w = spec(X, "float32"), spec(W, "float32")
+    assert "computes in TF32" in explain(x, w)
+    assert "tf32=True" in explain(x, w)
+    assert "TF32" not in explain(x, w, {"tf32": True})
+
+
+def test_the_workspace_limit_refuses_engines():
+    x, w = spec(X, layout="NCHW"), spec(W, layout="NCHW")
+    assert planner().plan(describe(x, w), Policy()).workspace_bytes > 1 << 20
+    assert (
+        planner().plan(describe(x, w), Policy(workspace_limit=1 << 20)).workspace_bytes <= 1 << 20
+    )
+    assert "larger workspace_limit" in explain(x, w, {"workspace_limit": 1 << 20})
+
+
+def test_what_cudnn_cannot_take_is_repacked():
+    x, w = spec(X), spec(W)
+    misaligned = make_spec(X, x.strides, x.dtype, x.device, 2)
+    backwards = make_spec(X, tuple(-s for s in x.strides), x.dtype, x.device)
+    assert "repack x" in route(misaligned, w)
+    assert "repack x" in route(backwards, w)
+    assert "repack w" in route(x, spec(W, layout="NCHW"))
+
+
+def test_a_crop_is_read_in_place():
+    crop, _ = spec(X).part((32, 64, 40, 40), 0)
+    assert route(crop, spec(W)).endswith("NHWC pitched")
+
+
+def test_explain_says_what_would_be_faster():
+    assert "layout='NHWC'" in explain(spec(X, layout="NCHW"), spec(W, layout="NCHW"))
+    assert "multiples of 8" in explain(spec((1, 3, 64, 64)), spec((8, 3, 3, 3)))
+    assert "faster" not in explain(spec(X), spec(W))
+
+
+@pytest.mark.parametrize("batch", [1, 5])
+def test_huge_tensors_are_split(batch):
+    problem = describe(spec((batch, 8, 32768, 8193)), spec((8, 8, 3, 3)))
+    pieces = [piece for piece, _ in split(problem)]
+    assert sum(piece.result.size for piece in pieces) == problem.result.size
+    assert max(piece.x.nbytes for piece in pieces) < 2**31
+    assert f"{len(pieces)} pieces" in "\n".join(planner().plan(problem, Policy()).explain())
+
+
+def test_no_engine_lists_the_refusals(monkeypatch):
+    monkeypatch.setattr(_graph.Engine, "build", db.check_cudnn(lambda engine: 3002))
+    with pytest.raises(
+        db.NotSupportedError, match="declined with CUDNN_STATUS_NOT_SUPPORTED_SHAPE"
+    ):
+        explain(spec(X), spec(W))
+
+
+def test_a_broken_library_is_not_taken_for_a_refusal(monkeypatch):
+    monkeypatch.setattr(_graph.Engine, "build", db.check_cudnn(lambda engine: 1002))
+    with pytest.raises(db.CudnnError, match="Keep one complete cuDNN"):
+        explain(spec(X), spec(W))
