@@ -115,8 +115,17 @@ def test_add_tensor(dtype, handle):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
-@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize(
+    ("dtype", "layout"),
+    # The classic API has no gradients for float64 in NHWC.
+    [
+        ("float16", "NCHW"),
+        ("float16", "NHWC"),
+        ("float32", "NCHW"),
+        ("float32", "NHWC"),
+        ("float64", "NCHW"),
+    ],
+)
 def test_three_convolutions_match_autograd(dtype, layout, handle):
     rng = np.random.default_rng(0)
     arrays = [random_array(rng, s, dtype) for s in ((2, 32, 9, 9), (32, 16, 3, 3), (2, 32, 5, 9))]

@@ -33,4 +33,5 @@ def test_every_acceptable_engine_agrees(seed, monkeypatch):
         tried.append(plan.engine)
         out = plan(view, w, **operands).fill(np.nan)
         assert_conv(plan(view, w, out=out, **operands), x, w, note=plan.engine, **keywords)
+        del plan  # or its route would be shared
     assert tried

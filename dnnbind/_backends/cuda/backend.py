@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from typing import Any
 
 from dnnbind._backends.base import Backend, Marker, MemoryInfo, Problem, Route
@@ -41,6 +42,7 @@ class CudaBackend(Backend):
         self._copy_kernel = cached(functools.partial(copy_kernel, self._compile))
         self._fill_kernel = cached(functools.partial(fill_kernel, self._compile))
         self._planning = threading.Lock()
+        self._routes: weakref.WeakValueDictionary[Any, Route] = weakref.WeakValueDictionary()
 
     def new_queue(self) -> Queue:
         return self._queues.create()
@@ -89,8 +91,13 @@ class CudaBackend(Backend):
 
     def prepare(self, problem: Problem, policy: Policy) -> Route:
         with self._planning:
-            program = self._call(lambda: self._planner.plan(problem, policy))
-            return CudaConv(program, policy, self._executor, self._pool)
+            # Threads that miss the plan cache together, or spell one problem in two ways, share.
+            route = self._routes.get((problem, policy))
+            if route is None:
+                program = self._call(lambda: self._planner.plan(problem, policy))
+                route = CudaConv(program, policy, self._executor, self._pool)
+                self._routes[problem, policy] = route
+            return route
 
     # Planning has a handle of its own, so that a slow search holds no launch up.
     @functools.cached_property

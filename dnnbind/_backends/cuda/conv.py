@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import threading
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from dnnbind._backends.base import Route
 from dnnbind._backends.cuda.arrangement import Arrangement, Place, aligned
 from dnnbind._backends.cuda.elementwise import Compiler
 from dnnbind._backends.cuda.memory import Pool
+from dnnbind._backends.cuda.replay import Replayer
 from dnnbind._backends.cuda.report import Report
 from dnnbind._backends.cuda.split import Offsets
 from dnnbind._core.buffer import Queue
@@ -61,7 +63,7 @@ class Pass:
         self._tensors = tuple(arrangement.tensors.values())
         self._pick = operator.itemgetter(*(place.slot for place in self._tensors), -1)
 
-    def launch(self, executor: Executor, slots: list[int], stream: int) -> None:
+    def launch(self, executor: Executor, slots: tuple[int, ...], stream: int) -> None:
         """Queue the pass. `slots` are the operands, the staging memory and cuDNN's workspace."""
         for kernel, places in self._before:
             kernel.launch(_addresses(places, slots), stream)
@@ -73,7 +75,7 @@ class Pass:
             kernel.launch(_addresses(places, slots), stream)
 
 
-def _addresses(places: Sequence[Place], slots: list[int]) -> list[int]:
+def _addresses(places: Sequence[Place], slots: tuple[int, ...]) -> list[int]:
     return [slots[slot] + offset for slot, _, offset in places]
 
 
@@ -86,6 +88,14 @@ class Program:
         self.workspace_bytes = max(each.workspace_bytes for each, _ in passes)
         self.staging_bytes = max(each.staging_bytes for each, _ in passes)
         self._report = report
+
+    def launch(self, executor: Executor, slots: tuple[int, ...], stream: int) -> None:
+        """Queue every pass, on the slots of the whole problem."""
+        if len(self.passes) == 1:
+            self.passes[0][0].launch(executor, slots, stream)
+            return
+        for each, offsets in self.passes:
+            each.launch(executor, tuple(map(operator.add, slots, (*offsets, 0, 0))), stream)
 
     def explain(self) -> list[str]:
         lines = list(dict.fromkeys(f"route: {each.outline}" for each, _ in self.passes))
@@ -104,10 +114,8 @@ class CudaConv(Route):
     def __init__(self, program: Program, policy: Policy, executor: Executor, pool: Pool) -> None:
         self.engine = program.engine
         self._program = program
-        self._executor = executor
         self._pool = pool
-        self._call = executor.context.call
-        self._only = program.passes[0][0] if len(program.passes) == 1 else None
+        self._replayer = Replayer(executor.context, functools.partial(program.launch, executor))
         self.workspace_bytes = program.workspace_bytes
         self._staging_at = aligned(program.workspace_bytes)
         self._pooled = None
@@ -118,15 +126,9 @@ class CudaConv(Route):
             self._pooled = packed_spec((program.staging_bytes,), UINT8, None)
 
     def run(self, views: Sequence[View], queue: Queue, workspace: int) -> None:
-        slots = [view.ptr for view in views]
         pooled = self._pooled and self._pool.allocate(self._pooled, queue)
-        slots += pooled.ptr if pooled else workspace + self._staging_at, workspace
-        if self._only:
-            self._call(self._only.launch, self._executor, slots, queue.handle)
-            return
-        for each, offsets in self._program.passes:
-            shifted = [a + b for a, b in zip(slots, (*offsets, 0, 0), strict=True)]
-            self._call(each.launch, self._executor, shifted, queue.handle)
+        staging = pooled.ptr if pooled else workspace + self._staging_at
+        self._replayer.run((*[view.ptr for view in views], staging, workspace), queue)
 
     def explain(self) -> list[str]:
         return self._program.explain()

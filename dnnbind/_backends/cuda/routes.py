@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -24,6 +25,9 @@ _log = logging.getLogger("dnnbind")
 
 # It takes nearly any graph, and can be 15 times slower than another form's engine.
 _GENERIC_ENGINE = 0
+# Compiling takes a quarter of a second. Below this many products, even the generic engine is done
+# in the time that a launch takes.
+_WORTH_COMPILING = 1 << 20
 # Categories of status with which cuDNN declines a graph or an engine. The others mean that the
 # library or the GPU is in trouble, which no other engine would mend.
 _DECLINED = (2, 3, 4)
@@ -127,9 +131,13 @@ def _is_fusable(problem: ConvProblem) -> bool:
 
 
 def _objection(candidate: Candidate, policy: Policy) -> str | None:
-    notes, dtype = candidate.engine.notes, candidate.arrangement.problem.x.dtype
+    problem = candidate.arrangement.problem
+    notes, dtype = candidate.engine.notes, problem.x.dtype
     if candidate.optional and candidate.engine.index == _GENERIC_ENGINE:
         return "the generic engine, which is slower than the next form"
+    products = problem.result.size * math.prod(problem.w.shape[1:])
+    if products < _WORTH_COMPILING and candidate.engine.compiles_at_run_time:
+        return "compiles a kernel for each shape, which so little work cannot repay"
     if Note.DOWN_CONVERT_INPUTS in notes:
         return "rounds its inputs to a narrower type"
     if Note.TENSOR_CORE in notes and dtype == FLOAT32 and not policy.tf32:

@@ -14,6 +14,7 @@ from dnnbind.errors import CudaError, check_cuda
 _NON_BLOCKING = 1
 _DISABLE_TIMING = 2
 _AUTO_FREE_ON_LAUNCH = 1
+_KERNEL_NODE = 0
 _NOT_READY = 600
 
 
@@ -79,7 +80,7 @@ class Graph(Owner):
     def __init__(self, record: Callable[[], object], stream: Any) -> None:
         handle = stream_handle(stream)
         self._context = current_context()
-        cu.cuStreamBeginCapture(handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
+        cu.cuStreamBeginCapture(handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
             record()
         except BaseException:
@@ -88,8 +89,10 @@ class Graph(Owner):
             raise
         graph = cu.cuStreamEndCapture(handle)
         try:
-            executable = cu.cuGraphInstantiate(graph, _AUTO_FREE_ON_LAUNCH)
-            self._own(int(executable), self._context.bound(cu.cuGraphExecDestroy))
+            self._native = cu.cuGraphInstantiate(graph, _AUTO_FREE_ON_LAUNCH)
+            self._own(int(self._native), self._context.bound(cu.cuGraphExecDestroy))
+            nodes, _ = cu.cuGraphGetNodes(graph, cu.cuGraphGetNodes(graph)[1])
+            self._kernels_only = all(cu.cuGraphNodeGetType(node) == _KERNEL_NODE for node in nodes)
         finally:
             cu.cuGraphDestroy(graph)
 

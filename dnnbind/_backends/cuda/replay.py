@@ -1,0 +1,60 @@
+"""Replaying hot calls as CUDA graphs, which takes the host a fraction of what cuDNN's launch does.
+
+A loop's calls come back to the same addresses, because the pool hands out the same blocks.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+
+from dnnbind._core.buffer import Queue
+from dnnbind.bindings import cuda
+from dnnbind.bindings.cuda._driver import Context, cu
+from dnnbind.errors import NativeError
+
+#: Queues the work on these addresses to a stream, with its GPU current.
+Launch = Callable[[tuple[int, ...], int], None]
+
+# A capture costs about what 25 replays save.
+CALLS_BEFORE_CAPTURE = 32
+_MOST_ADDRESS_SETS = 16
+
+
+class Replayer:
+    """Runs one `Launch`: directly, or through a graph once a set of addresses keeps recurring."""
+
+    def __init__(self, context: Context, launch: Launch) -> None:
+        self._call = context.call
+        self._launch = launch
+        self._calls: dict[tuple[int, ...], int] = {}
+        self._graphs: dict[tuple[int, ...], cuda.Graph] = {}
+
+    def run(self, addresses: tuple[int, ...], queue: Queue) -> None:
+        graph = self._graphs.get(addresses)
+        if graph is not None and not (queue.handle and queue.is_capturing()):
+            self._call(cu.cuGraphLaunch, graph._native, queue.handle)
+            return
+        self._call(self._launch, addresses, queue.handle)
+        if len(self._calls) > _MOST_ADDRESS_SETS:
+            self._calls.clear()
+        calls = self._calls[addresses] = self._calls.get(addresses, 0) + 1
+        if calls == CALLS_BEFORE_CAPTURE and _is_only_thread() and not queue.is_capturing():
+            self._call(self._capture, addresses)
+
+    def _capture(self, addresses: tuple[int, ...]) -> None:
+        try:
+            with cuda.Stream() as stream:
+                graph = cuda.Graph(lambda: self._launch(addresses, stream.ptr), stream)
+        except NativeError:  # the direct launch goes on, and reports whatever is really wrong
+            return
+        # Copy and fill nodes are tied to an allocation, which an address may outlive.
+        if graph._kernels_only:
+            if len(self._graphs) >= _MOST_ADDRESS_SETS:
+                del self._graphs[next(iter(self._graphs))]
+            self._graphs[addresses] = graph
+
+
+def _is_only_thread() -> bool:
+    """Tell whether a capture is safe: it would make another thread's device-wide wait fail."""
+    return len(sys._current_frames()) == 1

@@ -1,0 +1,71 @@
+"""Calls that repeat often enough to be replayed as CUDA graphs."""
+
+import numpy as np
+import pytest
+from support import hold_up, script_output
+
+import dnnbind as db
+from dnnbind._backends.cuda import replay
+from dnnbind.bindings import cuda
+
+pytestmark = pytest.mark.gpu
+
+OFTEN = 3 * replay.CALLS_BEFORE_CAPTURE
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    """The test runner has threads of its own, but they never use the GPU."""
+    monkeypatch.setattr(replay, "_is_only_thread", lambda: True)
+    with db.options(device="cuda"):
+        yield
+
+
+@pytest.mark.usefixtures("alone")
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("activation", [None, "relu", "leaky_relu"])
+def test_replays_read_fresh_values(activation, layout, dtype):
+    inputs = [db.empty((2, 16, 9, 9), dtype=dtype, layout=layout) for _ in range(2)]
+    w = db.full((16, 16, 2, 2), 1, dtype=dtype)
+    for step in range(OFTEN):
+        y = db.conv2d(inputs[step % 2].fill(step), w, activation=activation)
+        assert (y.numpy() == 64 * step).all()
+
+
+@pytest.mark.usefixtures("alone")
+def test_a_replay_follows_the_stream_and_can_be_captured():
+    x, w = (db.full((1, 16, n, n), 1, dtype="float16", layout="NHWC") for n in (9, 2))
+    plan, stream = db.plan(db.conv2d, x, w), db.Stream()
+    y, workspace = plan(x, w), db.empty(plan.workspace_bytes, dtype="uint8")
+    for _ in range(OFTEN):
+        plan(x, w, out=y, workspace=workspace)
+    assert plan._route._replayer._graphs
+    hold_up(stream)
+    plan(x.fill(2, stream=stream), w, out=y, workspace=workspace)
+    assert np.unique(y).tolist() == [128]
+    with cuda.Graph(lambda: plan(x, w, out=y, workspace=workspace), stream) as graph:
+        x.fill(3)
+        graph.launch(stream)
+        assert np.unique(y).tolist() == [192]
+
+
+def test_no_capture_breaks_another_threads_wait():
+    code = """
+        import threading
+        import dnnbind as db
+
+        def wait():
+            while not done:
+                db.synchronize()
+
+        done, w = False, db.full((1, 1, 1, 1), 1)
+        thread = threading.Thread(target=wait)
+        thread.start()
+        for width in range(1, 30):
+            x = db.full((1, 1, 1, width), 1)
+            for _ in range(100):
+                db.conv2d(x, w)
+        done = True
+    """
+    assert script_output(code, DNNBIND_DEVICE="cuda") == ""
