@@ -99,6 +99,15 @@ def test_memory_is_not_reused_under_a_reader(batch, w):
     assert values(y) == {4}
 
 
+def test_a_closed_stream_lasts_while_tensors_need_it(w):
+    x = db.full(SHAPE, 1)
+    with cuda.Stream() as stream:
+        hold_up(stream)
+        y = db.conv2d(x, w, stream=stream)
+    x.fill(9)
+    assert values(db.conv2d(y, w)) == {16}
+
+
 def test_a_bare_handle_may_be_destroyed(w):
     with cuda.Stream() as stream:
         hold_up(stream)

@@ -35,7 +35,7 @@ def test_replays_read_fresh_values(activation, layout, dtype):
 
 @pytest.mark.usefixtures("alone")
 def test_a_replay_follows_the_stream_and_can_be_captured():
-    x, w = (db.full((1, 16, n, n), 1, dtype="float16", layout="NHWC") for n in (9, 2))
+    x, w = (db.full((16, 16, n, n), 1, dtype="float16", layout="NHWC") for n in (9, 2))
     plan, stream = db.plan(db.conv2d, x, w), db.Stream()
     y, workspace = plan(x, w), db.empty(plan.workspace_bytes, dtype="uint8")
     for _ in range(OFTEN):

@@ -144,7 +144,7 @@ def test_many_sizes_do_not_pile_up(device):
     before = db.memory_info().reserved
     for size in range(3000):
         db.empty((1 << 20) + 512 * size, dtype="uint8")
-    assert db.memory_info().reserved - before < 512 << 20
+    assert db.memory_info().reserved - before < 1 << 30
 
 
 @pytest.mark.parametrize("nbytes", [1 << 50, 1 << 70])

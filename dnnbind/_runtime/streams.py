@@ -13,6 +13,7 @@ from dnnbind._core.buffer import Queue
 from dnnbind._core.device import Device, DeviceLike
 from dnnbind._core.options import current_options
 from dnnbind._runtime.devices import resolve_device
+from dnnbind.bindings import cuda
 
 
 class Stream:
@@ -113,13 +114,20 @@ class Event:
 def as_queue(backend: Backend, stream: Any) -> Queue:
     """Return the queue for anything that stands for a stream."""
     if not isinstance(stream, Stream):
-        owner = None if isinstance(stream, int | np.integer) else stream
-        return backend.adopt_queue(stream_handle(stream), owner)
+        return backend.adopt_queue(stream_handle(stream), _keeper(stream))
     if stream._backend is backend:
         return stream._queue
     if backend is HOST:
         return HOST.default_queue
     raise ValueError(f"the stream is on {stream.device}, but the work is on {backend.device}")
+
+
+def _keeper(stream: Any) -> Any:
+    """Return what keeps a foreign stream alive; ``None`` if it can be destroyed regardless."""
+    if isinstance(stream, cuda.Stream):
+        return stream._keeper
+    borrowed = isinstance(stream, int | np.integer) or type(stream).__name__ == "ExternalStream"
+    return None if borrowed else stream
 
 
 def choose_queue(backend: Backend, stream: Any, implied: Queue | None = None) -> Queue:

@@ -49,7 +49,9 @@ def imread(path: str | os.PathLike[str], *, mode: str | None = None) -> Array:
                 pixels = _pixels(pillow.ImageOps.exif_transpose(picture))
         except pillow.UnidentifiedImageError:
             raise ValueError(f"{path} is not an image in a format that Pillow reads") from None
-        except (pillow.Image.DecompressionBombError, OSError, SyntaxError, ValueError) as error:
+        except MemoryError:
+            raise
+        except Exception as error:  # each of Pillow's decoders fails in its own way
             raise ValueError(f"{path} cannot be read: {error}") from error
     if mode is None or pixels.ndim == 3:
         return pixels

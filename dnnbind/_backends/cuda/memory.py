@@ -1,6 +1,6 @@
 """The stream-ordered memory pool of one GPU.
 
-The driver's pool does the work. In front of it, small blocks that only one stream has used wait
+The driver's pool does the work. In front of it, blocks that only one stream has used wait
 in bins for that stream's next allocation, which saves two driver calls per operation.
 """
 
@@ -17,10 +17,11 @@ from dnnbind.bindings.cuda._driver import Context, cu, require_gpu
 from dnnbind.errors import OutOfMemoryError
 
 _GRANULE = 512
-_LARGEST_BINNED = 8 << 20
+# The GPU takes longer to fill a larger block than the driver takes to find one.
+_LARGEST_BINNED = 64 << 20
 # Past either figure the bins go back to the driver, which can merge and split their blocks.
 _MOST_BINS = 256
-_MOST_BINNED_BYTES = 256 << 20
+_MOST_BINNED_BYTES = 512 << 20
 
 #: A block's address, its size, and the queues that may still be using it: the writer first.
 _Release = tuple[int, int, tuple[Queue, ...]]

@@ -45,8 +45,9 @@ class Queues:
                 raise ValueError(f"the stream is not on cuda:{self.context.index}, as the data is")
             with self._lock:
                 queue = self._known.setdefault(handle, CudaQueue(self, handle, None))
-        if owner is not None and not queue.anchored:
-            queue.owner, queue.anchored = owner, True
+        if owner is not None and queue.owner is None:
+            # Holding a cuda.core stream does not stop its user from closing it.
+            queue.owner, queue.anchored = owner, not hasattr(owner, "is_nonblocking")
         return queue
 
     def order(self, later: CudaQueue, earlier: Queue) -> None:

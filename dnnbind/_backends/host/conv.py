@@ -1,9 +1,15 @@
-"""Convolution on BLAS: each tile of the output is one product with its unfolded input."""
+"""Convolution on BLAS: each tile of the output is a product with its unfolded input.
+
+Unfolding is a copy per tap, on one core. So where it pays, the filter's rows are not unfolded:
+each row multiplies the same matrix, shifted, and the products are added.
+"""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +26,7 @@ from dnnbind._core.view import View
 # A tile's temporaries should stay in the cache, unless that leaves BLAS too few columns.
 _CACHED_BYTES = 2 << 20
 _MOST_BYTES = 32 << 20
-_ENOUGH_COLUMNS = 1024
+_ENOUGH_COLUMNS = 4096
 # With fewer adjacent channels than this, unfolding along rows copies longer runs.
 _ENOUGH_CHANNELS = 16
 
@@ -34,6 +40,9 @@ class HostConv(Route):
         self._problem = problem
         self._dtype = compute_dtype(problem.x.dtype)
         self._channels_last = problem.x.channels_last and problem.w.shape[1] >= _ENOUGH_CHANNELS
+        filters, channels, rows, *taps = problem.w.shape
+        pays = filters // problem.geometry.groups <= channels * math.prod(taps)
+        self._shifts = rows if pays and problem.geometry.stride[0] == 1 else 1
         self._positions = (problem.result.shape[0], *problem.result.shape[2:])
         self._tile = self._choose_tile()
 
@@ -47,7 +56,9 @@ class HostConv(Route):
         while (columns := math.prod(tile)) > 1:
             axes = zip(tile[1:], problem.geometry.stride, window, strict=True)
             patch = tile[0] * math.prod((n - 1) * s + k for n, s, k in axes)
-            items = problem.x.shape[1] * (patch + columns * taps) + problem.w.shape[0] * columns
+            halo = window[0] - 1 if self._shifts > 1 else 0
+            unfolded = columns // tile[1] * (tile[1] + halo) * taps // self._shifts
+            items = problem.x.shape[1] * (patch + unfolded) + 2 * problem.w.shape[0] * columns
             limit = _CACHED_BYTES if columns > _ENOUGH_COLUMNS else _MOST_BYTES
             if items * self._dtype.itemsize <= limit:
                 break
@@ -78,13 +89,14 @@ class HostConv(Route):
                 _assign(arrays["result"][where], values)
 
     def _filter_matrices(self, w: Array) -> Array:
-        """Return (groups, filters per group, inputs per filter), ordered as `_correlate` needs."""
+        """Return (shifts, groups, filters per group, inputs each), in `_unfold`'s order."""
         if self._problem.geometry.flip:
             w = np.flip(w, tuple(range(2, w.ndim)))
+        w = np.moveaxis(w, 2, 0) if self._shifts > 1 else w[None]
         if self._channels_last:
-            w = np.moveaxis(w, 1, -1)
+            w = np.moveaxis(w, 2, -1)
         groups = self._problem.geometry.groups
-        shape = (groups, len(w) // groups, math.prod(w.shape[1:]))
+        shape = (len(w), groups, w.shape[1] // groups, math.prod(w.shape[2:]))
         return np.require(w, self._dtype, ["C", "A"]).reshape(shape)
 
     def _patch(self, x: Array, box: tuple[slice, ...]) -> Array:
@@ -100,26 +112,36 @@ class HostConv(Route):
         patch[:, :, *(slice(before, before + n) for (before, _), n in axes)] = source
         return patch
 
-    def _correlate(self, patch: Array, filters: Array) -> Array:
-        """Return the unpadded correlation of a patch, as (N, K, ...)."""
+    def _unfold(self, patch: Array) -> tuple[Array, Shape]:
+        """Return (groups, inputs, positions), and the positions' shape: (rows, N, ...)."""
         geometry, rank = self._problem.geometry, patch.ndim - 2
-        groups, _, depth = filters.shape
+        window = geometry.window(self._problem.w.shape[2:])
         windows: Any = np.lib.stride_tricks.sliding_window_view(
-            patch.reshape(len(patch), groups, patch.shape[1] // groups, *patch.shape[2:]),
-            geometry.window(self._problem.w.shape[2:]),
+            patch.reshape(len(patch), geometry.groups, self._problem.w.shape[1], *patch.shape[2:]),
+            (1, *window[1:]) if self._shifts > 1 else window,
             axis=tuple(range(3, 3 + rank)),
         )
         steps = geometry.stride + geometry.dilation
         windows = windows[..., *(slice(None, None, step) for step in steps)]
-        positions, taps = (0, *range(3, 3 + rank)), range(3 + rank, 3 + 2 * rank)
-        shape = [windows.shape[axis] for axis in positions]
-        count = math.prod(shape)
-        if not self._channels_last:
-            columns = windows.transpose(1, 2, *taps, *positions).reshape(groups, depth, count)
-            return np.asarray(filters @ columns).reshape(-1, *shape).swapaxes(0, 1)
-        rows = windows.transpose(1, *positions, *taps, 2).reshape(groups, count, depth)
-        products: Array = rows @ filters.swapaxes(1, 2)
-        return np.moveaxis(products.swapaxes(0, 1).reshape(*shape, -1), -1, 1)
+        positions, taps = (3, 0, *range(4, 3 + rank)), range(3 + rank, 3 + 2 * rank)
+        shape = tuple(windows.shape[axis] for axis in positions)
+        count, depth = math.prod(shape), math.prod(windows.shape[axis] for axis in (2, *taps))
+        if self._channels_last:
+            rows = np.ascontiguousarray(windows.transpose(1, *positions, *taps, 2))
+            return rows.reshape(geometry.groups, count, depth).mT, shape
+        columns = np.ascontiguousarray(windows.transpose(1, 2, *taps, *positions))
+        return columns.reshape(geometry.groups, depth, count), shape
+
+    def _correlate(self, patch: Array, filters: Array) -> Array:
+        """Return the unpadded correlation of a patch, as (N, K, ...)."""
+        columns, (_, *inner) = self._unfold(patch)
+        step = self._problem.geometry.dilation[0] * math.prod(inner)
+        count = columns.shape[2] - (len(filters) - 1) * step
+        shifted = [columns[..., shift * step :][..., :count] for shift in range(len(filters))]
+        # Either way round is the same product; this one leaves it in the layout's order.
+        multiply = (lambda w, x: (x.mT @ w.mT).mT) if self._channels_last else np.matmul
+        sums: Array = functools.reduce(operator.iadd, map(multiply, filters, shifted))
+        return np.moveaxis(sums.reshape(self._problem.w.shape[0], -1, *inner), 2, 0)
 
 
 def _assign(target: Array, values: Array) -> None:

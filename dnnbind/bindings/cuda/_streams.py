@@ -29,7 +29,15 @@ class Stream(Owner):
 
     def __init__(self) -> None:
         self._context = current_context()
-        self._own(int(cu.cuStreamCreate(_NON_BLOCKING)), self._context.bound(cu.cuStreamDestroy))
+        handle = int(cu.cuStreamCreate(_NON_BLOCKING))
+        self._keeper: Owner | None = Owner()
+        self._keeper._own(handle, self._context.bound(cu.cuStreamDestroy))
+        self._own(handle, None)
+
+    def close(self) -> None:
+        """Let go of the stream. It is destroyed once no tensor is ordered against it."""
+        super().close()
+        self._keeper = None
 
     def synchronize(self) -> None:
         """Block until the queued work is done."""
