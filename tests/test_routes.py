@@ -77,6 +77,11 @@ def test_bias_residual_and_relu_are_fused(activation, residual):
     assert "engine 0," not in line
 
 
+def test_a_small_layer_with_long_sums_gets_a_cluster_engine():
+    problem = describe(spec((1, 128, 28, 28)), spec((128, 128, 3, 3)))
+    assert next(planner().candidates(problem, None)).engine.uses_clusters
+
+
 def test_a_bare_relu_is_fused_with_a_zero_bias():
     line = route(spec(X), spec(W), activation="relu")
     assert "zero bias" in line

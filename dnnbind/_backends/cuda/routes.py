@@ -28,6 +28,8 @@ _GENERIC_ENGINE = 0
 # Compiling takes a quarter of a second. Below this many products, even the generic engine is done
 # in the time that a launch takes.
 _WORTH_COMPILING = 1 << 20
+_LONG_SUM = 768
+_NEAR_THE_TOP = 5
 # Categories of status with which cuDNN declines a graph or an engine. The others mean that the
 # library or the GPU is in trouble, which no other engine would mend.
 _DECLINED = (2, 3, 4)
@@ -79,7 +81,9 @@ class Planner:
                 continue
             if not engines:
                 report.refuse(str(form), "cuDNN offers no engine")
-            yield from (Candidate(arrangement, engine, optional) for engine in engines)
+            yield from (
+                Candidate(arrangement, engine, optional) for engine in _ranked(engines, problem)
+            )
 
     def build(self, candidate: Candidate, policy: Policy) -> ExecutionPlan | str:
         """Return a candidate's plan, or the reason to refuse it."""
@@ -121,6 +125,21 @@ def _forms(problem: ConvProblem) -> Iterator[tuple[Form, bool, bool]]:
     for fallback in (False, True):
         for form in required:
             yield form, False, fallback
+
+
+def _ranked(engines: list[Engine], problem: ConvProblem) -> list[Engine]:
+    """Return cuDNN's ranking, with one correction for small layers.
+
+    There it puts older engines first. But for long sums over a window, the best cluster engine
+    near the top was never slower on an H100, and up to 1.3 times as fast.
+    """
+    _, channels, *taps = problem.w.shape
+    long_sums = math.prod(taps) > 1 and channels * math.prod(taps) >= _LONG_SUM
+    if long_sums and is_half(problem.x.dtype) and problem.geometry.groups == 1:
+        for engine in engines[:_NEAR_THE_TOP]:
+            if engine.uses_clusters:
+                return [engine, *(other for other in engines if other is not engine)]
+    return engines
 
 
 def _is_fusable(problem: ConvProblem) -> bool:

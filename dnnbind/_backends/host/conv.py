@@ -26,7 +26,7 @@ from dnnbind._core.view import View
 # A tile's temporaries should stay in the cache, unless that leaves BLAS too few columns.
 _CACHED_BYTES = 2 << 20
 _MOST_BYTES = 32 << 20
-_ENOUGH_COLUMNS = 4096
+_ENOUGH_COLUMNS = 8192
 # With fewer adjacent channels than this, unfolding along rows copies longer runs.
 _ENOUGH_CHANNELS = 16
 

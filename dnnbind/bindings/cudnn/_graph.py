@@ -225,6 +225,15 @@ class Engine:
         found = self._engine.get(c.CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, c.CUDNN_TYPE_BEHAVIOR_NOTE, 32)
         return c.CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION in found
 
+    @property
+    def uses_clusters(self) -> bool:
+        """Whether its kernels run as thread block clusters, as those written for Hopper do."""
+        attribute, kind = c.CUDNN_ATTR_ENGINE_KNOB_INFO, c.CUDNN_BACKEND_KNOB_INFO_DESCRIPTOR
+        return [c.CUDNN_KNOB_TYPE_TILE_CGA_M] in (
+            knob.get(c.CUDNN_ATTR_KNOB_INFO_TYPE, c.CUDNN_TYPE_KNOB_TYPE)
+            for knob in self._engine.get_descriptors(attribute, kind)
+        )
+
     def build(self) -> ExecutionPlan:
         """Make the plan, or raise the `CudnnError` that says why not."""
         plan, target = Descriptor(c.CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR), self._graph.target

@@ -21,6 +21,7 @@ from dnnbind.errors import CudnnError, LibraryNotFoundError, check_cudnn
 
 # Each depends only on those before it.
 _PARTS = ("graph", "ops", "cnn", "heuristic", "engines_precompiled", "engines_runtime_compiled")
+_NEWER_PARTS = ("engines_tensor_ir", "ext")
 _REINSTALL = (
     "Keep one complete cuDNN 9: uninstall every nvidia-cudnn-* package and take other copies off "
     f"LD_LIBRARY_PATH. {INSTALL_HINT}"
@@ -38,7 +39,11 @@ _DATA_TYPES = {
 @functools.cache
 def _load() -> ctypes.CDLL:
     path = locate("cudnn", "cuDNN 9")
-    parts = {part: path.with_name(path.name.replace("cudnn", f"cudnn_{part}")) for part in _PARTS}
+    files = {
+        part: path.with_name(path.name.replace("cudnn", f"cudnn_{part}"))
+        for part in _PARTS + _NEWER_PARTS
+    }
+    parts = {part: file for part, file in files.items() if part in _PARTS or file.exists()}
     if missing := [file.name for file in parts.values() if not file.exists()]:
         raise _unusable(path, f"lacks {', '.join(missing)}")
     if strangers := _loaded_folders() - {path.resolve().parent, parts["graph"].resolve().parent}:
