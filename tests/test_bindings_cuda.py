@@ -32,6 +32,9 @@ def test_host_memory_needs_no_gpu():
     assert not cuda.is_host_pointer(0)
     with pytest.raises(ValueError, match="4 bytes, but 5"):
         cuda.memcpy(dst, src, 5)
+    for bad, words in ((src[::-1], "one block"), (np.frombuffer(b"abcd", "uint8"), "read-only")):
+        with pytest.raises(ValueError, match=words):
+            cuda.memcpy(bad, dst, 4)
     with pytest.raises(ValueError, match="H2H"):
         cuda.memcpy(dst, src, 4, cuda.CopyKind.D2H)
 

@@ -58,6 +58,18 @@ def test_known_values():
     assert db.full(1, 2**63 - 1, dtype="int64").item() == 2**63 - 1
 
 
+def test_huge_python_integers():
+    assert db.asarray([2**63 + 1, 1, -1, 10**30], dtype="uint64").tolist() == [
+        2**63 + 1,
+        1,
+        0,
+        2**64 - 1,
+    ]
+    assert db.full(1, 10**20, dtype="float64").item() == 1e20
+    with pytest.raises(ValueError, match="too large for int64"):
+        db.asarray([2**63])
+
+
 @pytest.mark.parametrize("source", ["bool", *INTEGERS, *FLOATS])
 def test_to_integers_rounds_to_even_and_saturates(source):
     values = samples(source)

@@ -66,6 +66,21 @@ def test_lazy_negation_is_honoured(device):
         db.from_dlpack(negated)
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_tensors_without_memory_are_refused(device):
+    freed = torch.ones(9, device=device)[1:]
+    freed.untyped_storage().resize_(0)
+    masked = torch.masked.masked_tensor(torch.ones(2), torch.tensor([True, False]))
+    for tensor in (freed, masked, torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])):
+        with pytest.raises(TypeError, match="no memory"):
+            db.asarray(tensor)
+
+
+def test_a_crop_of_one_channel_stays_channels_last(device):
+    theirs = torch.ones(2, 3, 4, 5, device=device).to(memory_format=torch.channels_last)
+    assert db.conv2d(theirs[:, :1, 1:], np.ones((2, 1, 1, 1), "float32")).layout == "NHWC"
+
+
 def test_autograd_notices_a_write(device):
     weight, saved = torch.ones(2, device=device, requires_grad=True), torch.ones(2, device=device)
     loss = (weight * saved).sum()
@@ -130,6 +145,15 @@ def test_cuda_interface_both_ways():
     assert torch.as_tensor(OnlyCudaInterface(t[:, ::-1]), device="cuda").data_ptr() == t.ptr - 4
     with pytest.raises(ValueError, match="read-only"):
         db.asarray(OnlyCudaInterface(t, data=(t.ptr, True))).fill(0)
+
+
+@pytest.mark.gpu
+def test_closing_leaves_a_cuda_interface_export_alive():
+    with db.full(4, 1, device="cuda") as t:
+        theirs = torch.as_tensor(t, device="cuda")
+    db.release_memory()
+    db.full(4, 9, device="cuda")
+    assert theirs.tolist() == [1] * 4
 
 
 @pytest.mark.gpu

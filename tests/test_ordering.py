@@ -3,6 +3,7 @@
 import gc
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from support import hold_up
@@ -62,6 +63,7 @@ def test_which_stream_is_chosen(w, theirs):
     own, option, explicit, current = db.Stream(), db.Stream(), db.Stream(), torch.cuda.Stream()
     x = db.zeros(SHAPE, stream=own)
     assert db.conv2d(x, w).stream == own
+    assert db.plan(db.conv2d, x, w, stream=explicit)(x, w).stream == explicit
     assert db.conv2d(x.numpy(), w.numpy()).stream.ptr == 0
     with torch.cuda.stream(current):
         assert db.conv2d(x, theirs).stream.ptr == current.cuda_stream
@@ -116,6 +118,28 @@ def test_a_bare_handle_may_be_destroyed(w):
     assert set(y.numpy().flat) == {4}
     y.close()
     db.release_memory()
+
+
+def test_a_stream_lent_to_pytorch_may_be_destroyed(w, theirs):
+    with cuda.Stream() as stream, torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
+        hold_up(stream)
+        y = db.conv2d(theirs.fill_(1), w)
+    assert not y.stream._queue.anchored
+    assert set(y.numpy().flat) == {4}
+
+
+def test_the_stream_of_a_cuda_interface_is_waited_for(w):
+    class Theirs:
+        pass
+
+    stream, memory, x = cuda.Stream(), db.zeros(SHAPE), Theirs()
+    x.__cuda_array_interface__ = memory.__cuda_array_interface__ | {"stream": stream.ptr}
+    db.synchronize()
+    hold_up(stream)
+    cuda.memset(memory, 0x3F, memory.nbytes, stream)
+    y, x = db.conv2d(x, w), weakref.ref(x)
+    assert values(y) == {4 * np.frombuffer(b"\x3f" * 4, "float32").item()}
+    assert x() is None
 
 
 def test_pytorch_is_waited_for(w, theirs):

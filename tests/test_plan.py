@@ -59,7 +59,7 @@ def test_other_operands_are_refused(layer):
     with pytest.raises(ValueError, match="takes x, w"):
         p(x, w, bias=b)
     with pytest.raises(TypeError, match="conv2d"):
-        db.plan(np.add, x, w)
+        db.plan(*layer)
 
 
 def test_options_are_frozen(layer, device):

@@ -155,11 +155,13 @@ def test_out_of_memory_is_survived(nbytes, device):
 
 
 def test_a_new_thread_reuses_freed_memory(device):
-    db.zeros((1, 1, 3))
-    results = []
+    stream, results = db.Stream(), []
+    db.zeros((1, 1, 3), stream=stream)
     ones = np.ones((1, 1, 3), "float32")
     work = threading.Thread(
-        target=lambda: results.append(db.conv1d(db.asarray(ones, device=device), ones).item())
+        target=lambda: results.append(
+            db.conv1d(db.asarray(ones, device=device, stream=stream), ones).item()
+        )
     )
     work.start()
     work.join()

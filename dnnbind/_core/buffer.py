@@ -11,6 +11,8 @@ from typing import Any
 _MAX_USERS = 16
 
 _lock = threading.Lock()
+# Counts the times that buffers changed users, so that a launch can tell that none did meanwhile.
+_handovers = 0
 
 
 class Queue(abc.ABC):
@@ -40,6 +42,10 @@ class Queue(abc.ABC):
     def everyone(self) -> Queue:
         """Return the queue that stands for all streams of this device."""
 
+    def lasting(self) -> Queue:
+        """Return a queue that covers this one, and can be made to wait at any later time."""
+        return self if self.anchored else self.everyone()
+
 
 class Buffer:
     """What all views of one allocation share.
@@ -65,50 +71,65 @@ class Buffer:
         """Let another library read and write this memory on `queue` from now on."""
         with _lock:
             _wait(queue, (*self.users, *self.shared))
-            lasting = queue if queue.anchored else queue.everyone()
-            if lasting not in self.shared:
-                self.shared = _adding(lasting, self.shared)
+            if queue.lasting() not in self.shared:
+                self.shared = _adding(queue.lasting(), self.shared)
 
 
-def order_before(queue: Queue, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> list[Buffer]:
+def order_before(queue: Queue, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> int | None:
     """Make `queue` wait for the work that must precede these accesses, and note them.
 
-    Returns the buffers to pass to `order_after` once the work is queued; usually none.
+    Returns a ticket for `order_after`, which must follow the launch.
     """
+    ticket: int | None = _handovers
     for buffer in reads:
         if buffer.shared or queue not in buffer.users:
-            return _cross_streams(queue, reads, writes)
+            ticket = None
     for buffer in writes:
         if buffer.shared or buffer.users != (queue,):
-            return _cross_streams(queue, reads, writes)
-    return []
+            ticket = None
+    if ticket is None:
+        _hand_over(queue, reads, writes)
+    return ticket
 
 
-def order_after(queue: Queue, shared: Sequence[Buffer]) -> None:
-    """Make the other libraries that hold these buffers wait for the work just queued."""
-    for other in {other for buffer in shared for other in buffer.shared} - {queue}:
-        other.wait(queue)
-    if owners := [buffer.owner for buffer in shared if buffer.owner is not None]:
-        queue.retain(owners)
-
-
-def _cross_streams(queue: Queue, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> list[Buffer]:
+def _hand_over(queue: Queue, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
+    global _handovers  # noqa: PLW0603
     with _lock:
         newly_read = {buffer for buffer in reads if queue not in buffer.users}
-        shared = [buffer for buffer in (*reads, *writes) if buffer.shared]
         earlier = [buffer.users[0] for buffer in newly_read]
         earlier += [user for buffer in writes for user in buffer.users]
-        earlier += [other for buffer in shared for other in buffer.shared]
+        earlier += [other for buffer in (*reads, *writes) for other in buffer.shared]
         if queue.is_capturing():
             # A graph cannot depend on work outside it: whoever launches it orders it.
             _wait(queue, [other for other in earlier if other.anchored and other.is_capturing()])
-            return []
+            return
         _wait(queue, earlier)
         for buffer in newly_read:
             buffer.users = buffer.users[:1] + _adding(queue, buffer.users[1:])
         for buffer in writes:
             buffer.users = (queue,)
-        return shared
+        _handovers += 1
+
+
+def order_after(
+    queue: Queue, reads: Sequence[Buffer], writes: Sequence[Buffer], ticket: int | None
+) -> None:
+    """Make those wait for the work just queued who would not know of it.
+
+    They are other libraries, and the streams of threads that took up a buffer, for another part
+    of it, between `order_before` and the launch.
+    """
+    if (not _lock.locked() and ticket == _handovers) or queue.is_capturing():
+        return
+    shared = [buffer for buffer in (*reads, *writes) if buffer.shared]
+    with _lock:
+        later = [buffer.users[0] for buffer in reads if queue not in buffer.users]
+        later += [user for buffer in writes for user in buffer.users]
+        later += [other for buffer in shared for other in buffer.shared]
+        for other in {other.lasting() for other in later if other is not queue}:
+            other.wait(queue)
+    if owners := [buffer.owner for buffer in shared if buffer.owner is not None]:
+        queue.retain(owners)
 
 
 def _wait(queue: Queue, others: Iterable[Queue]) -> None:

@@ -60,4 +60,6 @@ def infer_channels_last(shape: Shape, strides: Shape, made_with: bool | None) ->
         return abs(strides[1]) < min(spatial)
     if made_with is not None:
         return made_with
+    if spatial:
+        return strides[1] == 1
     return layout_strides(shape, True)[1:] == strides[1:] != layout_strides(shape, False)[1:]

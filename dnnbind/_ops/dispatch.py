@@ -6,6 +6,7 @@ problem, and one call of `dispatch`. Describing happens only when the cache miss
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import os
@@ -78,6 +79,7 @@ class Plan:
 
     def __init__(self, key: Key) -> None:
         self._key = key
+        self._stream: Any = None
         named = dict(zip(key.names, key.specs, strict=True))
         self._device = device = _common_device(named) or key.device
         self._backend = backend_for(device)
@@ -129,7 +131,8 @@ class Plan:
     ) -> Any:
         """Run on operands like those it was planned for; others are a `ValueError`.
 
-        With `out`, and a `workspace` of at least `workspace_bytes`, nothing is allocated.
+        Nothing is allocated, given an `out` with the planned strides that overlaps no operand, and
+        a `workspace` of `workspace_bytes` that is aligned to 256 bytes.
         """
         key = self._key
         views, specs, context = gather(self._bind(arrays, named), out, home=self._device)
@@ -142,8 +145,16 @@ class Plan:
         scratch = None
         if workspace is not None:
             scratch = borrow_workspace(workspace, self.workspace_bytes, self._backend.device)
-        stream = current_options().stream if stream is None else stream
+        if stream is None:
+            stream = current_options().stream if self._stream is None else self._stream
         return plan._run(views, context, out, stream, scratch)
+
+    def _on(self, stream: Any) -> Plan:
+        """Return this plan with a stream for the calls that name none."""
+        as_queue(self._backend, stream)
+        bound = copy.copy(self)
+        bound._stream = stream
+        return bound
 
     def _bind(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         names = self._key.names
@@ -225,13 +236,12 @@ class Plan:
             writes.append(scratch.buffer)
         else:
             scratch = self._backend.allocate(self._workspace, queue)
-        shared = order_before(queue, reads, writes)
+        ticket = order_before(queue, reads, writes)
         views.append(result)
         try:
             self._route.run(views, queue, scratch.ptr if scratch else 0)
         finally:
-            if shared:
-                order_after(queue, shared)
+            order_after(queue, reads, writes, ticket)
         return result
 
 

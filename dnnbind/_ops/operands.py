@@ -15,7 +15,8 @@ from dnnbind._core.layout import Layout, is_channels_last
 from dnnbind._core.spec import Spec, packed_spec
 from dnnbind._core.view import View
 from dnnbind._runtime.devices import default_device
-from dnnbind._tensor.foreign import Imported, is_literal, literal_dtype, literal_values
+from dnnbind._tensor.foreign import Imported
+from dnnbind._tensor.literals import is_literal, literal_dtype
 from dnnbind._tensor.tensor import Tensor, as_operand, as_output
 
 
@@ -93,7 +94,7 @@ def _gather_any(
     if literals:
         # The narrowest dtype is the data's: a bias may be wider.
         dtypes = [each.view.spec.dtype for each in imported.values()]
-        dtypes = dtypes or [literal_dtype(*map(literal_values, literals.values()))]
+        dtypes = dtypes or [literal_dtype(*literals.values())]
         dtype = min(dtypes, key=lambda each: each.itemsize)
         imported |= {name: as_operand(values, dtype) for name, values in literals.items()}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from dnnbind._core.options import current_options
 from dnnbind._ops.conv import conv1d, conv2d, conv3d
 from dnnbind._ops.dispatch import PLAN_ONLY, Plan
 
@@ -22,8 +23,9 @@ def plan(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     >>> db.plan(db.conv2d, x, w, padding=1).out_shape
     (8, 32, 32, 32)
     """
-    if operation not in _PLANNABLE:
+    if not any(operation is each for each in _PLANNABLE):
         names = ", ".join(each.__name__ for each in _PLANNABLE)
-        raise TypeError(f"plan takes one of {names} first, not {operation!r}")
+        raise TypeError(f"plan takes one of {names} first, not {type(operation).__name__}")
     prepared: Plan = operation(*args, **kwargs | {"stream": PLAN_ONLY})
-    return prepared
+    stream = current_options().stream if kwargs.get("stream") is None else kwargs["stream"]
+    return prepared if stream is None else prepared._on(stream)

@@ -82,8 +82,9 @@ def _cross(dst: View, src: View, queue: Queue) -> None:
 
 def _ordered(work: Callable[[View, Any, Queue], None], dst: View, src: Any, queue: Queue) -> None:
     reads = [src.buffer] if isinstance(src, View) and src.spec.on_gpu else []
-    shared = order_before(queue, reads, [dst.buffer] if dst.spec.on_gpu else [])
+    writes = [dst.buffer] if dst.spec.on_gpu else []
+    ticket = order_before(queue, reads, writes)
     try:
         work(dst, src, queue)
     finally:
-        order_after(queue, shared)
+        order_after(queue, reads, writes, ticket)

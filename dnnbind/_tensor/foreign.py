@@ -10,21 +10,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dnnbind._backends import HOST, backend_for
-from dnnbind._core.arguments import Shape
+from dnnbind._core.arguments import Shape, stream_handle
 from dnnbind._core.buffer import Buffer, Queue
 from dnnbind._core.device import Device
-from dnnbind._core.dtypes import FLOAT32, UINT8, Array, DType, as_dtype, convert
+from dnnbind._core.dtypes import UINT8, Array, DType, as_dtype
 from dnnbind._core.layout import layout_strides
 from dnnbind._core.spec import FULL_ALIGNMENT, make_spec
 from dnnbind._core.view import View
 from dnnbind._runtime.devices import default_device
 from dnnbind._runtime.transfer import copy
 from dnnbind._tensor.frameworks import cupy_queue, is_instance, torch_queue
+from dnnbind._tensor.literals import is_literal, literal_array
 from dnnbind.bindings import _dlpack
 from dnnbind.bindings.cuda._memory import pointer_device
-
-#: Python values, whose dtype is taken from the other operands.
-LITERALS = (list, tuple, range, bool, int, float)
 
 
 class Imported(NamedTuple):
@@ -44,26 +42,6 @@ class Imported(NamedTuple):
             copy(self.raw, self.view.as_bytes(), queue)
 
 
-def is_literal(obj: Any) -> bool:
-    """Tell whether `obj` is a Python number or nested sequence."""
-    return isinstance(obj, LITERALS) and not isinstance(obj, np.generic)
-
-
-def literal_values(obj: Any) -> Array:
-    """Return a Python number or nested sequence as an array, at full precision."""
-    values = np.asarray(obj)
-    as_dtype(values.dtype)
-    return values
-
-
-def literal_dtype(*values: Array) -> DType:
-    """Return the dtype that literals have when no array suggests one."""
-    kinds = {each.dtype.kind for each in values}
-    if kinds == {"b"}:
-        return as_dtype("bool")
-    return as_dtype("int64") if kinds <= set("biu") else FLOAT32
-
-
 def import_array(obj: Any, dtype: DType | None = None) -> Imported:
     """View anything array-like. `dtype` applies to literals alone."""
     if isinstance(obj, np.ndarray):
@@ -73,9 +51,7 @@ def import_array(obj: Any, dtype: DType | None = None) -> Imported:
     if is_instance(obj, "cupy", "ndarray"):
         return _from_cupy(obj)
     if is_literal(obj):
-        values = literal_values(obj)
-        values = convert(values, literal_dtype(values) if dtype is None else dtype)
-        return _from_numpy(values)._replace(copied=True)
+        return _from_numpy(literal_array(obj, dtype))._replace(copied=True)
     if hasattr(obj, "__dlpack__"):
         return _from_dlpack(obj)
     if (interface := getattr(obj, "__cuda_array_interface__", None)) is not None:
@@ -116,12 +92,22 @@ def _from_torch(tensor: Any) -> Imported:
         )
     if tensor.is_neg():
         return _from_torch(tensor.resolve_neg())._replace(copied=True)
+    try:
+        storage, shape, strides = tensor.untyped_storage(), tuple(tensor.shape), tensor.stride()
+        ptr = tensor.data_ptr()
+        has_memory = 0 in shape or ptr > tensor.storage_offset() * tensor.element_size()
+    except RuntimeError:
+        has_memory = False
+    if not has_memory:
+        raise TypeError(
+            f"this {type(tensor).__name__} has no memory of its own to read: it is fake, nested, "
+            "wrapped or freed; pass a plain tensor"
+        )
     device = _gpu(tensor.get_device()) if tensor.is_cuda else None
     queue = torch_queue(backend_for(device)) if device else None
-    ptr, dtype = tensor.data_ptr(), _torch_dtype(tensor.dtype)
-    spec = make_spec(tuple(tensor.shape), tensor.stride(), dtype, device, ptr % FULL_ALIGNMENT)
-    # The tensor itself can be pointed at other memory; its storage cannot.
-    return Imported(View(_borrow(tensor.untyped_storage(), queue), ptr, spec), queue=queue)
+    spec = make_spec(shape, strides, _torch_dtype(tensor.dtype), device, ptr % FULL_ALIGNMENT)
+    # The storage is the owner, as assigning to `.data` points the tensor at another.
+    return Imported(View(_borrow(storage, queue), ptr, spec), queue=queue)
 
 
 @functools.cache
@@ -165,11 +151,23 @@ def _from_cuda_interface(obj: Any, interface: dict[str, Any]) -> Imported:
     strides = interface.get("strides") or [s * dtype.itemsize for s in layout_strides(shape)]
     index = pointer_device(ptr or 0)
     device = _gpu(default_device().index or 0 if index is None else index)
-    backend, stream = backend_for(device), interface.get("stream")
-    queue = backend.adopt_queue(stream, obj) if stream else None
+    backend = backend_for(device)
+    handle = interface.get("stream") or 0
+    theirs = backend.adopt_queue(handle, _stream_object(obj, handle))
+    # A handle that only the array keeps alive is waited for, but gets none of our work.
+    queue = theirs if theirs.anchored and theirs.handle else None
     buffer = _borrow(obj, queue or backend.default_queue, readonly)
+    buffer.shared = (theirs,)
     imported = _describe(buffer, ptr or 0, shape, tuple(map(int, strides)), dtype, device)
     return imported._replace(queue=queue)
+
+
+def _stream_object(obj: Any, handle: int) -> Any:
+    """Return the stream of that handle, if the array holds it as Numba's do."""
+    stream = getattr(obj, "stream", None)
+    return (
+        stream if hasattr(stream, "__cuda_stream__") and stream_handle(stream) == handle else None
+    )
 
 
 @functools.cache

@@ -7,19 +7,23 @@ from typing import Any
 
 from dnnbind._backends.base import Backend
 from dnnbind._core.buffer import Queue
+from dnnbind._runtime.streams import as_queue
 
 
 def torch_queue(backend: Backend) -> Queue:
-    """Return PyTorch's current stream on a GPU. PyTorch never destroys its streams."""
-    torch = sys.modules["torch"]
+    """Return PyTorch's current stream on a GPU."""
+    torch, index = sys.modules["torch"], backend.device.index
     # Fifty times as fast as torch.cuda.current_stream(), and what Triton calls too.
-    return backend.adopt_queue(torch._C._cuda_getCurrentRawStream(backend.device.index), torch)
+    queue = backend.adopt_queue(torch._C._cuda_getCurrentRawStream(index), None)
+    # PyTorch never destroys its own streams. Someone else's has its handle for an id.
+    if queue.anchored or torch.cuda.current_stream(index).stream_id == queue.handle:
+        return queue
+    return backend.adopt_queue(queue.handle, torch)
 
 
 def cupy_queue(backend: Backend) -> Queue:
     """Return CuPy's current stream on a GPU."""
-    stream = sys.modules["cupy"].cuda.get_current_stream(backend.device.index)
-    return backend.adopt_queue(stream.ptr, stream)
+    return as_queue(backend, sys.modules["cupy"].cuda.get_current_stream(backend.device.index))
 
 
 def current_queues(backend: Backend) -> list[Queue]:

@@ -6,7 +6,8 @@ from typing import Any
 
 from dnnbind._core.spec import Spec
 from dnnbind._runtime.transfer import check_writable
-from dnnbind._tensor.foreign import Imported, is_literal
+from dnnbind._tensor.foreign import Imported
+from dnnbind._tensor.literals import is_literal
 
 
 def check_reachable(out: Any, imported: Imported) -> None:

@@ -32,7 +32,7 @@ class Tensor:
     [1.0, 3.0]
     """
 
-    __slots__ = ("__weakref__", "_view")
+    __slots__ = ("__weakref__", "_lent", "_view")
     __array_ufunc__ = None
 
     def __init__(self, data: Any) -> None:
@@ -346,7 +346,9 @@ class Tensor:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if not self.is_gpu:
             raise AttributeError("a tensor on the CPU has no __cuda_array_interface__")
-        return export.cuda_array_interface(self._open())
+        # The consumer holds this object and nothing else, so `close` must not free the memory.
+        self._lent = self._open()
+        return export.cuda_array_interface(self._lent)
 
     def __reduce__(self) -> tuple[Any, ...]:
         spec = self._open().spec.packed(CPU)

@@ -51,6 +51,17 @@ def sized_address(name: str, memory: Any, nbytes: int) -> int:
     return ptr
 
 
+def block_address(name: str, memory: Any, nbytes: int, *, written: bool) -> int:
+    """Like `sized_address`, for a call that takes the `nbytes` bytes from there on."""
+    is_numpy = isinstance(memory, np.ndarray)
+    backwards = any(stride < 0 for stride in getattr(memory, "strides", None) or ())
+    if backwards or (is_numpy and not memory.flags.forc):
+        raise ValueError(f"{name} is not one block of memory; pass a contiguous copy")
+    if written and is_numpy and not memory.flags.writeable:
+        raise ValueError(f"{name} is read-only")
+    return sized_address(name, memory, nbytes)
+
+
 def member(kind: type[_E], value: Any) -> _E:
     """Return the member of `kind` that `value` is, names or numbers."""
     if isinstance(value, enum.Enum) and not isinstance(value, kind):

@@ -61,23 +61,34 @@ class Pool:
         self._used = 0
 
     def allocate(self, spec: Spec, queue: Queue) -> View:
-        require_gpu()
         size = -(-spec.nbytes // _GRANULE) * _GRANULE
         if not size:
             return View(Buffer(queue), 0, spec)
         if queue.handle and queue.is_capturing():
             # The graph owns this memory, and every launch writes to it: it is never reused.
             return View(Buffer(queue), self._context.call(self._take, size, queue), spec)
+        # In a loop, the block that was dropped last is usually the one that is wanted next.
+        try:
+            ptr, last_size, users = last = self._released.pop()
+        except IndexError:
+            ptr = self._find(size, queue)
+        else:
+            if last_size != size or users != (queue,):
+                self._released.append(last)
+                ptr = self._find(size, queue)
+        return View(_Block(queue, ptr, size, self._released), ptr, spec)
+
+    def _find(self, size: int, queue: Queue) -> int:
+        require_gpu()  # before the lock, which a forked child may have inherited closed
         with self._lock:
-            if self._released:
-                self._drain(queue)
+            self._drain(queue)
             if blocks := self._bins.get((queue, size)):
                 ptr = blocks.pop()
                 self._binned_bytes -= size
             else:
                 ptr = self._context.call(self._take_or_trim, size, queue)
             self._used += size
-        return View(_Block(queue, ptr, size, self._released), ptr, spec)
+        return ptr
 
     def info(self) -> MemoryInfo:
         with self._lock:
@@ -92,7 +103,10 @@ class Pool:
     def _drain(self, here: Queue) -> None:
         """Take back what finalisers reported. `here` is alive, and not being captured."""
         for _ in range(len(self._released)):
-            ptr, size, users = release = self._released.popleft()
+            try:
+                ptr, size, users = release = self._released.popleft()
+            except IndexError:  # `allocate` takes from the other end without the lock
+                return
             if len(users) == 1 and size <= _LARGEST_BINNED:
                 self._bins.setdefault((users[0], size), []).append(ptr)
                 self._binned_bytes += size

@@ -10,7 +10,7 @@ from typing import Any
 from dnnbind._backends.base import Marker
 from dnnbind._core.buffer import Queue
 from dnnbind.bindings import cuda
-from dnnbind.bindings.cuda._driver import Context, cu, driver_version
+from dnnbind.bindings.cuda._driver import Context, cu, driver_version, require_gpu
 
 # Null, legacy and per-thread. The last names a different stream on each thread, and the legacy
 # stream is ordered against all of them.
@@ -106,7 +106,9 @@ class CudaQueue(Queue):
         self._queues.let_go()
 
     def is_capturing(self) -> bool:
-        return bool(self.handle and self._call(cu.cuStreamIsCapturing, self.handle))
+        require_gpu()
+        # Unlike the default stream, this one knows its context: none need be current.
+        return bool(self.handle and cu.cuStreamIsCapturing(self.handle))
 
     def retain(self, owners: list[Any]) -> None:
         self._call(self._queues.retain, self, owners)

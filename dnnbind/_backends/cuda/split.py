@@ -34,7 +34,9 @@ def _fits(problem: ConvProblem) -> bool:
 def _halves(problem: ConvProblem, box: tuple[slice, ...]) -> Iterator[tuple[ConvProblem, Offsets]]:
     sizes = [cut.stop - cut.start for cut in box]
     if max(sizes) == 1 or problem.w.nbytes > LARGEST_TENSOR:
-        raise NotSupportedError(f"the filter {problem.w} spans more than cuDNN's 2 GiB")
+        raise NotSupportedError(
+            f"cuDNN takes 2 GiB a tensor; the filter {problem.w}, or its dilated window, is more"
+        )
     axis = 0 if sizes[0] > 1 else sizes.index(max(sizes))
     middle = box[axis].start + sizes[axis] // 2
     for half in (slice(box[axis].start, middle), slice(middle, box[axis].stop)):

@@ -7,7 +7,7 @@ import enum
 from typing import Any
 
 from dnnbind._core.arguments import integer, stream_handle
-from dnnbind.bindings._arguments import address, member, sized_address
+from dnnbind.bindings._arguments import address, block_address, member
 from dnnbind.bindings._owner import Destroy, Owner, release_deferred
 from dnnbind.bindings.cuda._driver import cu, current_context, device_count
 
@@ -59,7 +59,7 @@ def memset(dst: Any, byte: int, nbytes: int, stream: Any = None) -> None:
     if integer("byte", byte, 0) > 255:
         raise ValueError(f"byte must be from 0 to 255, not {byte}")
     nbytes = integer("nbytes", nbytes, 0)
-    ptr = sized_address("dst", dst, nbytes)
+    ptr = block_address("dst", dst, nbytes, written=True)
     current_context()
     if nbytes:
         cu.cuMemsetD8Async(ptr, int(byte), nbytes, stream_handle(stream))
@@ -73,7 +73,8 @@ def memcpy(
     The addresses decide the direction. A `kind` that contradicts them is a `ValueError`.
     """
     nbytes = integer("nbytes", nbytes, 0)
-    target, source = sized_address("dst", dst, nbytes), sized_address("src", src, nbytes)
+    target = block_address("dst", dst, nbytes, written=True)
+    source = block_address("src", src, nbytes, written=False)
     stated = None if kind is None else member(CopyKind, kind)
     if not nbytes:
         return

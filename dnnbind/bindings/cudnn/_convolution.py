@@ -204,7 +204,11 @@ def _scalar(value: float, dtype: DType) -> Any:
 
 
 def _pointer(name: str, descriptor: TensorDescriptor | FilterDescriptor, memory: Any) -> int:
-    ptr = sized_address(name, memory, math.prod(descriptor.shape) * descriptor.dtype.itemsize)
+    return _gpu_address(name, memory, math.prod(descriptor.shape) * descriptor.dtype.itemsize)
+
+
+def _gpu_address(name: str, memory: Any, nbytes: int) -> int:
+    ptr = sized_address(name, memory, nbytes)
     # A kernel that reads host memory fails later, and takes the whole context with it.
     if pointer_device(ptr) is None:
         raise ValueError(f"{name} is not GPU memory; copy it to the GPU first")
@@ -268,7 +272,7 @@ def _convolve(
     output = _scalar(beta, dtype), result.ptr, out
     call, run = handle._context.call, getattr(lib, direction.run)
     if workspace is not None or not nbytes:
-        scratch = sized_address("workspace", workspace, nbytes) if nbytes else 0
+        scratch = _gpu_address("workspace", workspace, nbytes) if nbytes else 0
         call(run, handle.ptr, *inputs, scratch, nbytes, *output)
         return
     stream = create_handle(lib.cudnnGetStream, handle.ptr)

@@ -1,0 +1,48 @@
+"""Python numbers and nested lists, whose dtype comes from the other operands."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from dnnbind._core.dtypes import FLOAT32, Array, DType, as_dtype, convert
+
+_LITERALS = (list, tuple, range, bool, int, float)
+_EXACT_IN_FLOAT64 = 2**53
+
+
+def is_literal(obj: Any) -> bool:
+    """Tell whether `obj` is a Python number or nested sequence."""
+    return isinstance(obj, _LITERALS) and not isinstance(obj, np.generic)
+
+
+def literal_dtype(*literals: Any) -> DType:
+    """Return the dtype that literals have when no array suggests one."""
+    kinds = {_values(literal).dtype.kind for literal in literals}
+    if "u" in kinds and any(_values(literal).max(initial=0) >= 2**63 for literal in literals):
+        raise ValueError("an integer is too large for int64; pass a dtype, such as 'uint64'")
+    if kinds == {"b"}:
+        return as_dtype("bool")
+    return as_dtype("int64") if kinds <= set("biu") else FLOAT32
+
+
+def literal_array(literal: Any, dtype: DType | None) -> Array:
+    """Return a literal as a new array, converted as `convert` does."""
+    values = _values(literal)
+    result = convert(values, literal_dtype(values) if dtype is None else dtype)
+    if result.dtype.kind in "iu" and values.dtype.kind == "f":
+        # NumPy makes floats of integers that fit no one type, which loses their low bits.
+        huge = np.isfinite(values) & (abs(values) >= np.float64(_EXACT_IN_FLOAT64))
+        if huge.any():
+            limits, exact = np.iinfo(result.dtype), np.array(literal, object)[huge]
+            result[huge] = [min(max(int(number), limits.min), limits.max) for number in exact]
+    return result
+
+
+def _values(literal: Any) -> Array:
+    values = np.asarray(literal)
+    if values.dtype == object and all(isinstance(each, int | float) for each in values.flat):
+        return values.astype(np.float64)
+    as_dtype(values.dtype)
+    return values
