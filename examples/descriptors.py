@@ -33,7 +33,7 @@ def main() -> None:
     result = np.empty(yd.shape, "float32")
     cuda.memcpy(result, y, y.nbytes, cuda.CopyKind.D2H)
     print(f"cuDNN {cudnn.version()}, {best.algorithm.name}, {best.time_ms:.3f} ms")
-    print(result[0, 0])
+    print(result[0, 0].round(3))  # the fastest algorithm may be an FFT, which is not exact
 
 
 if __name__ == "__main__":

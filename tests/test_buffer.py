@@ -10,7 +10,7 @@ from dnnbind._core.buffer import Buffer, Queue, order_after, order_before
 class ModelQueue(Queue):
     """`seen` holds the launches that are sure to be done before its next one starts."""
 
-    handle = 0
+    handle, anchored = 0, True
 
     def __init__(self, device, anchored=True):
         self.device, self.anchored, self.seen = device, anchored, set()

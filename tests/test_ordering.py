@@ -110,6 +110,18 @@ def test_a_closed_stream_lasts_while_tensors_need_it(w):
     assert values(db.conv2d(y, w)) == {16}
 
 
+def test_a_stream_may_be_collected_in_one_cycle_with_its_tensor(w):
+    gc.collect()
+    x, cycle = db.full(SHAPE, 1), [db.Stream()]
+    cycle += [cycle, db.zeros(1 << 25, stream=cycle[0])]
+    del cycle
+    gc.collect()
+    _, _, (revived,) = x.stream._backend._pool._released[-1]
+    assert not revived.anchored
+    assert values(db.conv2d(x, w)) == {4}
+    db.release_memory()
+
+
 def test_a_bare_handle_may_be_destroyed(w):
     with cuda.Stream() as stream:
         hold_up(stream)

@@ -19,8 +19,11 @@ class Queue(abc.ABC):
     """A stream, as the layers below the public `Stream` see it. One object per stream."""
 
     handle: int
-    #: Whether the handle is known to be valid for as long as this object lives.
-    anchored: bool
+
+    @property
+    @abc.abstractmethod
+    def anchored(self) -> bool:
+        """Whether the handle is known to be valid still."""
 
     @abc.abstractmethod
     def wait(self, other: Queue) -> None:

@@ -46,8 +46,7 @@ class Queues:
             with self._lock:
                 queue = self._known.setdefault(handle, CudaQueue(self, handle, None))
         if owner is not None and queue.owner is None:
-            # Holding a cuda.core stream does not stop its user from closing it.
-            queue.owner, queue.anchored = owner, not hasattr(owner, "is_nonblocking")
+            queue.owner = owner
         return queue
 
     def order(self, later: CudaQueue, earlier: Queue) -> None:
@@ -96,7 +95,15 @@ class CudaQueue(Queue):
         self._call = queues.context.call
         self.handle = handle
         self.owner = owner
-        self.anchored = owner is not None
+        # The collector clears this before it destroys a stream that is garbage along with its
+        # queue. A tensor's finaliser in the same cycle can still revive the queue.
+        self._uncollected = weakref.ref(self, lambda _: None)
+
+    @property
+    def anchored(self) -> bool:
+        # Holding a cuda.core stream does not stop its user from closing it.
+        held = self.owner is not None and not hasattr(self.owner, "is_nonblocking")
+        return held and self._uncollected() is not None
 
     def wait(self, other: Queue) -> None:
         self._call(self._queues.order, self, other)

@@ -22,7 +22,10 @@ from dnnbind.errors import OutOfMemoryError
 
 class _HostQueue(Queue):
     handle = 0
-    anchored = True
+
+    @property
+    def anchored(self) -> bool:
+        return True
 
     def wait(self, other: Queue) -> None:
         pass
