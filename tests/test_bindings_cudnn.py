@@ -63,6 +63,12 @@ def test_output_shape():
         cd.output_shape(cudnn.TensorDescriptor((2, 6, 2, 20)), wd)
 
 
+def test_ints_and_defaults_fit_three_axes():
+    xd, wd = cudnn.TensorDescriptor((1, 1, 8, 8, 8)), cudnn.FilterDescriptor((2, 1, 3, 3, 3))
+    cd = cudnn.ConvolutionDescriptor(padding=(0, 1, 2), stride=2)
+    assert cd.output_shape(xd, wd) == (1, 2, 3, 4, 5)
+
+
 @pytest.mark.parametrize(
     ("make", "error"),
     [
@@ -71,7 +77,7 @@ def test_output_shape():
         (lambda: cudnn.TensorDescriptor((1, 1, 1, 1), "int64"), TypeError),
         (lambda: cudnn.TensorDescriptor((1, 1, 1, -1)), db.CudnnError),
         (lambda: cudnn.FilterDescriptor((1, 1, 1, 1), layout="HWCN"), ValueError),
-        (lambda: cudnn.ConvolutionDescriptor(padding=(0, 0, 0)), ValueError),
+        (lambda: cudnn.ConvolutionDescriptor(padding=(0, 0, 0), stride=(2, 2)), ValueError),
         (lambda: copy.copy(cudnn.ConvolutionDescriptor()), TypeError),
     ],
 )

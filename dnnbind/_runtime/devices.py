@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 
-from dnnbind._backends import backend_for, started_gpus
+from dnnbind._backends import HOST, backend_for, started_gpus
 from dnnbind._backends.base import MemoryInfo
 from dnnbind._core.device import CPU, Device, DeviceLike
 from dnnbind._core.options import current_options
@@ -62,5 +62,5 @@ def memory_info(device: DeviceLike | None = None) -> MemoryInfo:
 
 def release_memory() -> None:
     """Hand the memory that no tensor holds back to the driver. Waits for the GPUs in use."""
-    for backend in started_gpus():
+    for backend in (HOST, *started_gpus()):
         backend.release_memory()

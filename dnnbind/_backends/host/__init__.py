@@ -17,6 +17,7 @@ from dnnbind._core.options import Policy
 from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
 from dnnbind.bindings import cuda
+from dnnbind.bindings._owner import release_deferred
 from dnnbind.errors import OutOfMemoryError
 
 
@@ -100,7 +101,7 @@ class HostBackend(Backend):
         return MemoryInfo(used, used)
 
     def release_memory(self) -> None:
-        pass
+        release_deferred()  # pinned blocks
 
     def copy(self, dst: View, src: View, queue: Queue) -> None:
         dst.numpy()[...] = convert(src.numpy(), dst.spec.dtype)

@@ -6,6 +6,8 @@ import ctypes
 import math
 from typing import Any, Self
 
+import numpy as np
+
 from dnnbind._core.arguments import Shape, flag, integer, integers
 from dnnbind._core.conv import Conv2dParam
 from dnnbind._core.dtypes import DType, as_dtype, compute_dtype, is_half
@@ -30,6 +32,20 @@ def _shape(shape: Any) -> Shape:
     if not 3 <= len(sizes) <= _MAX_RANK:
         raise ValueError(f"shape must have 3 to {_MAX_RANK} axes, not {sizes}; add axes of size 1")
     return sizes
+
+
+def _per_axis(**named: Any) -> dict[str, Shape]:
+    """Return one entry per spatial axis for each. An int, or a default, fits any number of axes."""
+    axes = {name: integers(name, value) for name, value in named.items()}
+    given = {
+        len(value)
+        for name, value in axes.items()
+        if np.iterable(named[name]) and value != ((0, 0) if name == "padding" else (1, 1))
+    }
+    if len(given) > 1:
+        raise ValueError(f"each of {axes} needs one entry per spatial axis")
+    rank = given.pop() if given else 2
+    return {name: value if len(value) == rank else value[:1] * rank for name, value in axes.items()}
 
 
 class TensorDescriptor(Owner):
@@ -129,25 +145,22 @@ class FilterDescriptor(Owner):
 class ConvolutionDescriptor(Owner):
     """Describes a cross-correlation, or with `flip` a true convolution.
 
-    `padding`, `stride` and `dilation` have one entry per spatial axis. `dtype` is the data's: the
+    `padding`, `stride` and `dilation` are an int, or one per spatial axis. `dtype` is the data's:
     half types are computed in float32, on tensor cores. float32 uses those only with `tf32`.
     """
 
     def __init__(
         self,
-        padding: Shape = (0, 0),
-        stride: Shape = (1, 1),
-        dilation: Shape = (1, 1),
+        padding: Shape | int = (0, 0),
+        stride: Shape | int = (1, 1),
+        dilation: Shape | int = (1, 1),
         groups: int = 1,
         dtype: Any = "float32",
         flip: bool = False,
         tf32: bool = False,
     ) -> None:
-        named = {"padding": padding, "stride": stride, "dilation": dilation}
-        axes = {name: integers(name, value) for name, value in named.items()}
+        axes = _per_axis(padding=padding, stride=stride, dilation=dilation)
         rank = len(axes["padding"])
-        if any(len(value) != rank for value in axes.values()):
-            raise ValueError(f"each of {axes} needs one entry per spatial axis")
         arrays = [_c_ints(name, value) for name, value in axes.items()]
         groups = _c_ints("groups", (integer("groups", groups, 1),))[0]
         self._dtype = as_dtype(dtype)

@@ -354,7 +354,9 @@ SIGNATURES = {
         c_int,
         c_void_p,
     ),
-    "cudnnGetCudartVersion": (c_size_t,),
+    "cudnnGetCudartVersion": (
+        c_size_t,
+    ),
     "cudnnGetFilterNdDescriptor": (
         c_int,
         c_void_p,
@@ -388,7 +390,9 @@ SIGNATURES = {
         c_void_p,
         c_void_p,
     ),
-    "cudnnGetVersion": (c_size_t,),
+    "cudnnGetVersion": (
+        c_size_t,
+    ),
     "cudnnSetConvolutionGroupCount": (
         c_int,
         c_void_p,
