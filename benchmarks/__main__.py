@@ -5,12 +5,15 @@ import argparse
 import torch
 
 import dnnbind as db
-from benchmarks import calls, cpu, layers, startup
+from benchmarks import arrays, calls, cpu, layers, startup
 
 GPU_SUITES = {
     "forward": layers.forward,
     "fused": layers.fused,
     "calls": calls.run,
+    "strided": arrays.strided,
+    "streaming": arrays.streaming,
+    "sort": arrays.sort,
     "startup": startup.run,
 }
 SUITES = GPU_SUITES | {"cpu": cpu.run}

@@ -9,7 +9,7 @@ import torch
 Work = Callable[[], object]
 
 _CALLS_PER_GRAPH = 20
-_TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-5}
+_TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-5, torch.int64: 0}
 
 
 def check(actual: torch.Tensor, exact: torch.Tensor) -> None:
@@ -44,6 +44,22 @@ def gpu_microseconds(graphs: Sequence[torch.cuda.CUDAGraph], repeats: int = 15) 
     return [statistics.median(spans[i :: len(graphs)]) for i in range(len(graphs))]
 
 
+def queued_microseconds(works: Sequence[Work], calls: int, repeats: int = 9) -> list[float]:
+    """Return each one's median time per plain call, between events. A slow host counts too."""
+    spans = []
+    for _ in range(repeats):
+        for work in works:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            work()  # keeps the GPU busy while the first timed call is queued
+            start.record()
+            for _ in range(calls):
+                work()
+            end.record()
+            end.synchronize()
+            spans.append(start.elapsed_time(end) * 1e3 / calls)
+    return [statistics.median(spans[i :: len(works)]) for i in range(len(works))]
+
+
 def best_seconds(works: Sequence[Work], repeats: int, between: Work = lambda: None) -> list[float]:
     """Return each one's best wall time. They take turns; `between` is not timed."""
     spans = []
@@ -65,7 +81,7 @@ def heading(title: str, *columns: str) -> None:
 def line(label: str, *cells: float | str) -> None:
     """Print one row of a table."""
     texts = (cell if isinstance(cell, str) else f"{cell:.2f}" for cell in cells)
-    print(f"  {label:<16}", *(f"{text:>10}" for text in texts))
+    print(f"  {label:<34}", *(f"{text:>10}" for text in texts))
 
 
 def verdict(what: str, ratio: float, target: float) -> None:

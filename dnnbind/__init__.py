@@ -1,17 +1,23 @@
-"""cuDNN convolutions on any array, with no framework and no compiler.
+"""cuDNN and cuBLAS on any array, with no framework and no compiler.
 
 Importing the package starts no CUDA and loads none of NVIDIA's libraries.
 """
 
-from dnnbind import bindings, errors, image
+from dnnbind import bindings, boxes, errors, image
 from dnnbind._core.conv import Conv2dParam
 from dnnbind._core.device import Device
 from dnnbind._core.layout import Layout
 from dnnbind._core.options import configure, options
+from dnnbind._ops.blas import gemv, matmul
 from dnnbind._ops.conv import conv1d, conv2d, conv3d, laplacian_filter
 from dnnbind._ops.dispatch import Plan
+from dnnbind._ops.elementwise import add, divide, multiply, power, subtract
 from dnnbind._ops.operands import TensorSpec
 from dnnbind._ops.plan import plan
+from dnnbind._ops.rearrange import concat, split, take, tile
+from dnnbind._ops.reduce import max_argmax, mean, sum
+from dnnbind._ops.softmax import softmax
+from dnnbind._ops.sort import sort
 from dnnbind._runtime.devices import (
     cuda_available,
     default_device,
@@ -23,6 +29,8 @@ from dnnbind._runtime.devices import (
 from dnnbind._runtime.streams import Event, Stream
 from dnnbind._tensor.creation import asarray, empty, from_dlpack, full, zeros
 from dnnbind._tensor.tensor import Tensor
+from dnnbind._tensor.text import load_text, save_text
+from dnnbind.bindings._logs import forward_native_logs
 from dnnbind.errors import (
     CublasError,
     CudaError,
@@ -39,6 +47,7 @@ from dnnbind.errors import (
     check_cudnn,
     check_curand,
 )
+from dnnbind.image import Mat
 
 __version__ = "0.1.0"
 
@@ -54,6 +63,7 @@ __all__ = [
     "Event",
     "Layout",
     "LibraryNotFoundError",
+    "Mat",
     "NativeError",
     "NotSupportedError",
     "OutOfMemoryError",
@@ -61,12 +71,15 @@ __all__ = [
     "Stream",
     "Tensor",
     "TensorSpec",
+    "add",
     "asarray",
     "bindings",
+    "boxes",
     "check_cublas",
     "check_cuda",
     "check_cudnn",
     "check_curand",
+    "concat",
     "configure",
     "conv1d",
     "conv2d",
@@ -74,16 +87,33 @@ __all__ = [
     "cuda_available",
     "default_device",
     "devices",
+    "divide",
     "empty",
     "errors",
+    "forward_native_logs",
     "from_dlpack",
     "full",
+    "gemv",
     "image",
     "laplacian_filter",
+    "load_text",
+    "matmul",
+    "max_argmax",
+    "mean",
     "memory_info",
+    "multiply",
     "options",
     "plan",
+    "power",
     "release_memory",
+    "save_text",
+    "softmax",
+    "sort",
+    "split",
+    "subtract",
+    "sum",
     "synchronize",
+    "take",
+    "tile",
     "zeros",
 ]

@@ -14,10 +14,16 @@ import torch
 from torch.nn import functional
 
 import dnnbind as db
+from dnnbind._backends.cuda.solvers import solve
+from dnnbind._backends.cuda.steps import Steps
+from dnnbind._core.options import Policy
+from dnnbind._ops.dispatch import PLAN_ONLY
 from dnnbind.bindings import cuda
 
 ROOT = Path(__file__).parents[1]
 FLOATS = ("float16", "bfloat16", "float32", "float64")
+INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
+DTYPES = ("bool", *INTEGERS, *FLOATS)
 # Relative to the largest value. TF32, at 5e-4, is far outside float32's.
 TOLERANCE = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 5e-6, "float64": 1e-13}
 ACTIVATIONS = {
@@ -45,6 +51,49 @@ def numpy_dtype(name):
 
 def random_array(rng, shape, dtype="float32"):
     return rng.standard_normal(shape).astype(numpy_dtype(dtype))
+
+
+def random_values(rng, shape, dtype, special=True):
+    """Return values of any dtype with many ties; with `special`, also its extremes and NaN."""
+    values = rng.integers(-40, 40, shape).astype(numpy_dtype(dtype))
+    if dtype in FLOATS:
+        smooth = random_array(rng, shape, dtype)
+        values = np.where(rng.random(shape) < 0.5, values, smooth)
+        extremes = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
+    elif dtype == "bool":
+        return np.asarray(rng.random(shape) < 0.5)
+    else:
+        limits = np.iinfo(dtype)
+        spread = rng.integers(limits.min, limits.max, shape, dtype)
+        values, extremes = (
+            np.where(rng.random(shape) < 0.5, values, spread),
+            [limits.min, limits.max],
+        )
+    if special:
+        chosen = rng.choice(np.array(extremes, values.dtype), shape)
+        values = np.where(rng.random(shape) < 0.05, chosen, values)
+    return values
+
+
+def random_shape(rng, rank, sizes=(1, 2, 3, 4, 8, 13)):
+    return tuple(int(size) for size in rng.choice(sizes, rank))
+
+
+def assert_same(result, expected):
+    """Compare shape, dtype and every bit."""
+    actual, expected = np.asarray(result), np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_array_equal(
+        actual.view(f"u{actual.itemsize}"), expected.view(f"u{actual.itemsize}")
+    )
+
+
+def assert_close(result, expected, dtype, scale=0.0):
+    """Compare with float64 values: each to the dtype's precision, or to that share of `scale`."""
+    actual, expected = np.asarray(result), as_float64(expected)
+    assert (actual.shape, actual.dtype.name) == (expected.shape, dtype)
+    tolerance = TOLERANCE[dtype]
+    np.testing.assert_allclose(as_float64(actual), expected, rtol=tolerance, atol=tolerance * scale)
 
 
 def row(values, dtype="float32"):
@@ -125,6 +174,19 @@ def awkward_view(rng, values, kind):
 VIEW_KINDS = ("NCHW", "NHWC", "cropped", "stepped", "reversed", "permuted", "misaligned")
 
 
+def any_view(rng, values):
+    """Return a tensor with these values that lies in memory in a randomly chosen way."""
+    values = np.asarray(values)
+    return awkward_view(rng, values, rng.choice(VIEW_KINDS)) if values.ndim else db.asarray(values)
+
+
+def any_out(rng, shape, dtype):
+    """Return such a tensor to write to. It is full of NaN, or of 7 where there is no NaN."""
+    return any_view(
+        rng, np.full(shape, np.nan if dtype in FLOATS else 7).astype(numpy_dtype(dtype))
+    )
+
+
 def run_python(*arguments, **environment):
     """Run a fresh interpreter that sees this checkout."""
     path = os.pathsep.join(filter(None, (str(ROOT), os.environ.get("PYTHONPATH"))))
@@ -162,3 +224,14 @@ def _spinner():
 def hold_up(stream):
     """Keep a stream busy for about a tenth of a second."""
     _spinner()(1, 1, np.int64(200_000_000), stream=stream)
+
+
+def problem_of(operation, *args, **keywords):
+    """Return what an operation asks of a back end. A TensorSpec may stand for an array."""
+    with db.options(device="cpu"):
+        return operation(*args, **keywords, stream=PLAN_ONLY)._problem
+
+
+def gpu_steps(problem, compiler=lambda file, name: None):
+    """Return the route that a GPU would get. It cannot be run."""
+    return solve(Steps(compiler, on_gpu=None), problem, Policy(), library=lambda: None)

@@ -1,6 +1,7 @@
 """The examples and the manual's code, run as a user would."""
 
 import re
+import runpy
 import shutil
 
 import numpy as np
@@ -47,6 +48,15 @@ def test_descriptors():
         assert "[[54. 63.]\n [90. 99.]]" in done.stdout
     else:
         assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+
+
+def test_detect_finds_the_planted_boxes(device):
+    done = run_python(EXAMPLES / "detect.py", "--device", device)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "synthetic" in done.stdout
+    found = re.findall(r"^(\w+) +0\.\d+ +(\d+) +(\d+) +(\d+) +(\d+)$", done.stdout, re.M)
+    planted = runpy.run_path(EXAMPLES / "detect.py")["PLANTED"]
+    assert [(name, tuple(map(int, box))) for name, *box in found] == planted
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])

@@ -20,11 +20,13 @@ LOAD_FROM = """
 def test_public_names():
     assert " ".join(db.__all__) == (
         "Conv2dParam CublasError CudaError CudnnError CurandError Device DeviceUnavailableError "
-        "DnnbindError Event Layout LibraryNotFoundError NativeError NotSupportedError "
-        "OutOfMemoryError Plan Stream Tensor TensorSpec asarray bindings check_cublas check_cuda "
-        "check_cudnn check_curand configure conv1d conv2d conv3d cuda_available default_device "
-        "devices empty errors from_dlpack full image laplacian_filter memory_info options plan "
-        "release_memory synchronize zeros"
+        "DnnbindError Event Layout LibraryNotFoundError Mat NativeError NotSupportedError "
+        "OutOfMemoryError Plan Stream Tensor TensorSpec add asarray bindings boxes check_cublas "
+        "check_cuda check_cudnn check_curand concat configure conv1d conv2d conv3d cuda_available "
+        "default_device devices divide empty errors forward_native_logs from_dlpack full gemv "
+        "image laplacian_filter load_text matmul max_argmax mean memory_info multiply options "
+        "plan power release_memory save_text softmax sort split subtract sum synchronize take "
+        "tile zeros"
     )
     assert {name for name in vars(db) if not name.startswith("_")} == set(db.__all__)
 

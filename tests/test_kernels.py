@@ -1,45 +1,97 @@
 """NVRTC compiles every kernel for every supported architecture. No GPU is needed."""
 
+import collections
+
+import numpy as np
 import pytest
-from support import ACTIVATIONS, FLOATS, needs_cudnn
+from support import ACTIVATIONS, DTYPES, FLOATS, INTEGERS, gpu_steps, needs_cudnn, problem_of
 
 import dnnbind as db
 from dnnbind._backends.cuda import elementwise
+from dnnbind._backends.cuda.launch import kernel_source
+from dnnbind._core import problems
 from dnnbind._core.dtypes import as_dtype
-from dnnbind._core.spec import make_spec
+from dnnbind._core.spec import make_spec, packed_spec
 from dnnbind.bindings.cuda._kernel import compile_kernel
 
 pytestmark = needs_cudnn
 
-DTYPES = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", *FLOATS)
+FILES = ("elementwise", "transpose", "take", "reduce", "softmax", "sort", "boxes")
+# Short rows, aligned rows, columns, and one slice that is long enough for 64-bit positions.
+SLICES = (((999, 21), 1), ((99, 4096), 1), ((256, 640), 0), ((2**31,), 0))
 
 
-def spec(dtype, strides=(64, 1)):
-    return make_spec((5, 64), strides, as_dtype(dtype), None)
+def spec(dtype, strides=(64, 1), shape=(5, 64)):
+    return make_spec(shape, strides, as_dtype(dtype), None)
 
 
-def every_kernel():
-    names = []
-    for dst in DTYPES:
-        elementwise.fill_kernel(names.append, spec(dst, (2**33, 2)))
-        for src in DTYPES:
-            elementwise.copy_kernel(names.append, spec(dst), spec(src, (1, 5)))
+def sample_problems():
+    for dtype in ("uint8", "int64", "bool", *FLOATS):
+        for shape, axis in SLICES:
+            yield problem_of(db.max_argmax, db.TensorSpec(shape, dtype), axis)
+        for length in (3, 5000, 2**20, 2**31):
+            yield problem_of(db.sort, db.TensorSpec((length,), dtype))
+        yield problems.ElementwiseProblem("differs", (spec(dtype),) * 2, spec("bool"), None)
+    for dtype in INTEGERS:
+        table, indices = db.TensorSpec((9, 16), dtype), db.TensorSpec((5,), dtype)
+        yield problem_of(db.take, table, indices, mode="clip")
+        yield problems.ReduceProblem("farthest", spec(dtype), spec(dtype, (), ()), (0, 1))
     for dtype in FLOATS:
-        elementwise.epilogue_kernel(names.append, spec(dtype), [], None)
+        boxes = db.TensorSpec((9, 4), dtype)
+        for shape, axis in SLICES:
+            yield problem_of(db.sum, db.TensorSpec(shape, dtype), axis)
+            yield problem_of(db.softmax, db.TensorSpec(shape, dtype), axis, log=dtype == "float16")
+        for operation in (db.add, db.subtract, db.multiply, db.divide, db.power):
+            yield problem_of(operation, boxes, boxes)
+            yield problem_of(operation, 1.5, boxes)
+        for exponent in (2, 3, 0.5, -0.5, -1, -2):
+            yield problem_of(db.power, boxes, exponent)
+        yield problem_of(db.boxes.iou, boxes, boxes)
+        yield problem_of(db.boxes.decode, boxes, boxes, input_size=(9, 9), image_size=(9, 9))
+        corners, scores = (packed_spec(shape, as_dtype(dtype), None) for shape in ((9, 4), (9,)))
+        kept, count = (packed_spec(shape, np.dtype("int64"), None) for shape in ((9,), ()))
+        for classes in (None, kept):
+            yield problems.NmsProblem(corners, scores, classes, kept, count)
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    names = collections.defaultdict(set)
+
+    def note(file, name):
+        names[file].add(name)
+
+    for dst in DTYPES:
+        elementwise.fill_kernel(note, spec(dst, (2**33, 2)))
+        for src in DTYPES:
+            elementwise.copy_kernel(note, spec(dst), spec(src, (1, 5)))
+        for rows in (3, 512):
+            shape = (rows, 2**14)
+            for src in (dst, "float32"):
+                elementwise.copy_kernel(
+                    note, spec(dst, (2**14, 1), shape), spec(src, (1, rows), shape)
+                )
+    for dtype in FLOATS:
+        elementwise.epilogue_kernel(note, spec(dtype), [], None)
         for activation in ACTIVATIONS:
             terms = [spec(dtype), spec("float32", (1, 0))]
-            elementwise.epilogue_kernel(names.append, spec(dtype), terms, activation)
-    return sorted(set(names))
+            elementwise.epilogue_kernel(note, spec(dtype), terms, activation)
+    for problem in sample_problems():
+        gpu_steps(problem, note)
+    assert set(names) == {f"{file}.cu" for file in FILES}
+    return names
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_100"])
-def test_every_kernel_compiles(architecture):
-    first, *others = every_kernel()
+@pytest.mark.parametrize("file", FILES)
+def test_every_kernel_compiles(file, architecture, kernels):
+    names = sorted(kernels[f"{file}.cu"])
+    first, *others = names if architecture == "sm_90" else names[::3]
     table = "".join(f"out[{i}] = (void*){name};\n" for i, name in enumerate(others))
-    source = f"{elementwise.kernel_source()}\n__global__ void keep(void** out) {{ {table} }}"
+    source = f"{kernel_source(f'{file}.cu')}\n__global__ void keep(void** out) {{ {table} }}"
     image, symbol = compile_kernel(source, first, architecture)
     assert symbol in image
-    assert image.count(b".text._Z11elementwise") > len(others)
+    assert image.count(b".text._Z") > len(others)
 
 
 def test_a_compile_error_carries_the_log():

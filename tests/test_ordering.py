@@ -215,3 +215,62 @@ def test_a_convolution_can_be_captured(w):
             x.fill(value, stream=stream)
             graph.launch(stream)
             assert values(results[0]) == {4 * value}
+
+
+def test_concat_reads_before_its_input_is_reused(w):
+    first, slow = db.Stream(), db.Stream()
+    x = db.asarray([1.0, 2.0, 3.0], stream=first)
+    db.concat([x, x]).tolist()
+    hold_up(slow)
+    y = db.concat([x, x], stream=slow)
+    del x
+    db.full(3, 9, stream=first)
+    assert y.tolist() == [1, 2, 3, 1, 2, 3]
+
+
+def test_each_array_of_a_pair_is_ordered(w):
+    slow, x = db.Stream(), db.asarray([2.0, 1.0])
+    out = db.sort(db.zeros(2))
+    db.synchronize()
+    hold_up(slow)
+    db.sort(x, out=out, stream=slow)
+    assert db.asarray(out[1], copy=True, stream=db.Stream()).tolist() == [1, 0]
+
+
+def every_operation(x, picks):
+    """Return the results of all operations that need not wait, for an (N, 4) array."""
+    return [
+        2 ** (x + x[0]),
+        db.gemv(x, x[0]),
+        db.matmul(x.T, x, bias=x[1]),
+        db.concat(db.split(db.tile(x, 2), sizes=(3, 5), axis=1)[::-1], 1),
+        db.take(x, picks, mode="clip"),
+        db.mean(x, 0),
+        *db.max_argmax(x, 1),
+        *db.sort(x.T),
+        db.softmax(x, 0),
+        db.boxes.iou(x[:9], db.boxes.decode(x, x, input_size=(2, 2), image_size=(9, 9))),
+    ]
+
+
+def test_operations_neither_wait_nor_download(w):
+    stream, x, picks = db.Stream(), db.full((5000, 4), 0.5), db.asarray([1, 0])
+    with db.options(stream=stream):
+        every_operation(x, picks)
+        hold_up(stream)
+        every_operation(x, picks)
+    assert not cuda.Event().record(stream).is_done()
+
+
+def test_operations_work_inside_a_foreign_capture(w):
+    source, picks = torch.rand(5000, 4, device="cuda"), db.asarray([1, 0])
+    x, graph = db.asarray(source), torch.cuda.CUDAGraph()
+    every_operation(x, picks)
+    db.synchronize()
+    with torch.cuda.graph(graph), db.options(stream=torch.cuda.current_stream()):
+        captured = every_operation(x, picks)
+    source.uniform_()
+    graph.replay()
+    db.synchronize()
+    for replayed, direct in zip(captured, every_operation(x, picks), strict=True):
+        np.testing.assert_array_equal(replayed, direct)

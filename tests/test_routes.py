@@ -23,7 +23,7 @@ pytestmark = needs_cudnn
 @functools.cache
 def planner():
     properties = (Path(__file__).parent / "data" / "h100-deviceprop.json").read_bytes()
-    return routes.Planner(_graph.described_gpu(properties), compiler=lambda name: None)
+    return routes.Planner(_graph.described_gpu(properties), compiler=lambda file, name: None)
 
 
 def spec(shape, dtype="float16", layout="NHWC"):

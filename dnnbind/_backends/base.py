@@ -11,15 +11,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from dnnbind._core.buffer import Queue
-from dnnbind._core.conv import ConvProblem
 from dnnbind._core.device import Device
 from dnnbind._core.dtypes import Array
 from dnnbind._core.options import Policy
+from dnnbind._core.problems import Problem
 from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
 
-#: Everything that `Backend.prepare` takes. Each is a frozen dataclass with a `result` spec.
-Problem = ConvProblem
+Scalars = tuple[float, ...]
 
 
 class MemoryInfo(NamedTuple):
@@ -38,12 +37,15 @@ class Route(abc.ABC):
     workspace_bytes: int = 0
 
     @abc.abstractmethod
-    def run(self, views: Sequence[View], queue: Queue, workspace: int) -> None:
-        """Queue the work on the problem's operands, result last. The result overlaps no input."""
+    def run(self, views: Sequence[View], queue: Queue, workspace: int, scalars: Scalars) -> None:
+        """Queue the work on the problem's inputs and results.
 
-    @abc.abstractmethod
+        A result overlaps no input, unless the problem works in place and it coincides with one.
+        """
+
     def explain(self) -> list[str]:
         """Return lines that say what runs, what was refused and why, and what would be faster."""
+        return []
 
 
 class Marker(abc.ABC):

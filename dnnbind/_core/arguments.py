@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 from collections.abc import Collection
 from typing import Any
@@ -11,13 +12,15 @@ import numpy as np
 Shape = tuple[int, ...]
 
 
-def integer(name: str, value: Any, minimum: int | None = None) -> int:
+def integer(name: str, value: Any, minimum: int | None = None, maximum: int | None = None) -> int:
     """Return `value` as an int. Floats and bools are refused, whatever their value."""
     if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     number = operator.index(value)
     if minimum is not None and number < minimum:
         raise ValueError(f"{name} must be at least {minimum}, not {number}")
+    if maximum is not None and number > maximum:
+        raise ValueError(f"{name} must be at most {maximum}, not {number}")
     return number
 
 
@@ -26,6 +29,23 @@ def integers(name: str, values: Any, minimum: int | None = None) -> tuple[int, .
     if not np.iterable(values):
         values = (values,)
     return tuple(integer(f"each entry of {name}", value, minimum) for value in values)
+
+
+def is_number(value: Any) -> bool:
+    """Tell whether `value` is one real number: Python's, or a NumPy scalar."""
+    if isinstance(value, np.generic):
+        return value.dtype.kind in "biuf" or value.dtype.name == "bfloat16"
+    return isinstance(value, int | float | numbers.Real)
+
+
+def real(name: str, value: Any) -> float:
+    """Return a number as a float."""
+    if not is_number(value):
+        raise TypeError(f"{name} must be a real number, not {type(value).__name__}")
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} is too large for any floating-point type") from None
 
 
 def flag(name: str, value: Any) -> bool:

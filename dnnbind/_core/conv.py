@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dnnbind._core.arguments import Shape, choice, integer
+from dnnbind._core.problems import Problem
 from dnnbind._core.spec import Spec
 
 ACTIVATIONS = ("relu", "relu6", "leaky_relu", "sigmoid", "tanh", "silu", "gelu")
@@ -73,11 +74,8 @@ class Geometry:
 
 
 @dataclass(frozen=True)
-class ConvProblem:
-    """``result = activation(conv(x, w) + bias + residual)``, already validated.
-
-    A route gets its views in the order of `operands`.
-    """
+class ConvProblem(Problem):
+    """``result = activation(conv(x, w) + bias + residual)``."""
 
     x: Spec
     w: Spec

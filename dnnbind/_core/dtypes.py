@@ -13,7 +13,9 @@ Array: TypeAlias = np.ndarray[Any, Any]
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 _INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 
+BOOL: DType = np.dtype("bool")
 UINT8: DType = np.dtype("uint8")
+INT64: DType = np.dtype("int64")
 FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
 
@@ -46,6 +48,11 @@ def is_half(dtype: DType) -> bool:
 def compute_dtype(dtype: DType) -> DType:
     """Return the type in which arithmetic on `dtype` is done."""
     return FLOAT64 if dtype == FLOAT64 else FLOAT32
+
+
+def widen(values: Array) -> Array:
+    """Return half types as float32, and any other array as it is."""
+    return values.astype(FLOAT32) if is_half(values.dtype) else values
 
 
 def convert(values: Array, dtype: DType) -> Array:

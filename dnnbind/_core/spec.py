@@ -107,16 +107,30 @@ class Spec:
         )
         return spec, offset
 
+    def restrided(self, shape: Shape, strides: Shape) -> Spec:
+        """Return the spec of another walk from the same first element."""
+        return make_spec(shape, strides, self.dtype, self.device, self.alignment)
+
+    def broadcast(self, shape: Shape) -> Spec:
+        """Repeat along new or size-1 axes, and drop leading size-1 axes that `shape` lacks."""
+        if shape == self.shape:
+            return self
+        strides = [0 if n == 1 else s for n, s in zip(self.shape, self.strides, strict=True)]
+        return self.restrided(shape, tuple(([0] * len(shape) + strides)[len(strides) :]))
+
     def on(self, device: Device | None) -> Spec:
         """Return this spec with another device."""
         fields = self.shape, self.strides, self.dtype
         return make_spec(*fields, device, self.alignment, self.channels_last)
 
-    def packed(self, device: Device | None, dtype: DType | None = None) -> Spec:
-        """Return the spec of a fresh copy that keeps this memory order."""
-        strides = packed_strides(self.shape, self.order)
+    def packed(
+        self, device: Device | None, dtype: DType | None = None, shape: Shape | None = None
+    ) -> Spec:
+        """Return the spec of a fresh array that keeps this memory order."""
         dtype = self.dtype if dtype is None else dtype
-        return make_spec(self.shape, strides, dtype, device, 0, self.channels_last)
+        shape = self.shape if shape is None else shape
+        strides = packed_strides(shape, self.order)
+        return make_spec(shape, strides, dtype, device, 0, self.channels_last)
 
     def __str__(self) -> str:
         return f"{self.dtype} {self.shape} {self.layout or f'with strides {self.strides}'}"

@@ -33,6 +33,16 @@ class View:
         spec = make_spec(shape, strides, old.dtype, old.device, ptr % FULL_ALIGNMENT, channels_last)
         return View(self.buffer, ptr, spec)
 
+    def seen_as(self, spec: Spec, offset: int = 0) -> View:
+        """Return the memory from `offset` bytes on, under another spec."""
+        return View(self.buffer, self.ptr + offset, spec)
+
+    def coincides(self, other: View) -> bool:
+        """Tell whether the two are the same memory, element for element."""
+        mine, theirs = self.spec, other.spec
+        alike = (self.ptr, mine.shape, mine.dtype) == (other.ptr, theirs.shape, theirs.dtype)
+        return alike and mine.has_strides(theirs.strides)
+
     def overlaps(self, other: View) -> bool:
         """Tell whether the two address ranges meet. Host and GPUs share one address space."""
         (low, high), (other_low, other_high) = self.spec.reach, other.spec.reach
@@ -71,12 +81,10 @@ class View:
 
     def broadcast(self, shape: Shape) -> View:
         """Repeat along new or size-1 axes, as the right side of a NumPy assignment does."""
-        own = self.spec.shape
-        if own == shape:
+        if self.spec.shape == shape:
             return self
-        check_broadcast(own, shape)
-        strides = [0 if n == 1 else s for n, s in zip(own, self.spec.strides, strict=True)]
-        return self.restride(shape, tuple(([0] * len(shape) + strides)[len(strides) :]))
+        check_broadcast(self.spec.shape, shape)
+        return self.seen_as(self.spec.broadcast(shape))
 
     def reshape(self, shape: Shape) -> View | None:
         """Regroup the elements in row-major order; ``None`` if no strides can express that."""

@@ -10,8 +10,9 @@ import numpy as np
 from dnnbind._core.arguments import choice, flag, integer
 from dnnbind._core.conv import ACTIVATIONS, Conv2dParam, ConvProblem, resolve_geometry
 from dnnbind._core.device import DeviceLike
-from dnnbind._core.dtypes import FLOAT32, FLOATS, as_dtype, convert, is_half
+from dnnbind._core.dtypes import as_dtype, convert
 from dnnbind._core.spec import Spec, packed_spec
+from dnnbind._ops.checks import check_floats
 from dnnbind._ops.dispatch import dispatch
 from dnnbind._tensor.tensor import Tensor
 
@@ -187,7 +188,7 @@ def _describe(specs: dict[str, Spec], arguments: tuple[Any, ...]) -> ConvProblem
                 f"conv{rank}d takes {name} with {rank + 2} axes, as in {_AXES[rank]}, "
                 f"not shape {spec.shape}"
             )
-    _check_dtypes(specs)
+    check_floats(f"conv{rank}d", specs)
     geometry = resolve_geometry(
         x.shape,
         w.shape,
@@ -204,20 +205,3 @@ def _describe(specs: dict[str, Spec], arguments: tuple[Any, ...]) -> ConvProblem
         raise ValueError(f"residual must have the result's shape {shape}, not {residual.shape}")
     result = packed_spec(shape, x.dtype, x.device, x.channels_last)
     return ConvProblem(x, w, bias, residual, result, geometry, activation)
-
-
-def _check_dtypes(specs: dict[str, Spec]) -> None:
-    dtype = specs["x"].dtype
-    if dtype.name not in FLOATS:
-        raise TypeError(
-            f"x is {dtype}, but convolutions take {', '.join(FLOATS)}; "
-            "convert it with asarray(x, dtype='float32')"
-        )
-    for name, spec in specs.items():
-        if spec.dtype != dtype and not (
-            name == "bias" and spec.dtype == FLOAT32 and is_half(dtype)
-        ):
-            raise TypeError(
-                f"{name} is {spec.dtype}, but x is {dtype}; "
-                f"convert it with asarray({name}, dtype='{dtype}')"
-            )

@@ -7,27 +7,27 @@ problem, and one call of `dispatch`. Describing happens only when the cache miss
 from __future__ import annotations
 
 import copy
-import dataclasses
 import functools
 import os
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from dnnbind._backends import backend_for
-from dnnbind._backends.base import Problem
+from dnnbind._backends.base import Scalars
 from dnnbind._core.arguments import Shape
 from dnnbind._core.buffer import Queue, order_after, order_before
 from dnnbind._core.device import Device
 from dnnbind._core.dtypes import UINT8
 from dnnbind._core.options import Policy, current_options
+from dnnbind._core.problems import Problem
 from dnnbind._core.spec import Spec, packed_spec
 from dnnbind._core.view import View
 from dnnbind._ops.operands import Context, gather
+from dnnbind._ops.results import check_apart, check_form, planned_for
 from dnnbind._ops.workspace import borrow_workspace
 from dnnbind._runtime import transfer
 from dnnbind._runtime.streams import as_queue
 from dnnbind._tensor.foreign import Imported, note_write
-from dnnbind._tensor.output import check_matches
 from dnnbind._tensor.tensor import Tensor
 
 Describe = Callable[[dict[str, Spec], Any], Problem]
@@ -46,20 +46,29 @@ class Key(NamedTuple):
     specs: tuple[Spec, ...]
     #: Where it runs, if no input says so.
     device: Device | None
-    #: The result's spec, if an `out` makes it other than the operation's own.
-    out: Spec | None = None
+    #: The results' specs, if an `out` makes them other than the operation's own.
+    outs: tuple[Spec, ...] = ()
 
 
 def dispatch(
-    describe: Describe, operands: Mapping[str, Any], arguments: Hashable, out: Any, stream: Any
+    describe: Describe,
+    operands: Mapping[str, Any],
+    arguments: Hashable,
+    out: Any,
+    stream: Any,
+    scalars: Scalars = (),
 ) -> Any:
-    """Run an operation on any arrays, and return its result."""
+    """Run an operation on any arrays, and return its result or a tuple of them.
+
+    Each new value of `arguments` makes a new plan. The `scalars` go straight to the route.
+    """
     options = current_options()
     views, specs, context = gather(operands, out, planning=stream is PLAN_ONLY)
     plan = plan_cache()(describe, arguments, options.policy, tuple(operands), specs, context.device)
     if stream is PLAN_ONLY:
-        return plan._writing_to(context.out.view.spec) if context.out else plan
-    return plan._run(views, context, out, options.stream if stream is None else stream, None)
+        return plan if out is None else plan._writing_to(out, context.outs)
+    stream = options.stream if stream is None else stream
+    return plan._run(views, context, out, stream, None, scalars)
 
 
 @functools.cache
@@ -91,9 +100,9 @@ class Plan:
         placed = {name: spec.on(device) for name, spec in named.items()}
         placed |= {key.names[i]: spec for i, spec in self._uploads}
         problem = key.describe(placed, key.arguments)
-        if key.out:
-            problem = dataclasses.replace(problem, result=key.out)
-        self._result = problem.result
+        self._problem = problem = problem.writing_to(key.outs) if key.outs else problem
+        self._results = problem.results
+        self._result = self._results[0]
         self._route = self._backend.prepare(problem, key.policy)
         nbytes = self._route.workspace_bytes
         self._workspace = packed_spec((nbytes,), UINT8, device) if nbytes else None
@@ -140,14 +149,14 @@ class Plan:
         if specs != key.specs:
             self._check_alike(specs, context)
             plan = plan_cache()(*key[:4], specs, context.device)
-        elif key.out and not (context.out and context.out.view.spec is key.out):
+        elif key.outs and key.outs != tuple([each.view.spec for each in context.outs]):
             plan = plan_cache()(*key[:-1])
         scratch = None
         if workspace is not None:
             scratch = borrow_workspace(workspace, self.workspace_bytes, self._backend.device)
         if stream is None:
             stream = current_options().stream if self._stream is None else self._stream
-        return plan._run(views, context, out, stream, scratch)
+        return plan._run(views, context, out, stream, scratch, ())
 
     def _on(self, stream: Any) -> Plan:
         """Return this plan with a stream for the calls that name none."""
@@ -175,61 +184,93 @@ class Plan:
             if (device := spec.device or context.device) not in (None, self._device):
                 raise ValueError(f"{name} is on {device}, but the plan is for {self._device}")
 
-    def _writing_to(self, out: Spec) -> Plan:
-        """Return the plan that writes straight to such an array; this one for a download."""
-        if out is self._result:
-            return self
-        check_matches(out, self._result)
-        if out.on_gpu != self._result.on_gpu or out.device is None:
-            return self
-        same = out.alignment == self._result.alignment and out.has_strides(self._result.strides)
-        return self if same else plan_cache()(*self._key[:-1], out)
+    def _writing_to(self, out: Any, targets: tuple[Imported, ...]) -> Plan:
+        """Return the plan that writes straight to such arrays, or to what is downloaded to them."""
+        check_form(out, self._results)
+        specs = tuple([target.view.spec for target in targets])
+        if specs != self._results:
+            specs = tuple(map(planned_for, specs, self._results))
+        return self if specs == self._results else plan_cache()(*self._key[:-1], specs)
 
     def _run(
-        self, views: list[View], context: Context, out: Any, stream: Any, scratch: View | None
+        self,
+        views: list[View],
+        context: Context,
+        out: Any,
+        stream: Any,
+        scratch: View | None,
+        scalars: Scalars,
     ) -> Any:
-        target = context.out
+        targets = context.outs
         if stream is not None:
             queue = as_queue(self._backend, stream)
         elif context.queue and self._result.on_gpu:
             queue = context.queue
         elif self._resident is not None:
             queue = views[self._resident].buffer.users[0]
-        elif target and target.view.spec.device == self._device:
-            queue = target.view.buffer.users[0]
+        elif targets and targets[0].view.spec.device == self._device:
+            queue = targets[0].view.buffer.users[0]
         else:
             queue = self._backend.default_queue
-        if target is None:
-            return Tensor(self._compute(views, None, queue, scratch))
-        self._fill(views, target, queue, scratch)
-        note_write(out)
+        if out is None:
+            results = self._compute(views, [], queue, scratch, scalars)
+            return Tensor(results[0]) if len(results) == 1 else tuple(map(Tensor, results))
+        plan = self._writing_to(out, targets)
+        plan._fill(views, [target.view for target in targets], queue, scratch, scalars)
+        for target, array in zip(targets, out if len(targets) > 1 else (out,), strict=True):
+            target.write_back(queue)
+            note_write(array)
         return out
 
-    def _fill(self, views: list[View], out: Imported, queue: Queue, scratch: View | None) -> None:
-        target = out.view
-        plan = self._writing_to(target.spec)
-        if scratch and scratch.overlaps(target):
+    def _fill(
+        self,
+        views: list[View],
+        targets: list[View],
+        queue: Queue,
+        scratch: View | None,
+        scalars: Scalars,
+    ) -> None:
+        """Compute into `targets`: directly if the route can, else by way of new memory."""
+        if len(targets) > 1:
+            check_apart(targets)
+        if scratch and any(map(scratch.overlaps, targets)):
             raise ValueError("workspace overlaps out")
-        if target.spec.on_gpu == self._result.on_gpu and not any(map(target.overlaps, views)):
-            plan._compute(views, target, queue, scratch)
-        else:
-            own = plan_cache()(*self._key[:-1]) if self._key.out else self
-            transfer.copy(target, own._compute(views, None, queue, scratch), queue)
-        out.write_back(queue)
+        if all(self._can_write(target, views) for target in targets):
+            self._compute(views, targets, queue, scratch, scalars)
+            return
+        own = plan_cache()(*self._key[:-1]) if self._key.outs else self
+        results = []
+        if self._problem.accumulates:
+            results = [transfer.repack(targets[0], own._result, queue)]
+        results = own._compute(views, results, queue, scratch, scalars)
+        for target, result in zip(targets, results, strict=True):
+            transfer.copy(target, result, queue)
+
+    def _can_write(self, target: View, views: list[View]) -> bool:
+        for view in filter(target.overlaps, views):
+            if not (self._problem.works_in_place and target.coincides(view)):
+                return False
+        return target.spec.on_gpu == self._result.on_gpu
 
     def _compute(
-        self, views: list[View], result: View | None, queue: Queue, scratch: View | None
-    ) -> View:
+        self,
+        views: list[View],
+        results: list[View],
+        queue: Queue,
+        scratch: View | None,
+        scalars: Scalars,
+    ) -> list[View]:
         """Queue the route, in order with all other work on its operands."""
         if scratch and any(map(scratch.overlaps, views)):
             raise ValueError("workspace overlaps an operand")
         for i, spec in self._uploads:
             views[i] = transfer.repack(views[i], spec, queue)
         reads, writes = [view.buffer for view in views], []
-        if result is None:
-            result = self._backend.allocate(self._result, queue)
+        if results:
+            writes = [result.buffer for result in results]
         else:
-            writes.append(result.buffer)
+            for spec in self._results:
+                results.append(self._backend.allocate(spec, queue))
         if self._workspace is None:
             scratch = None
         elif scratch and scratch.spec.nbytes >= self._workspace.nbytes:
@@ -237,12 +278,11 @@ class Plan:
         else:
             scratch = self._backend.allocate(self._workspace, queue)
         ticket = order_before(queue, reads, writes)
-        views.append(result)
         try:
-            self._route.run(views, queue, scratch.ptr if scratch else 0)
+            self._route.run(views + results, queue, scratch.ptr if scratch else 0, scalars)
         finally:
             order_after(queue, reads, writes, ticket)
-        return result
+        return results
 
 
 def _common_device(specs: Mapping[str, Spec]) -> Device | None:

@@ -16,7 +16,7 @@ from dnnbind._core.spec import Spec, packed_spec
 from dnnbind._core.view import View
 from dnnbind._runtime.devices import default_device
 from dnnbind._tensor.foreign import Imported
-from dnnbind._tensor.literals import is_literal, literal_dtype
+from dnnbind._tensor.literals import index_array, is_literal, literal_dtype
 from dnnbind._tensor.tensor import Tensor, as_operand, as_output
 
 
@@ -46,10 +46,12 @@ class Context(NamedTuple):
     device: Device | None = None
     #: The current stream of the first framework whose arrays were passed.
     queue: Queue | None = None
-    out: Imported | None = None
+    outs: tuple[Imported, ...] = ()
 
 
 _PLAIN = Context()
+# These hold integers, whatever the data's dtype is.
+_INDEX_OPERANDS = ("indices", "classes")
 
 
 def gather(
@@ -66,34 +68,37 @@ def gather(
         return views, tuple(specs), _PLAIN
     if type(out) is not Tensor:
         return _gather_any(operands, out, home, planning)
-    return views, tuple(specs), Context(None, None, as_output(out))
+    return views, tuple(specs), Context(None, None, (as_output(out),))
 
 
 def _gather_any(
     operands: Mapping[str, Any], out: Any, home: Device | None, planning: bool
 ) -> tuple[list[View], tuple[Spec, ...], Context]:
-    named = {**operands} if out is None else {**operands, "out": out}
+    arrays = () if out is None else out if isinstance(out, tuple) else (out,)
+    outs = {f"out[{i}]" if i else "out": array for i, array in enumerate(arrays)}
     imported: dict[str, Imported] = {}
     literals, stand_ins = {}, {}
-    for name, operand in named.items():
+    for name, operand in {**operands, **outs}.items():
         if isinstance(operand, TensorSpec):
             if not planning:
                 raise TypeError(f"{name} is a TensorSpec, which has no data; only plan takes one")
             stand_ins[name] = operand
-        elif name == "out":
+        elif name in outs:
             imported[name] = as_output(operand)
-        elif is_literal(operand):
-            literals[name] = operand
-        else:
+        elif not is_literal(operand):
             imported[name] = as_operand(operand)
+        elif name in _INDEX_OPERANDS:
+            imported[name] = as_operand(index_array(operand))
+        else:
+            literals[name] = operand
 
     placed = (each.view.spec.device for each in imported.values())
     device = next(filter(None, placed), None) or home or default_device()
     queue = next((each.queue for each in imported.values() if each.queue), None)
     imported |= {name: spec._stand_in(device) for name, spec in stand_ins.items()}
     if literals:
-        # The narrowest dtype is the data's: a bias may be wider.
-        dtypes = [each.view.spec.dtype for each in imported.values()]
+        # The narrowest dtype is the data's: a bias or a second result may be wider.
+        dtypes = [v.view.spec.dtype for name, v in imported.items() if name not in _INDEX_OPERANDS]
         dtypes = dtypes or [literal_dtype(*literals.values())]
         dtype = min(dtypes, key=lambda each: each.itemsize)
         imported |= {name: as_operand(values, dtype) for name, values in literals.items()}
@@ -101,4 +106,5 @@ def _gather_any(
     views = [imported[name].view for name in operands]
     specs = tuple([view.spec for view in views])
     follows = not any(spec.device for spec in specs)
-    return views, specs, Context(device if follows else None, queue, imported.get("out"))
+    targets = tuple([imported[name] for name in outs])
+    return views, specs, Context(device if follows else None, queue, targets)

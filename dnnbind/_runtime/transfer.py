@@ -43,6 +43,8 @@ def copy(dst: View, src: View, queue: Queue) -> None:
     if not dst.spec.on_gpu:
         queue = HOST.default_queue
     if dst.overlaps(src):
+        if dst.coincides(src):  # as at the end of ``t[0] += 1``
+            return
         src = repack(src, src.spec.packed(src.spec.device), queue)
     _ordered(backend_for(dst.spec.device).copy, dst, src.broadcast(dst.spec.shape), queue)
 

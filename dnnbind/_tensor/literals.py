@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dnnbind._core.dtypes import FLOAT32, Array, DType, as_dtype, convert
+from dnnbind._core.dtypes import FLOAT32, INT64, Array, DType, as_dtype, convert
 
 _LITERALS = (list, tuple, range, bool, int, float)
 _EXACT_IN_FLOAT64 = 2**53
@@ -24,7 +24,7 @@ def literal_dtype(*literals: Any) -> DType:
         raise ValueError("an integer is too large for int64; pass a dtype, such as 'uint64'")
     if kinds == {"b"}:
         return as_dtype("bool")
-    return as_dtype("int64") if kinds <= set("biu") else FLOAT32
+    return INT64 if kinds <= set("biu") else FLOAT32
 
 
 def literal_array(literal: Any, dtype: DType | None) -> Array:
@@ -38,6 +38,15 @@ def literal_array(literal: Any, dtype: DType | None) -> Array:
             limits, exact = np.iinfo(result.dtype), np.array(literal, object)[huge]
             result[huge] = [min(max(int(number), limits.min), limits.max) for number in exact]
     return result
+
+
+def index_array(literal: Any) -> Array:
+    """Return a literal that should hold integers. If it does, they are int64, saturated."""
+    values = np.asarray(literal)
+    whole = values.dtype.kind in "iu" or all(
+        type(each) is int for each in np.array(literal, object).flat
+    )
+    return literal_array(literal, INT64 if whole else None)
 
 
 def _values(literal: Any) -> Array:

@@ -1,11 +1,15 @@
-"""Checking an ``out=`` argument."""
+"""Checking and filling an ``out=`` argument."""
 
 from __future__ import annotations
 
 from typing import Any
 
+from dnnbind._backends import backend_for
+from dnnbind._core.device import CPU
 from dnnbind._core.spec import Spec
-from dnnbind._runtime.transfer import check_writable
+from dnnbind._core.view import View
+from dnnbind._runtime import transfer
+from dnnbind._runtime.streams import choose_queue
 from dnnbind._tensor.foreign import Imported
 from dnnbind._tensor.literals import is_literal
 
@@ -16,7 +20,7 @@ def check_reachable(out: Any, imported: Imported) -> None:
         raise TypeError(f"out must be an array, not a {type(out).__name__}")
     if imported.copied and not imported.raw:
         raise ValueError(f"out, a {type(out).__name__}, can only be read through a copy")
-    check_writable("out", imported.raw or imported.view)
+    transfer.check_writable("out", imported.raw or imported.view)
 
 
 def check_matches(out: Spec, result: Spec) -> None:
@@ -27,3 +31,16 @@ def check_matches(out: Spec, result: Spec) -> None:
         raise TypeError(f"out is {out.dtype}, but the result is {result.dtype}")
     if out.device not in (None, result.device):
         raise ValueError(f"out is on {out.device}, but the work is on {result.device}")
+
+
+def deliver(src: View, result: Spec, target: Imported, stream: Any) -> None:
+    """Copy `src` into `target`, which must be able to hold `result`."""
+    dst = target.view
+    check_matches(dst.spec, result)
+    if src.spec.on_gpu and dst.spec.on_gpu and src.spec.device != dst.spec.device:
+        src = transfer.clone(src, src.spec.packed(CPU))
+    resident = src if src.spec.on_gpu else dst
+    backend = backend_for(resident.spec.device)
+    queue = choose_queue(backend, stream, target.queue or resident.buffer.users[0])
+    transfer.copy(dst, src, queue)
+    target.write_back(queue)

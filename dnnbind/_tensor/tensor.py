@@ -17,11 +17,12 @@ from dnnbind._core.spec import FULL_ALIGNMENT, Spec, make_spec, packed_spec
 from dnnbind._core.view import View, resolve_shape
 from dnnbind._runtime import transfer
 from dnnbind._runtime.streams import Stream, choose_queue
-from dnnbind._tensor import conversion, export, output
+from dnnbind._tensor import conversion, export, output, printing
 from dnnbind._tensor.foreign import Imported, import_array, note_write
+from dnnbind._tensor.operators import Operators
 
 
-class Tensor:
+class Tensor(Operators):
     """A strided view of host or GPU memory. ``Tensor(data)`` views what `asarray` would.
 
     `shape` is always logical: (N, C, H, W) for four axes, however they lie in memory. Methods
@@ -33,7 +34,6 @@ class Tensor:
     """
 
     __slots__ = ("__weakref__", "_lent", "_view")
-    __array_ufunc__ = None
 
     def __init__(self, data: Any) -> None:
         self._view: View | None = (
@@ -203,6 +203,11 @@ class Tensor:
         """The width of an (N, C, H, W) tensor."""
         return self._four_axes("w").spec.shape[3]
 
+    @property
+    def _reach(self) -> int:
+        """The bytes from `ptr` to the end of the last element, for the bindings' checks."""
+        return self._open().spec.reach[1]
+
     def __repr__(self) -> str:
         if self._view is None:
             return "Tensor(closed)"
@@ -229,6 +234,15 @@ class Tensor:
     def tolist(self) -> Any:
         """Return the values as nested lists."""
         return self.numpy().tolist()
+
+    def format(self, fmt: str = "%g") -> str:
+        """Return every value in nested brackets, each written by the ``%`` format `fmt`.
+
+        >>> print(db.asarray([[1.0, 2.5], [3.0, 4.0]]).format("%.1f"))
+        [[1.0 2.5]
+         [3.0 4.0]]
+        """
+        return printing.nested(self.numpy(), fmt)
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -357,9 +371,17 @@ class Tensor:
         return _restore_v1, (block.numpy().tobytes(), spec.dtype.name, *layout, str(self.device))
 
 
+class TensorBacked:
+    """An object that stands for a tensor wherever an array is taken."""
+
+    __slots__ = ("_tensor",)
+    _tensor: Tensor
+
+
 def as_operand(obj: Any, dtype: DType | None = None) -> Imported:
     """View a tensor or any other array. `dtype` applies to Python numbers and lists alone."""
-    return Imported(obj._open()) if isinstance(obj, Tensor) else import_array(obj, dtype)
+    tensor = obj._tensor if isinstance(obj, TensorBacked) else obj
+    return Imported(tensor._open()) if isinstance(tensor, Tensor) else import_array(obj, dtype)
 
 
 def as_output(out: Any) -> Imported:
@@ -370,17 +392,7 @@ def as_output(out: Any) -> Imported:
 
 
 def _deliver(src: View, result: Spec, out: Any, stream: Any) -> Any:
-    """Copy `src` into `out`, which must be able to hold `result`."""
-    target = as_output(out)
-    dst = target.view
-    output.check_matches(dst.spec, result)
-    if src.spec.on_gpu and dst.spec.on_gpu and src.spec.device != dst.spec.device:
-        src = transfer.clone(src, src.spec.packed(CPU))
-    resident = src if src.spec.on_gpu else dst
-    backend = backend_for(resident.spec.device)
-    queue = choose_queue(backend, stream, target.queue or resident.buffer.users[0])
-    transfer.copy(dst, src, queue)
-    target.write_back(queue)
+    output.deliver(src, result, as_output(out), stream)
     note_write(out)
     return out
 

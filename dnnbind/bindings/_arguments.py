@@ -1,7 +1,8 @@
-"""What the bindings accept as memory and as enums."""
+"""What the bindings accept as memory, factors and enums."""
 
 from __future__ import annotations
 
+import ctypes
 import enum
 import math
 from typing import Any, TypeVar
@@ -9,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from dnnbind._core.arguments import integer
+from dnnbind._core.dtypes import FLOAT64, DType
 
 _E = TypeVar("_E", bound=enum.Enum)
 
@@ -43,9 +45,20 @@ def capacity(memory: Any) -> int | None:
     return None
 
 
-def sized_address(name: str, memory: Any, nbytes: int) -> int:
-    """Return the address of `memory`, unless it is known to be smaller than `nbytes`."""
-    ptr, available = address(memory), capacity(memory)
+def reach(memory: Any) -> int | None:
+    """Like `capacity`, with the gaps of a strided array: the bytes from its address to its end."""
+    if hasattr(memory, "_reach"):  # a tensor's interface would order streams, and keep it alive
+        return int(memory._reach)
+    interface = _interface(memory)
+    if not (interface and interface.get("strides")) or 0 in interface["shape"]:
+        return capacity(memory)
+    axes = zip(interface["shape"], interface["strides"], strict=True)
+    return int(sum(max((n - 1) * s, 0) for n, s in axes) + np.dtype(interface["typestr"]).itemsize)
+
+
+def sized_address(name: str, memory: Any, nbytes: int, available: int | None) -> int:
+    """Return the address of `memory`, unless it is known to have fewer than `nbytes` available."""
+    ptr = address(memory)
     if available is not None and available < nbytes:
         raise ValueError(f"{name} has {available} bytes, but {nbytes} are needed")
     return ptr
@@ -59,7 +72,12 @@ def block_address(name: str, memory: Any, nbytes: int, *, written: bool) -> int:
         raise ValueError(f"{name} is not one block of memory; pass a contiguous copy")
     if written and is_numpy and not memory.flags.writeable:
         raise ValueError(f"{name} is read-only")
-    return sized_address(name, memory, nbytes)
+    return sized_address(name, memory, nbytes, capacity(memory))
+
+
+def scalar(value: float, dtype: DType) -> Any:
+    """Return a pointer to a factor for data of `dtype`: a double for float64, else a float."""
+    return ctypes.byref((ctypes.c_double if dtype == FLOAT64 else ctypes.c_float)(value))
 
 
 def member(kind: type[_E], value: Any) -> _E:

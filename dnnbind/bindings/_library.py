@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -31,6 +33,11 @@ def locate(name: str, title: str) -> Path:
         ) from error
 
 
+def loader(name: str, title: str) -> Callable[[], ctypes.CDLL]:
+    """Return a function that opens a library, once."""
+    return functools.cache(lambda: ctypes.CDLL(str(locate(name, title))))
+
+
 class Library:
     """A shared library whose functions are bound, and checked, at their first use."""
 
@@ -57,6 +64,16 @@ class Library:
         bound = self._check(function) if function.restype is ctypes.c_int else function
         setattr(self, name, bound)
         return bound
+
+
+class NativeLog:
+    """Where a library's messages go. The library itself may send more than `level` asks for."""
+
+    level = logging.CRITICAL + 1
+
+    def write(self, level: int, message: bytes) -> None:
+        if level >= self.level:
+            logging.getLogger("dnnbind").log(level, "%s", message.decode(errors="replace").rstrip())
 
 
 def create_handle(create: Callable[..., Any], *args: Any) -> int:

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import io
 import os
-import shutil
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +11,7 @@ import numpy as np
 
 from dnnbind._core.arguments import choice
 from dnnbind._core.dtypes import Array
+from dnnbind._core.files import replace_file
 from dnnbind._tensor.creation import asarray
 from dnnbind.errors import LibraryNotFoundError
 
@@ -104,7 +103,7 @@ def imwrite(path: str | os.PathLike[str], array: Any) -> None:
         image.fromarray(np.ascontiguousarray(pixels)).save(encoded, kind)
     except (OSError, ValueError) as error:
         raise ValueError(f"{target} cannot hold this {pixels.shape} image: {error}") from error
-    _replace(target, encoded.getbuffer())
+    replace_file(target, [encoded.getvalue()])
 
 
 def _checked(pixels: Array) -> Array:
@@ -119,18 +118,3 @@ def _checked(pixels: Array) -> Array:
             f"a {pixels.dtype} image is (H, W) or (H, W, C) with C up to {most}, not {pixels.shape}"
         )
     return pixels[..., 0] if pixels.shape[2:] == (1,) else pixels
-
-
-def _replace(path: Path, content: memoryview) -> None:
-    """Give a file new content, all at once or not at all."""
-    target = path.resolve()  # write through a link, instead of replacing it
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        draft.write_bytes(content)
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from error
-    finally:
-        draft.unlink(missing_ok=True)

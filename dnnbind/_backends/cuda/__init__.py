@@ -1,1 +1,1 @@
-"""The GPU back end: streams, a memory pool, elementwise kernels, and routes through cuDNN."""
+"""The GPU back end: streams, a memory pool, kernels, and routes through cuDNN and cuBLAS."""

@@ -8,20 +8,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dnnbind._backends.cuda.elementwise import (
-    Compiler,
-    Elementwise,
-    copy_kernel,
-    epilogue_kernel,
-    fill_kernel,
-)
+from dnnbind._backends.cuda.elementwise import copy_kernel, epilogue_kernel, fill_kernel
+from dnnbind._backends.cuda.launch import Compiler, Launch
+from dnnbind._backends.cuda.steps import Place, aligned
 from dnnbind._core.conv import ConvProblem, Geometry
 from dnnbind._core.layout import axis_order
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec, make_spec, packed_spec
 from dnnbind.bindings.cudnn._graph import Descriptor, Graph
 from dnnbind.bindings.cudnn._handle import Handle
 
-SCRATCH_ALIGNMENT = 256
 #: Some engines count bytes in 32 bits without saying so; cuDNN gets no tensor that spans more.
 LARGEST_TENSOR = 2**31 - 1
 
@@ -43,19 +38,11 @@ class Form:
         return " ".join(["NHWC" if self.channels_last else "NCHW", *traits])
 
 
-class Place(NamedTuple):
-    """A tensor within one of a call's addresses: the operands', then the staging memory's."""
-
-    slot: int
-    spec: Spec
-    offset: int = 0
-
-
 class Step(NamedTuple):
     """An elementwise launch before or after cuDNN's, not yet compiled."""
 
     label: str
-    build: Callable[[Compiler], Elementwise]
+    build: Callable[[Compiler], Launch]
     places: tuple[Place, ...]
 
 
@@ -188,11 +175,6 @@ class Arrangement:
                 strides[axis] = step
             step = strides[axis] * shape[axis]
         return make_spec(tuple(shape), tuple(strides), spec.dtype, spec.device, spec.alignment)
-
-
-def aligned(nbytes: int) -> int:
-    """Round a size up, so that what follows it in scratch memory is aligned."""
-    return -(-nbytes // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
 
 
 def is_pitched(x: Spec) -> bool:

@@ -7,16 +7,22 @@ import threading
 import weakref
 from typing import Any
 
-from dnnbind._backends.base import Backend, Marker, MemoryInfo, Problem, Route
+from dnnbind._backends.base import Backend, Marker, MemoryInfo, Route
+from dnnbind._backends.cuda import blas
 from dnnbind._backends.cuda.conv import CudaConv, Executor
-from dnnbind._backends.cuda.elementwise import copy_kernel, fill_kernel, kernel_source
+from dnnbind._backends.cuda.elementwise import copy_kernel, fill_kernel
+from dnnbind._backends.cuda.launch import kernel_source
 from dnnbind._backends.cuda.memory import Pool
 from dnnbind._backends.cuda.queues import CudaMarker, Queues
 from dnnbind._backends.cuda.routes import Planner
+from dnnbind._backends.cuda.solvers import solve
+from dnnbind._backends.cuda.steps import Steps
 from dnnbind._core.buffer import Queue
+from dnnbind._core.conv import ConvProblem
 from dnnbind._core.device import Device
 from dnnbind._core.dtypes import Array
 from dnnbind._core.options import Policy
+from dnnbind._core.problems import Problem
 from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
 from dnnbind.bindings import cuda, cudnn
@@ -28,7 +34,7 @@ _MEMSETS = {1: "cuMemsetD8Async", 2: "cuMemsetD16Async", 4: "cuMemsetD32Async"}
 
 
 class CudaBackend(Backend):
-    """cuDNN and NVRTC are loaded when something first needs them."""
+    """cuDNN, cuBLAS and NVRTC are loaded when something first needs them."""
 
     def __init__(self, index: int) -> None:
         self.device = Device(f"cuda:{index}")
@@ -41,6 +47,7 @@ class CudaBackend(Backend):
         cached = functools.lru_cache(_CACHED_LAUNCHES)
         self._copy_kernel = cached(functools.partial(copy_kernel, self._compile))
         self._fill_kernel = cached(functools.partial(fill_kernel, self._compile))
+        self._blas = functools.cache(self._context.bound(blas.Library))
         self._planning = threading.Lock()
         self._routes: weakref.WeakValueDictionary[Any, Route] = weakref.WeakValueDictionary()
 
@@ -74,7 +81,7 @@ class CudaBackend(Backend):
             self._call(cu.cuMemcpyDtoDAsync, dst.ptr, src.ptr, dst.spec.nbytes, queue.handle)
         else:
             kernel = self._copy_kernel(dst.spec, src.spec)
-            self._call(kernel.launch, (dst.ptr, src.ptr), queue.handle)
+            self._call(kernel, (dst.ptr, src.ptr), queue.handle)
 
     def fill(self, dst: View, value: Array, queue: Queue) -> None:
         spec = dst.spec
@@ -83,13 +90,15 @@ class CudaBackend(Backend):
             memset = getattr(cu, _MEMSETS[value.itemsize])
             self._call(memset, dst.ptr, bits, spec.size, queue.handle)
         else:
-            self._call(self._fill_kernel(spec).launch, (dst.ptr,), queue.handle, bits)
+            self._call(self._fill_kernel(spec), (dst.ptr,), queue.handle, (bits,))
 
     def transfer(self, dst: View, src: View, queue: Queue) -> None:
         self._call(cu.cuMemcpyAsync, dst.ptr, src.ptr, dst.spec.nbytes, queue.handle)
         queue.synchronize()
 
     def prepare(self, problem: Problem, policy: Policy) -> Route:
+        if not isinstance(problem, ConvProblem):
+            return solve(Steps(self._compile, self._call), problem, policy, self._blas)
         with self._planning:
             # Threads that miss the plan cache together, or spell one problem in two ways, share.
             route = self._routes.get((problem, policy))
@@ -109,5 +118,5 @@ class CudaBackend(Backend):
         return Executor(self._context)
 
 
-def _load_kernel(name: str) -> cuda.Kernel:
-    return cuda.Kernel(kernel_source(), name)
+def _load_kernel(file: str, name: str) -> cuda.Kernel:
+    return cuda.Kernel(kernel_source(file), name)

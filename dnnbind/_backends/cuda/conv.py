@@ -7,13 +7,14 @@ import operator
 import threading
 from collections.abc import Sequence
 
-from dnnbind._backends.base import Route
-from dnnbind._backends.cuda.arrangement import Arrangement, Place, aligned
-from dnnbind._backends.cuda.elementwise import Compiler
+from dnnbind._backends.base import Route, Scalars
+from dnnbind._backends.cuda.arrangement import Arrangement
+from dnnbind._backends.cuda.launch import Compiler
 from dnnbind._backends.cuda.memory import Pool
 from dnnbind._backends.cuda.replay import Replayer
 from dnnbind._backends.cuda.report import Report
 from dnnbind._backends.cuda.split import Offsets
+from dnnbind._backends.cuda.steps import Place, aligned
 from dnnbind._core.buffer import Queue
 from dnnbind._core.dtypes import UINT8
 from dnnbind._core.options import Policy
@@ -66,13 +67,13 @@ class Pass:
     def launch(self, executor: Executor, slots: tuple[int, ...], stream: int) -> None:
         """Queue the pass. `slots` are the operands, the staging memory and cuDNN's workspace."""
         for kernel, places in self._before:
-            kernel.launch(_addresses(places, slots), stream)
+            kernel(_addresses(places, slots), stream)
         if self.staging_bytes and self._plan:
             executor.execute(self._plan, (*_addresses(self._tensors, slots), slots[-1]), stream)
         elif self._plan:
             executor.execute(self._plan, self._pick(slots), stream)
         for kernel, places in self._after:
-            kernel.launch(_addresses(places, slots), stream)
+            kernel(_addresses(places, slots), stream)
 
 
 def _addresses(places: Sequence[Place], slots: tuple[int, ...]) -> list[int]:
@@ -125,7 +126,7 @@ class CudaConv(Route):
         elif program.staging_bytes:
             self._pooled = packed_spec((program.staging_bytes,), UINT8, None)
 
-    def run(self, views: Sequence[View], queue: Queue, workspace: int) -> None:
+    def run(self, views: Sequence[View], queue: Queue, workspace: int, scalars: Scalars) -> None:
         pooled = self._pooled and self._pool.allocate(self._pooled, queue)
         staging = pooled.ptr if pooled else workspace + self._staging_at
         self._replayer.run((*[view.ptr for view in views], staging, workspace), queue)

@@ -2,105 +2,91 @@
 
 from __future__ import annotations
 
-import functools
-import importlib.resources
-import math
-import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
+from dnnbind._backends.cuda.axes import Axes, aligned_elements
+from dnnbind._backends.cuda.launch import (
+    THREADS,
+    Compiler,
+    Launch,
+    bits,
+    ceil_div,
+    index_type,
+    template,
+)
+from dnnbind._backends.cuda.transpose import transpose_kernel
 from dnnbind._core.arguments import Shape
-from dnnbind._core.dtypes import DType, compute_dtype
+from dnnbind._core.dtypes import compute_dtype
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec
-from dnnbind.bindings.cuda import Kernel
-
-_THREADS = 256
-
-#: Returns the kernel of `kernel_source` that a C++ expression names.
-Compiler = Callable[[str], Kernel]
 
 
-@functools.cache
-def kernel_source() -> str:
-    """Return the CUDA C++ of the elementwise kernel."""
-    folder = importlib.resources.files("dnnbind._backends.cuda") / "kernels"
-    return "".join((folder / name).read_text("utf-8") for name in ("numeric.cuh", "elementwise.cu"))
+def elementwise_kernel(
+    compiler: Compiler,
+    operation: str,
+    specs: Sequence[Spec],
+    types: Sequence[str] = (),
+    constant: str = "Q",
+) -> Launch:
+    """Return the launch of one row of the table over specs of one shape, the output first.
+
+    `types` replace the specs' dtypes, and `constant` is the format of the call's one number.
+    """
+    axes, types = Axes.of(specs), types or [spec.dtype.name for spec in specs]
+    width = FULL_ALIGNMENT // max(spec.dtype.itemsize for spec in specs)
+    while width > 1 and _access(specs[0], axes.strides[0], width) != "VECTOR":
+        width //= 2
+    positions = range(1, len(specs))
+    inputs = [
+        template("Operand", types[k], _access(specs[k], axes.strides[k], width)) for k in positions
+    ]
+    walk = index_type(*specs), axes.rank, width, template("Inputs", *positions)
+    kernel = compiler(
+        "elementwise.cu", template("elementwise", operation, *walk, types[0], *inputs)
+    )
+    chunks = axes.chunked(width)
+    sizes = axes.shape[0], *axes.steps, *chunks.fields
+    return Launch(kernel, ceil_div(chunks.size, THREADS), sizes, numbers=constant)
 
 
-class Elementwise:
-    """A launch of one operation over specs of one shape, the output first."""
-
-    def __init__(
-        self, compiler: Compiler, operation: str, specs: Sequence[Spec], types: Sequence[str]
-    ) -> None:
-        shape, strides = _merge_axes(specs)
-        width = FULL_ALIGNMENT // max(spec.dtype.itemsize for spec in specs)
-        while width > 1 and _access(specs[0], strides[0], width) != "VECTOR":
-            width //= 2
-        chunks = -(-shape[0] // width) * math.prod(shape[1:])
-        farthest = max((s.reach[1] - s.reach[0]) // s.dtype.itemsize for s in specs)
-        index = "int32" if farthest < 2**31 else "int64"
-        inputs = [
-            f"Operand<{types[k]}, {_access(specs[k], strides[k], width)}>"
-            for k in range(1, len(specs))
-        ]
-        positions = f"Inputs<{', '.join(map(str, range(1, len(specs))))}>"
-        template = (operation, index, len(shape), width, positions, types[0], *inputs)
-        self._kernel = compiler(f"elementwise<{', '.join(map(str, template))}>")
-        self._blocks = -(-chunks // _THREADS)
-        self._pack = struct.Struct(f"{len(specs) + 1}Q").pack
-        sizes = [chunks, *shape, *(stride for row in strides for stride in row)]
-        self._sizes = struct.pack(f"{len(sizes)}q", *sizes)
-
-    def launch(self, pointers: Sequence[int], stream: int, constant: int = 0) -> None:
-        """Queue the kernel. Its GPU must be current."""
-        parameter = self._pack(*pointers, constant) + self._sizes
-        self._kernel._launch(self._blocks, _THREADS, parameter, stream)
+def arithmetic_kernel(
+    compiler: Compiler, operation: str, dst: Spec, inputs: Sequence[Spec], scalar_at: int | None
+) -> Launch:
+    """Return the launch of an `ElementwiseProblem`'s operation. An input may be `dst` itself."""
+    row = f"arithmetic::{operation}"
+    if scalar_at is not None:
+        row = template("with_scalar", row, scalar_at)
+    specs = dst, *(spec.broadcast(dst.shape) for spec in inputs)
+    return elementwise_kernel(compiler, row, specs, constant="d")
 
 
-def copy_kernel(compiler: Compiler, dst: Spec, src: Spec) -> Elementwise:
+def copy_kernel(compiler: Compiler, dst: Spec, src: Spec) -> Launch:
     """Return the launch that copies and converts."""
     same = dst.dtype == src.dtype
-    types = [_bits(spec.dtype) if same else spec.dtype.name for spec in (dst, src)]
-    return Elementwise(compiler, "copy", (dst, src), types)
+    types = [bits(spec.dtype) if same else spec.dtype.name for spec in (dst, src)]
+    tiled = transpose_kernel(compiler, dst, src, types)
+    return tiled or elementwise_kernel(compiler, "copy", (dst, src), types)
 
 
-def fill_kernel(compiler: Compiler, dst: Spec) -> Elementwise:
-    """Return the launch that writes its constant's bits to every element."""
-    return Elementwise(compiler, f"constant<{_bits(dst.dtype)}>", (dst,), (_bits(dst.dtype),))
+def fill_kernel(compiler: Compiler, dst: Spec) -> Launch:
+    """Return the launch that writes its number's bits to every element."""
+    word = bits(dst.dtype)
+    return elementwise_kernel(compiler, template("constant", word), (dst,), (word,))
 
 
 def epilogue_kernel(
     compiler: Compiler, dst: Spec, terms: Sequence[Spec], activation: str | None
-) -> Elementwise:
+) -> Launch:
     """Return the launch for ``dst = activation(sum(terms))``. A term may be `dst` itself."""
-    operation = f"sum_then<activation::{activation or 'none'}, {compute_dtype(dst.dtype).name}>"
-    specs = (dst, *terms)
-    return Elementwise(compiler, operation, specs, [spec.dtype.name for spec in specs])
-
-
-def _bits(dtype: DType) -> str:
-    return f"uint{8 * dtype.itemsize}"
-
-
-def _merge_axes(specs: Sequence[Spec]) -> tuple[list[int], list[Shape]]:
-    """Return the fewest axes that walk all operands, innermost first in the output's order."""
-    shape: list[int] = []
-    columns: list[Shape] = []
-    for axis in reversed(specs[0].order):
-        size, column = specs[0].shape[axis], tuple(spec.strides[axis] for spec in specs)
-        if shape and column == tuple(stride * shape[-1] for stride in columns[-1]):
-            shape[-1] *= size
-        elif size > 1:
-            shape.append(size)
-            columns.append(column)
-    if not shape:
-        return [1], [(1,)] * len(specs)
-    return shape, list(zip(*columns, strict=True))
+    row = template("sum_then", f"activation::{activation or 'none'}", compute_dtype(dst.dtype))
+    return elementwise_kernel(compiler, row, (dst, *terms))
 
 
 def _access(spec: Spec, strides: Shape, width: int) -> str:
     if strides[0] == 0:
         return "REPEATED"
-    aligned = spec.alignment >= width * spec.dtype.itemsize
     whole_rows = all(stride % width == 0 for stride in strides[1:])
-    return "VECTOR" if strides[0] == 1 and aligned and whole_rows else "STRIDED"
+    return (
+        "VECTOR"
+        if strides[0] == 1 and aligned_elements(spec) >= width and whole_rows
+        else "STRIDED"
+    )

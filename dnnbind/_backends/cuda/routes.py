@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from dnnbind._backends.cuda.arrangement import Arrangement, Form, is_pitched
 from dnnbind._backends.cuda.conv import Pass, Program
-from dnnbind._backends.cuda.elementwise import Compiler
+from dnnbind._backends.cuda.launch import Compiler
 from dnnbind._backends.cuda.report import Report
 from dnnbind._backends.cuda.split import split
 from dnnbind._core.conv import ConvProblem

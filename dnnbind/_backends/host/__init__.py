@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from dnnbind._backends.base import Backend, Marker, MemoryInfo, Problem, Route
-from dnnbind._backends.host.conv import HostConv
+from dnnbind._backends.base import Backend, Marker, MemoryInfo, Route
+from dnnbind._backends.host.solvers import route_for
 from dnnbind._core.buffer import Buffer, Queue
 from dnnbind._core.device import CPU
 from dnnbind._core.dtypes import Array, convert
 from dnnbind._core.options import Policy
+from dnnbind._core.problems import Problem
 from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
 from dnnbind.bindings import cuda
@@ -112,4 +113,4 @@ class HostBackend(Backend):
     transfer = copy
 
     def prepare(self, problem: Problem, policy: Policy) -> Route:
-        return HostConv(problem)
+        return route_for(problem)

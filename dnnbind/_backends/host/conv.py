@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from dnnbind._backends.base import Route
+from dnnbind._backends.base import Route, Scalars
 from dnnbind._backends.host.elementwise import ACTIVATIONS
 from dnnbind._core.arguments import Shape
 from dnnbind._core.buffer import Queue
@@ -66,7 +66,7 @@ class HostConv(Route):
             tile[axis] = -(-tile[axis] // 2)
         return tuple(tile)
 
-    def run(self, views: Sequence[View], queue: Queue, workspace: int) -> None:
+    def run(self, views: Sequence[View], queue: Queue, workspace: int, scalars: Scalars) -> None:
         problem = self._problem
         if not problem.result.size:
             return

@@ -7,7 +7,7 @@ import enum
 from typing import Any
 
 from dnnbind._core.arguments import integer, stream_handle
-from dnnbind.bindings._arguments import address, block_address, member
+from dnnbind.bindings._arguments import address, block_address, member, reach, sized_address
 from dnnbind.bindings._owner import Destroy, Owner, release_deferred
 from dnnbind.bindings.cuda._driver import cu, current_context, device_count
 
@@ -56,13 +56,11 @@ def _allocate(nbytes: int, allocate: str, free: str, *flags: int) -> Memory:
 
 def memset(dst: Any, byte: int, nbytes: int, stream: Any = None) -> None:
     """Queue the filling of `nbytes` bytes of GPU memory with `byte`."""
-    if integer("byte", byte, 0) > 255:
-        raise ValueError(f"byte must be from 0 to 255, not {byte}")
-    nbytes = integer("nbytes", nbytes, 0)
+    byte, nbytes = integer("byte", byte, 0, 255), integer("nbytes", nbytes, 0)
     ptr = block_address("dst", dst, nbytes, written=True)
     current_context()
     if nbytes:
-        cu.cuMemsetD8Async(ptr, int(byte), nbytes, stream_handle(stream))
+        cu.cuMemsetD8Async(ptr, byte, nbytes, stream_handle(stream))
 
 
 def memcpy(
@@ -100,6 +98,21 @@ def pointer_device(ptr: int) -> int | None:
     wanted = [kinds.CU_POINTER_ATTRIBUTE_MEMORY_TYPE, kinds.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL]
     memory_type, index = cu.cuPointerGetAttributes(len(wanted), wanted, ptr)
     return int(index) if memory_type == _DEVICE_MEMORY else None
+
+
+def gpu_address(name: str, memory: Any, nbytes: int, alignment: int = 1) -> int:
+    """Return the address of memory in which a kernel is to use `nbytes` bytes.
+
+    A kernel that is given a bad one fails later, and takes the whole context with it.
+    """
+    ptr = sized_address(name, memory, nbytes, reach(memory))
+    if nbytes and pointer_device(ptr) is None:
+        raise ValueError(f"{name} is not GPU memory; copy it to the GPU first")
+    if ptr % alignment:
+        raise ValueError(
+            f"{name} is at {ptr:#x}, which is no multiple of its {alignment}-byte items"
+        )
+    return ptr
 
 
 def is_device_pointer(memory: Any) -> bool:

@@ -9,12 +9,12 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from dnnbind._core.dtypes import FLOAT32, FLOAT64, DType, is_half
+from dnnbind._core.dtypes import FLOAT32, is_half
 from dnnbind._core.options import current_options
-from dnnbind.bindings._arguments import capacity, member, sized_address
+from dnnbind.bindings._arguments import capacity, member, scalar
 from dnnbind.bindings._library import create_handle
 from dnnbind.bindings.cuda._driver import cu
-from dnnbind.bindings.cuda._memory import pointer_device
+from dnnbind.bindings.cuda._memory import gpu_address
 from dnnbind.bindings.cudnn import _generated as c
 from dnnbind.bindings.cudnn._descriptors import (
     ConvolutionDescriptor,
@@ -194,25 +194,14 @@ def add_tensor(
     beta: float = 1,
 ) -> None:
     """Queue ``y = alpha * b + beta * y``. Axes of size 1 in `b` are broadcast."""
-    scaled_b = _scalar(alpha, yd.dtype), bd.ptr, _pointer("b", bd, b)
-    scaled_y = _scalar(beta, yd.dtype), yd.ptr, _pointer("y", yd, y)
+    scaled_b = scalar(alpha, yd.dtype), bd.ptr, _pointer("b", bd, b)
+    scaled_y = scalar(beta, yd.dtype), yd.ptr, _pointer("y", yd, y)
     handle._context.call(lib.cudnnAddTensor, handle.ptr, *scaled_b, *scaled_y)
 
 
-def _scalar(value: float, dtype: DType) -> Any:
-    return ctypes.byref((ctypes.c_double if dtype == FLOAT64 else ctypes.c_float)(value))
-
-
 def _pointer(name: str, descriptor: TensorDescriptor | FilterDescriptor, memory: Any) -> int:
-    return _gpu_address(name, memory, math.prod(descriptor.shape) * descriptor.dtype.itemsize)
-
-
-def _gpu_address(name: str, memory: Any, nbytes: int) -> int:
-    ptr = sized_address(name, memory, nbytes)
-    # A kernel that reads host memory fails later, and takes the whole context with it.
-    if pointer_device(ptr) is None:
-        raise ValueError(f"{name} is not GPU memory; copy it to the GPU first")
-    return ptr
+    width = descriptor.dtype.itemsize
+    return gpu_address(name, memory, math.prod(descriptor.shape) * width, width)
 
 
 def _search(function: Callable[..., Any], handle: Handle, descriptors: Any) -> list[_Performance]:
@@ -268,11 +257,11 @@ def _convolve(
     else:
         chosen = member(direction.algorithms, algorithm)
     nbytes = _workspace_size(direction, handle, descriptors, chosen)
-    inputs = _scalar(alpha, dtype), first.ptr, a, second.ptr, b, cd.ptr, chosen
-    output = _scalar(beta, dtype), result.ptr, out
+    inputs = scalar(alpha, dtype), first.ptr, a, second.ptr, b, cd.ptr, chosen
+    output = scalar(beta, dtype), result.ptr, out
     call, run = handle._context.call, getattr(lib, direction.run)
     if workspace is not None or not nbytes:
-        scratch = _gpu_address("workspace", workspace, nbytes) if nbytes else 0
+        scratch = gpu_address("workspace", workspace, nbytes) if nbytes else 0
         call(run, handle.ptr, *inputs, scratch, nbytes, *output)
         return
     stream = create_handle(lib.cudnnGetStream, handle.ptr)

@@ -1,5 +1,4 @@
 // One kernel for all elementwise work on strided operands: out = Op(inputs...).
-// It is compiled after numeric.cuh, for a rank and types, never for sizes.
 
 // ---- The table of operations. Each gets the launch's constant and the widened inputs.
 
@@ -9,6 +8,41 @@ struct copy {
 
 template <class Bits> struct constant {
   __device__ static Bits apply(uint64 bits) { return Bits(bits); }
+};
+
+#define BINARY(name, expression) \
+  struct name { template <class T> __device__ static auto apply(uint64, T a, T b) { return expression; } }
+#define UNARY(name, expression) \
+  struct name { template <class T> __device__ static T apply(uint64, T x) { return expression; } }
+
+namespace arithmetic {
+BINARY(add, a + b);
+BINARY(subtract, a - b);
+BINARY(multiply, a * b);
+BINARY(divide, a / b);
+BINARY(power, pow(a, b));
+BINARY(differs, a != b);
+UNARY(square, x * x);
+UNARY(cube, x * x * x);
+UNARY(sqrt, ::sqrt(x));
+UNARY(rsqrt, 1 / ::sqrt(x));
+UNARY(inverse, 1 / x);
+UNARY(inverse_square, (1 / x) * (1 / x));
+}  // namespace arithmetic
+
+// A binary row whose argument at this position is the constant, a double.
+template <class Op, int POSITION> struct with_scalar {
+  template <class T> __device__ static T apply(uint64 bits, T x) {
+    const T scalar = __longlong_as_double(bits);
+    return POSITION == 0 ? Op::apply(0, scalar, x) : Op::apply(0, x, scalar);
+  }
+};
+
+// The last step of a softmax whose slices are too long for softmax.cu.
+template <bool LOG> struct normalize {
+  template <class T> __device__ static T apply(uint64, T x, T peak, T total) {
+    return LOG ? x - peak - log(total) : exp(x - peak) / total;
+  }
 };
 
 #define ACTIVATION(name, expression) \
@@ -26,10 +60,10 @@ ACTIVATION(silu, x / (1 + exp(-x)));
 ACTIVATION(gelu, T(0.5) * x * erfc(x * T(-0.70710678118654752440)));
 }  // namespace activation
 
-// A convolution's epilogue: the terms are its result, its bias and its residual.
-template <class Activation, class Compute> struct sum_then {
-  template <class... T> __device__ static Compute apply(uint64, T... terms) {
-    return Activation::apply((Compute(0) + ... + Compute(terms)));
+// An epilogue: the terms are a result, its bias and its residual.
+template <class Activation, class Real> struct sum_then {
+  template <class... T> __device__ static Real apply(uint64, T... terms) {
+    return Activation::apply((Real(0) + ... + Real(terms)));
   }
 };
 
@@ -43,24 +77,20 @@ template <class T, Access ACCESS> struct Operand {
   static constexpr Access access = ACCESS;
 };
 
-template <class T, int WIDTH> struct alignas(sizeof(T) * WIDTH) Chunk { T at[WIDTH]; };
-
-// Axis 0 is the innermost. Operand 0 is the output.
+// Operand 0 is the output. The axes count chunks.
 template <int RANK, int OPERANDS> struct Launch {
   void* data[OPERANDS];
   uint64 constant;
-  int64 chunks;
-  int64 shape[RANK];
-  int64 strides[OPERANDS][RANK];
+  int64 length;  // of a row, in elements
+  int64 steps[OPERANDS];  // between a row's elements
+  Axes<RANK, OPERANDS> axes;
 };
 
 // Reads `count` elements, `step` apart. Only the last chunk of a row has fewer than WIDTH.
 template <class In, int WIDTH, class Index, class T = typename In::Element>
 __device__ Chunk<T, WIDTH> load(const void* data, Index offset, Index step, Index count) {
   const T* first = static_cast<const T*>(data) + offset;
-  if (In::access == VECTOR && count >= WIDTH) {
-    return *reinterpret_cast<const Chunk<T, WIDTH>*>(first);
-  }
+  if (In::access == VECTOR && count >= WIDTH) return read_chunk<WIDTH>(first);
   Chunk<T, WIDTH> chunk;
 #pragma unroll
   for (int i = 0; i < WIDTH; ++i) {
@@ -83,33 +113,19 @@ template <int... POSITIONS> struct Inputs {};
 
 template <class Op, class Index, int RANK, int WIDTH, class T, class... In, int... POSITIONS>
 __device__ void process(const Launch<RANK, 1 + sizeof...(In)>& launch, Inputs<POSITIONS...>) {
-  constexpr int OPERANDS = 1 + sizeof...(In);
-  const int64 thread = int64(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (thread >= launch.chunks) return;
-
-  Index offsets[OPERANDS] = {};
-  Index rest = Index(thread), count = 0;
-#pragma unroll
-  for (int axis = 0; axis < RANK; ++axis) {
-    const Index length = Index(launch.shape[axis]);
-    const Index size = axis == 0 ? (length - 1) / WIDTH + 1 : length;
-    Index at = axis == RANK - 1 ? rest : rest % size;
-    rest /= size;
-    if (axis == 0) {
-      at *= WIDTH;
-      count = length - at;
-    }
-#pragma unroll
-    for (int k = 0; k < OPERANDS; ++k) offsets[k] += at * Index(launch.strides[k][axis]);
-  }
+  if (global_thread() >= launch.axes.size) return;
+  const Index position = Index(global_thread());
+  const auto offsets = launch.axes.locate(position);
+  const Index in_row = RANK == 1 ? position : position % Index(launch.axes.shape[0]);
+  const Index count = Index(launch.length) - in_row * WIDTH;
 
   const Chunk<T, WIDTH> result = compute<Op, T, WIDTH>(
-      launch.constant, load<In, WIDTH>(launch.data[POSITIONS], offsets[POSITIONS],
-                                       Index(launch.strides[POSITIONS][0]), count)...);
+      launch.constant, load<In, WIDTH>(launch.data[POSITIONS], offsets.of[POSITIONS],
+                                       Index(launch.steps[POSITIONS]), count)...);
   // WIDTH is above 1 only for an output whose rows are contiguous and aligned.
-  T* out = static_cast<T*>(launch.data[0]) + offsets[0];
+  T* out = static_cast<T*>(launch.data[0]) + offsets.of[0];
   if (count >= WIDTH) {
-    *reinterpret_cast<Chunk<T, WIDTH>*>(out) = result;
+    write_chunk(out, result);
     return;
   }
 #pragma unroll

@@ -26,19 +26,31 @@ __device__ float widen(float16 x) {
   return wide;
 }
 
+template <class T> using Wide = decltype(widen(T()));
+template <class T> constexpr bool is_float = is_same<Wide<T>, float> || is_same<Wide<T>, double>;
+
+// What no value of a widened type is below: -inf for floats.
+template <class T> __device__ T lowest() {
+  if constexpr (is_float<T>) {
+    return __uint_as_float(0xff800000);
+  } else {
+    return T(T(-1) < T(0) ? ~0ull << (8 * sizeof(T) - 1) : 0);
+  }
+}
+
 // Rounds half to even and saturates; NaN gives 0.
 template <class To, class From> __device__ To to_integer(From x) {
   constexpr bool is_signed = To(-1) < To(0);
   constexpr uint64 highest = ~0ull >> (64 - 8 * sizeof(To) + is_signed);
-  constexpr int64 lowest = is_signed ? -int64(highest) - 1 : 0;
-  if constexpr (is_same<From, float> || is_same<From, double>) {
+  constexpr int64 least = is_signed ? -int64(highest) - 1 : 0;
+  if constexpr (is_float<From>) {
     // The highest value may not be a float, but the power of two after it is.
     constexpr From ceiling = From(highest / 2 + 1) * 2;
     const From whole = rint(x);
     if (x != x) return 0;
-    return whole >= ceiling ? To(highest) : whole <= From(lowest) ? To(lowest) : To(whole);
+    return whole >= ceiling ? To(highest) : whole <= From(least) ? To(least) : To(whole);
   } else {
-    if (int64(x) < 0 && !is_same<From, uint64>) return To(max(int64(x), lowest));
+    if (int64(x) < 0 && !is_same<From, uint64>) return To(max(int64(x), least));
     return To(min(uint64(x), highest));
   }
 }

@@ -1,0 +1,132 @@
+// Reductions over any axes of a strided operand. No atomics are used, so the bits repeat.
+
+// ---- The table. A reduction is a kind of state, any two of which merge in either order.
+
+template <class T, class Index> struct Sum {
+  Wide<T> total;
+  __device__ static Sum none() { return {0}; }
+  __device__ static Sum of(T x, Index) { return {widen(x)}; }
+  __device__ static Sum merge(Sum a, Sum b) { return {a.total + b.total}; }
+  // A mean is a sum whose divisor is not 1.
+  __device__ void store(void* const* out, const Index* at, int64 divisor) const {
+    static_cast<T*>(out[0])[at[0]] = convert<T>(total / Wide<T>(divisor));
+  }
+};
+
+template <class T, class Index> struct Argmax {
+  Wide<T> value;
+  Index index;
+  __device__ static Argmax none() { return {lowest<Wide<T>>(), ~lowest<Index>()}; }
+  __device__ static Argmax of(T x, Index index) { return {widen(x), index}; }
+  __device__ static Argmax merge(Argmax a, Argmax b) {
+    const bool a_nan = a.value != a.value, b_nan = b.value != b.value;
+    const bool tie = a.value == b.value || (a_nan && b_nan);
+    return (tie ? a.index < b.index : a_nan || a.value > b.value) ? a : b;
+  }
+  __device__ void store(void* const* out, const Index* at, int64) const {
+    static_cast<T*>(out[0])[at[0]] = convert<T>(value);
+    static_cast<int64*>(out[1])[at[1]] = index;
+  }
+};
+
+// The index that needs the longest axis: -1 needs what 0 does.
+template <class T, class Index> struct Farthest {
+  T index;
+  __device__ static Farthest none() { return {0}; }
+  __device__ static Farthest of(T x, Index) { return {x}; }
+  __device__ T distance() const { return index < T(1) && index != 0 ? T(~index) : index; }
+  __device__ static Farthest merge(Farthest a, Farthest b) { return a.distance() > b.distance() ? a : b; }
+  __device__ void store(void* const* out, const Index* at, int64) const {
+    static_cast<T*>(out[0])[at[0]] = index;
+  }
+};
+
+// What a softmax divides by: the maximum, and the sum of exp(x - maximum).
+template <class T, class Index> struct SoftmaxTotal {
+  using Real = Wide<T>;
+  Real peak, total;
+  __device__ static SoftmaxTotal none() { return {lowest<Real>(), 0}; }
+  __device__ static SoftmaxTotal of(T x, Index) {
+    const Real wide = widen(x);
+    return {wide, wide < -lowest<Real>() ? Real(1) : wide - wide};  // NaN for NaN and +inf
+  }
+  __device__ static SoftmaxTotal merge(SoftmaxTotal a, SoftmaxTotal b) {
+    const SoftmaxTotal high = a.peak > b.peak ? a : b, low = a.peak > b.peak ? b : a;
+    const Real weight = low.peak == lowest<Real>() ? Real(0) : exp(low.peak - high.peak);
+    return {high.peak, high.total + weight * low.total};
+  }
+  __device__ void store(void* const* out, const Index* at, int64) const {
+    static_cast<Real*>(out[0])[at[0]] = peak;
+    static_cast<Real*>(out[1])[at[1]] = total;
+  }
+};
+
+// ---- The loop.
+
+// Too few slices to fill the GPU are each shared among `parts` blocks, which leave their states in
+// out[0]. A second launch has those as its input.
+template <int KEPT, int REDUCED> struct Launch {
+  const void* in;
+  void* out[2];
+  int64 divisor;
+  int64 parts;
+  int64 across[2];  // the outputs' strides between the slices of a chunk
+  Axes<KEPT, 3> kept;  // of the input and the outputs
+  Axes<REDUCED, 1> reduced;
+};
+
+template <class State, class In, class Index, class Team, bool PARTIAL, int KEPT, int REDUCED>
+__global__ void __launch_bounds__(Team::THREADS) reduce(const Launch<KEPT, REDUCED> launch) {
+  constexpr int WIDTH = Team::WIDTH, SLICES = Team::SLICES;
+  const Index parts = PARTIAL ? Index(launch.parts) : 1, part = Index(blockIdx.x) % parts;
+  const Index first = Index(blockIdx.x) / parts * Team::PER_BLOCK, slot = first + Team::team();
+  const bool active = slot < launch.kept.size;
+  const auto offsets = launch.kept.locate(active ? slot : first);
+  const Index chunks = Index(launch.reduced.size);
+  const In* in = static_cast<const In*>(launch.in) + offsets.of[0];
+  if constexpr (Team::IS_STAGED) {
+    __shared__ alignas(16) In rows[Team::STAGE_ELEMENTS];
+    const int length = chunks * WIDTH, count = min(int64(Team::PER_BLOCK), launch.kept.size - first);
+    Team::stage(rows, static_cast<const In*>(launch.in) + first * length, count * length);
+    in = rows + Team::team() * length;
+  }
+
+  State states[SLICES];
+#pragma unroll
+  for (State& state : states) state = State::none();
+  const Index step = parts * Team::SIZE;
+  for (Index at = part * Team::SIZE + Team::member(); active && at < chunks; at += step * Team::ITEMS) {
+    Chunk<In, WIDTH> items[Team::ITEMS];
+#pragma unroll
+    for (int i = 0; i < Team::ITEMS; ++i) {
+      if (at + i * step < chunks) items[i] = read_chunk<WIDTH>(in + launch.reduced.locate(at + i * step).of[0]);
+    }
+#pragma unroll
+    for (int i = 0; i < Team::ITEMS; ++i) {
+      if (at + i * step >= chunks) break;
+#pragma unroll
+      for (int j = 0; j < WIDTH; ++j) {
+        State& state = states[j % SLICES];
+        if constexpr (is_same<In, State>) {
+          state = State::merge(state, items[i].at[j]);
+        } else {
+          const Index index = (at + i * step) * (WIDTH / SLICES) + j / SLICES;
+          state = State::merge(state, State::of(items[i].at[j], index));
+        }
+      }
+    }
+  }
+
+#pragma unroll
+  for (int j = 0; j < SLICES; ++j) {
+    const State state = Team::combine(states[j], [](State a, State b) { return State::merge(a, b); });
+    if (!active || Team::member() != 0) continue;
+    if constexpr (PARTIAL) {
+      static_cast<State*>(launch.out[0])[(slot * SLICES + j) * parts + part] = state;
+    } else {
+      const Index at[] = {offsets.of[1] + j * Index(launch.across[0]),
+                          offsets.of[2] + j * Index(launch.across[1])};
+      state.store(launch.out, at, launch.divisor);
+    }
+  }
+}

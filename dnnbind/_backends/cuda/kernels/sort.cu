@@ -1,0 +1,234 @@
+// Stable sorts of packed rows. Values move as they are, and their keys are derived where needed,
+// so -0.0 and the bits of a NaN survive.
+
+template <int BYTES> struct Unsigned { using Type = uint32; };
+template <> struct Unsigned<8> { using Type = uint64; };
+template <class T> using Key = typename Unsigned<sizeof(T)>::Type;
+
+// An integer of the width of T whose order is the one asked for, with NaN last.
+template <class T> __device__ Key<T> key_of(T x, bool descending) {
+  constexpr Key<T> SIGN = Key<T>(1) << (8 * sizeof(T) - 1), ALL = SIGN | (SIGN - 1);
+  Key<T> key = 0;
+  memcpy(&key, &x, sizeof(T));
+  if constexpr (is_float<T>) {
+    if (widen(x) != widen(x)) return ALL;
+    key = key > SIGN ? key ^ ALL : key | SIGN;  // both zeros become SIGN
+  } else if constexpr (T(-1) < T(0)) {
+    key ^= SIGN;
+  }
+  return descending ? key ^ ALL : key;
+}
+
+// ---- Short rows: a bitonic network in shared memory. Positions break ties, which makes it stable.
+
+struct ShortRows {
+  const void* in;
+  void* values;
+  int64* indices;
+  int64 rows, length, descending;
+};
+
+// Each row is padded to PADDED places, and a block of PLACES / 2 threads sorts PLACES of those.
+template <class T, int PADDED, int PLACES>
+__global__ void __launch_bounds__(PLACES / 2) sort_short(const ShortRows launch) {
+  __shared__ Key<T> keys[PLACES];
+  __shared__ uint16 positions[PLACES];
+  const int64 first_row = int64(blockIdx.x) * (PLACES / PADDED);
+  const T* in = static_cast<const T*>(launch.in);
+  for (int place = threadIdx.x; place < PLACES; place += PLACES / 2) {
+    const int64 row = first_row + place / PADDED, at = place % PADDED;
+    const bool real = row < launch.rows && at < launch.length;
+    keys[place] = real ? key_of(in[row * launch.length + at], launch.descending) : ~Key<T>(0);
+    positions[place] = at;
+  }
+  __syncthreads();
+  for (int run = 2; run <= PADDED; run *= 2) {
+    for (int gap = run / 2; gap > 0; gap /= 2) {
+      const int low = 2 * threadIdx.x - (threadIdx.x & (gap - 1));
+      const int high = gap == run / 2 ? low ^ (run - 1) : low + gap;
+      const Key<T> a = keys[low], b = keys[high];
+      const uint16 from_a = positions[low], from_b = positions[high];
+      if (a > b || (a == b && from_a > from_b)) {
+        keys[low] = b, keys[high] = a;
+        positions[low] = from_b, positions[high] = from_a;
+      }
+      __syncthreads();
+    }
+  }
+  for (int place = threadIdx.x; place < PLACES; place += PLACES / 2) {
+    const int64 row = first_row + place / PADDED, at = place % PADDED, start = row * launch.length;
+    if (row >= launch.rows || at >= launch.length) continue;
+    static_cast<T*>(launch.values)[start + at] = in[start + positions[place]];
+    launch.indices[start + at] = positions[place];
+  }
+}
+
+// ---- Long rows: a radix sort, one byte a pass. Each pass counts the digits of every tile, turns
+// the counts into places, and moves the elements there.
+
+constexpr int DIGITS = 256, WARPS = DIGITS / 32;  // a block has one thread per digit
+
+struct Pass {
+  const void* in;
+  const void* in_indices;  // unused in the first pass, where an index is a position
+  void* out;
+  void* out_indices;
+  void* counts;  // [row][tile][digit]
+  void* totals;  // [row][digit]
+  int64 length, tiles, shift, descending;
+
+  template <class T> __device__ int digit(T x) const { return key_of(x, descending) >> shift & 255; }
+};
+
+// Returns the sum of the earlier threads' values, and sets `total`. The whole block must call it.
+template <class Count> __device__ Count sum_before(Count value, Count& total) {
+  __shared__ Count warp_totals[WARPS];
+  Count through = value;
+#pragma unroll
+  for (int lanes = 1; lanes < 32; lanes *= 2) {
+    const Count earlier = __shfl_up_sync(WHOLE_WARP, through, lanes);
+    if (threadIdx.x % 32 >= lanes) through += earlier;
+  }
+  __syncthreads();  // the last call's readers are done
+  if (threadIdx.x % 32 == 31) warp_totals[threadIdx.x / 32] = through;
+  __syncthreads();
+  total = 0;
+#pragma unroll
+  for (int warp = 0; warp < WARPS; ++warp) {
+    if (warp == threadIdx.x / 32) through += total;
+    total += warp_totals[warp];
+  }
+  return through - value;
+}
+
+template <class T, class Index, int ITEMS>
+__global__ void __launch_bounds__(DIGITS) count_digits(const Pass pass) {
+  __shared__ int counts[DIGITS];
+  counts[threadIdx.x] = 0;
+  __syncthreads();
+  const uint32 row = blockIdx.x / uint32(pass.tiles), tile = blockIdx.x % uint32(pass.tiles);
+  const int64 first = int64(tile) * DIGITS * ITEMS;
+  const int count = min(int64(DIGITS * ITEMS), pass.length - first);
+  const T* in = static_cast<const T*>(pass.in) + row * pass.length + first;
+  T items[ITEMS];
+#pragma unroll
+  for (int i = 0; i < ITEMS; ++i) items[i] = in[min(int(threadIdx.x) + i * DIGITS, count - 1)];
+#pragma unroll
+  for (int i = 0; i < ITEMS; ++i) {
+    if (threadIdx.x + i * DIGITS < count) atomicAdd(&counts[pass.digit(items[i])], 1);
+  }
+  __syncthreads();
+  static_cast<Index*>(pass.counts)[int64(blockIdx.x) * DIGITS + threadIdx.x] = counts[threadIdx.x];
+}
+
+// A block replaces the counts of one digit in one row by the sum of those in earlier tiles.
+template <class Index> __global__ void __launch_bounds__(DIGITS) sum_counts(const Pass pass) {
+  constexpr int RUN = 8;
+  Index* counts = static_cast<Index*>(pass.counts) + blockIdx.x / DIGITS * pass.tiles * DIGITS + blockIdx.x % DIGITS;
+  Index done = 0;
+  for (int64 start = 0; start < pass.tiles; start += DIGITS * RUN) {
+    const int64 first = start + threadIdx.x * RUN;
+    Index own[RUN], sum = 0, total;
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) sum += own[i] = first + i < pass.tiles ? counts[(first + i) * DIGITS] : 0;
+    Index before = done + sum_before(sum, total);
+#pragma unroll
+    for (int i = 0; i < RUN; ++i) {
+      if (first + i < pass.tiles) counts[(first + i) * DIGITS] = before;
+      before += own[i];
+    }
+    done += total;
+  }
+  if (threadIdx.x == 0) static_cast<Index*>(pass.totals)[blockIdx.x] = done;
+}
+
+// The lanes of the warp that have this lane's digit.
+__device__ uint32 lanes_sharing(int digit) {
+  uint32 peers = WHOLE_WARP;
+#pragma unroll
+  for (int bit = 1; bit < DIGITS; bit *= 2) {
+    const uint32 set = __ballot_sync(WHOLE_WARP, digit & bit);
+    peers &= digit & bit ? set : ~set;
+  }
+  return peers;
+}
+
+// Sorts a tile by digit in shared memory, so that each digit's elements leave as one run. Unless
+// the counts are SUMMED, the row has so few tiles that each block sums them for itself.
+template <class T, class Index, class OutIndex, int ITEMS, bool SUMMED>
+__global__ void __launch_bounds__(DIGITS) move_digits(const Pass pass) {
+  __shared__ T values[DIGITS * ITEMS];
+  __shared__ Index origins[DIGITS * ITEMS];
+  __shared__ uint16 starts[WARPS][DIGITS];  // first counts, then where in the tile they go
+  __shared__ Index shifts[DIGITS];  // from a place in the tile to one in the row
+  const uint32 row = blockIdx.x / uint32(pass.tiles), tile = blockIdx.x % uint32(pass.tiles);
+  const int64 row_start = row * pass.length;
+  const Index first = Index(tile) * DIGITS * ITEMS;
+  const int count = min(int64(DIGITS * ITEMS), pass.length - first);
+  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, own = warp * 32 * ITEMS + lane;
+
+  T items[ITEMS];
+  Index indices[ITEMS];
+#pragma unroll
+  for (int i = 0; i < ITEMS; ++i) {
+    const Index at = first + min(own + i * 32, count - 1);
+    items[i] = static_cast<const T*>(pass.in)[row_start + at];
+    indices[i] = pass.shift ? static_cast<const Index*>(pass.in_indices)[row_start + at] : at;
+  }
+  const Index* counts = static_cast<const Index*>(pass.counts) + row * pass.tiles * DIGITS + threadIdx.x;
+  Index in_earlier_tiles = 0, in_row = 0;
+  if constexpr (SUMMED) {
+    in_earlier_tiles = counts[int64(tile) * DIGITS];
+    in_row = static_cast<const Index*>(pass.totals)[int64(row) * DIGITS + threadIdx.x];
+  } else {
+    for (uint32 other = 0; other < pass.tiles; ++other) {
+      if (other == tile) in_earlier_tiles = in_row;
+      in_row += counts[other * DIGITS];
+    }
+  }
+
+  // Places past the end get the last digit. Being last in the tile too, they stay last.
+  for (int digit = lane; digit < DIGITS; digit += 32) starts[warp][digit] = 0;
+  __syncwarp();
+  int ranked[ITEMS];  // the rank among the warp's elements of that digit, above the digit
+#pragma unroll
+  for (int i = 0; i < ITEMS; ++i) {
+    const int digit = own + i * 32 < count ? pass.digit(items[i]) : DIGITS - 1;
+    const uint32 peers = lanes_sharing(digit);
+    const int rank = starts[warp][digit] + __popc(peers & ((1u << lane) - 1));
+    __syncwarp();
+    if (peers >> lane == 1) starts[warp][digit] = rank + 1;
+    __syncwarp();
+    ranked[i] = rank * DIGITS + digit;
+  }
+  __syncthreads();
+
+  Index in_tile = 0, unused;
+#pragma unroll
+  for (int other = 0; other < WARPS; ++other) in_tile += starts[other][threadIdx.x];
+  Index start = sum_before(in_tile, unused);
+  shifts[threadIdx.x] = sum_before(in_row, unused) + in_earlier_tiles - start;
+#pragma unroll
+  for (int other = 0; other < WARPS; ++other) {
+    const int in_warp = starts[other][threadIdx.x];
+    starts[other][threadIdx.x] = start;
+    start += in_warp;
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < ITEMS; ++i) {
+    const int place = starts[warp][ranked[i] & 255] + (ranked[i] >> 8);
+    values[place] = items[i];
+    origins[place] = indices[i];
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < ITEMS; ++i) {
+    const int place = threadIdx.x + i * DIGITS;
+    if (place >= count) break;
+    const T value = values[place];
+    const int64 to = row_start + (shifts[pass.digit(value)] + place);
+    static_cast<T*>(pass.out)[to] = value;
+    static_cast<OutIndex*>(pass.out_indices)[to] = origins[place];
+  }
+}

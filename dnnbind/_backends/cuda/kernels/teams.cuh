@@ -1,0 +1,81 @@
+// How a block shares out the slices of a reduction or a softmax. teams.py chooses the numbers.
+
+enum Reading {
+  ALONG,   // neighbouring threads read neighbours within a slice
+  ACROSS,  // they read the same place in neighbouring slices, and so does a chunk
+  STAGED,  // short rows that follow one another: the block copies them to shared memory first
+};
+
+template <class State> __device__ State shuffled(State state, int lanes) {
+  uint32 words[(sizeof(State) + 3) / 4] = {};
+  memcpy(words, &state, sizeof(State));
+#pragma unroll
+  for (uint32& word : words) word = __shfl_xor_sync(WHOLE_WARP, word, lanes);
+  memcpy(&state, words, sizeof(State));
+  return state;
+}
+
+// A team of SIZE threads works on one slice, or ACROSS on a chunk of slices. Each of its members
+// has ITEMS chunks of WIDTH elements in flight.
+template <Reading READING, int THREADS_, int SIZE_, int ITEMS_, int WIDTH_> struct Teams {
+  static constexpr int THREADS = THREADS_, SIZE = SIZE_, ITEMS = ITEMS_, WIDTH = WIDTH_;
+  static constexpr bool IS_STAGED = READING == STAGED;
+  static constexpr int PER_BLOCK = THREADS / SIZE;
+  static constexpr int SLICES = READING == ACROSS ? WIDTH : 1;
+  // The distance between the threads of one team.
+  static constexpr int SPACING = READING == ACROSS ? PER_BLOCK : 1;
+  static constexpr int STAGE_ELEMENTS = IS_STAGED ? THREADS * ITEMS * WIDTH : 1;
+
+  __device__ static int member() { return threadIdx.x / SPACING % SIZE; }
+  __device__ static int team() { return threadIdx.x / (SPACING * SIZE) * SPACING + threadIdx.x % SPACING; }
+
+  // Gives every member the merger of all their states. The whole block must call it.
+  template <class State, class Merge> __device__ static State combine(State state, Merge merge) {
+    constexpr int SPAN = SIZE * SPACING, STEP = SPACING > 32 ? SPACING : 32;
+#pragma unroll
+    for (int lanes = SPACING; lanes < SPAN && lanes < 32; lanes *= 2) {
+      state = merge(state, shuffled(state, lanes));
+    }
+    if constexpr (SPAN > STEP) {
+      __shared__ State board[THREADS];
+      __syncthreads();  // the last call's readers are done
+      board[threadIdx.x] = state;
+      __syncthreads();
+      const int first = threadIdx.x / SPAN * SPAN + threadIdx.x % STEP;
+      state = board[first];
+#pragma unroll
+      for (int other = STEP; other < SPAN; other += STEP) state = merge(state, board[first + other]);
+    }
+    return state;
+  }
+
+  // Copies elements between aligned global and shared memory. The whole block must call these.
+  template <class T> __device__ static void stage(T* shared, const T* global, int count) {
+    copy(shared, global, count, [](T* to, const T* from) {
+#if __CUDA_ARCH__ >= 800
+      const uint32 address = uint32(__cvta_generic_to_shared(to));
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+#else
+      write_chunk(to, read_chunk<16 / sizeof(T)>(from));
+#endif
+    });
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+    __syncthreads();
+  }
+
+  template <class T> __device__ static void unstage(T* global, const T* shared, int count) {
+    __syncthreads();
+    copy(global, shared, count,
+         [](T* to, const T* from) { write_chunk(to, read_chunk<16 / sizeof(T)>(from)); });
+  }
+
+ private:
+  template <class T, class Move> __device__ static void copy(T* to, const T* from, int count, Move move) {
+    constexpr int FULL = 16 / sizeof(T);
+    const int whole = count / FULL * FULL, rest = whole + threadIdx.x;
+    for (int i = threadIdx.x * FULL; i < whole; i += THREADS * FULL) move(to + i, from + i);
+    if (rest < count) to[rest] = from[rest];
+  }
+};

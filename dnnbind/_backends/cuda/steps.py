@@ -1,0 +1,92 @@
+"""A route that is a fixed list of launches, with its temporaries in the workspace."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from dnnbind._backends.base import Route, Scalars
+from dnnbind._backends.cuda.elementwise import copy_kernel, fill_kernel
+from dnnbind._backends.cuda.launch import Compiler, ceil_div
+from dnnbind._core.buffer import Queue
+from dnnbind._core.spec import Spec, packed_spec
+from dnnbind._core.view import View
+
+SCRATCH_ALIGNMENT = 256
+_WORKSPACE = -1
+
+#: Takes addresses, a stream and numbers, and queues work on the current GPU.
+Work = Callable[[Sequence[int], int, Scalars], None]
+
+
+class Place(NamedTuple):
+    """A tensor within one of a call's addresses: an operand's, or the scratch memory's."""
+
+    slot: int
+    spec: Spec
+    offset: int = 0
+
+    def seen_as(self, spec: Spec) -> Place:
+        return self._replace(spec=spec)
+
+
+def aligned(nbytes: int) -> int:
+    """Round a size up, so that what follows it in scratch memory is aligned."""
+    return ceil_div(nbytes, SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+
+
+def operand_places(*specs: Spec | None) -> list[Place]:
+    """Return the places of a problem's inputs and results, leaving out those that it lacks."""
+    return [Place(slot, spec) for slot, spec in enumerate(filter(None, specs))]
+
+
+class Steps(Route):
+    """Starts empty, and is filled by the function that solves its problem.
+
+    `on_gpu` calls a function with the GPU current.
+    """
+
+    engine = "direct"
+
+    def __init__(self, compiler: Compiler, on_gpu: Callable[..., None]) -> None:
+        self.compiler = compiler
+        self._on_gpu = on_gpu
+        self._steps: list[tuple[Work, tuple[Place, ...], slice]] = []
+
+    def add(self, work: Work, *places: Place, scalars: slice = slice(0)) -> None:
+        """Append work on these places, which gets that slice of the call's scalars."""
+        self._steps.append((work, places, scalars))
+
+    def scratch(self, spec: Spec) -> Place:
+        """Reserve room for a dense tensor."""
+        place = Place(_WORKSPACE, spec, self.workspace_bytes)
+        self.workspace_bytes += aligned(spec.nbytes)
+        return place
+
+    def row_major(self, place: Place) -> Place:
+        """Return `place` if it is packed in row-major order, else room for a copy that is."""
+        spec = place.spec
+        return (
+            place
+            if spec.is_packed(False)
+            else self.scratch(packed_spec(spec.shape, spec.dtype, None))
+        )
+
+    def copy(self, dst: Place, src: Place) -> Place:
+        """Append a copy, unless there is nothing to copy. Returns `dst`."""
+        if dst != src and dst.spec.size:
+            self.add(copy_kernel(self.compiler, dst.spec, src.spec), dst, src)
+        return dst
+
+    def clear(self, dst: Place) -> None:
+        """Append the writing of zeros."""
+        self.add(fill_kernel(self.compiler, dst.spec), dst)
+
+    def run(self, views: Sequence[View], queue: Queue, workspace: int, scalars: Scalars) -> None:
+        self._on_gpu(
+            self._launch, [view.ptr for view in views] + [workspace], queue.handle, scalars
+        )
+
+    def _launch(self, slots: list[int], stream: int, scalars: Scalars) -> None:
+        for work, places, wanted in self._steps:
+            work([slots[slot] + offset for slot, _, offset in places], stream, scalars[wanted])

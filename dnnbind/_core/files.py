@@ -1,0 +1,24 @@
+"""Writing a file without risk to what it held."""
+
+from __future__ import annotations
+
+import shutil
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+
+def replace_file(path: Path, content: Iterable[bytes]) -> None:
+    """Give a file new content, all at once or not at all."""
+    target = path.resolve()  # write through a link, instead of replacing it
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("wb") as file:
+            file.writelines(content)
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        draft.unlink(missing_ok=True)

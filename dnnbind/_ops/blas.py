@@ -1,0 +1,105 @@
+"""Products of matrices and vectors."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dnnbind._core.arguments import flag, real
+from dnnbind._core.problems import MatmulProblem
+from dnnbind._core.spec import Spec
+from dnnbind._ops.checks import check_floats, common_shape, result_spec
+from dnnbind._ops.dispatch import dispatch
+
+
+def gemv(
+    a: Any,
+    x: Any,
+    *,
+    trans: bool = False,
+    alpha: float = 1,
+    beta: float = 0,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """Return ``alpha * a @ x + beta * out``; with `trans`, the transpose of `a` takes its place.
+
+    `a` is (M, N) with any strides, and `x` is (N,), or (M,) with `trans`. On a GPU cuBLAS reads
+    them in place, unless a stride is negative or neither of the matrix's is 1. With ``beta=0`` the
+    old content of `out` is ignored, NaN included; another `beta` needs an `out`. Likewise
+    ``alpha=0`` ignores `a` and `x`.
+
+    >>> db.gemv([[1.0, 2.0], [3.0, 4.0]], [1.0, 1.0], trans=True).tolist()
+    [4.0, 6.0]
+    """
+    scalars = _factors(alpha, beta, out)
+    arguments = flag("trans", trans), *map(bool, scalars)
+    return dispatch(_describe_gemv, {"a": a, "x": x}, arguments, out, stream, scalars)
+
+
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    bias: Any = None,
+    alpha: float = 1,
+    beta: float = 0,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """Return ``alpha * a @ b + bias + beta * out``.
+
+    `a` is (..., M, K) and `b` is (..., K, N); the leading axes broadcast. `bias` is (N,), or any
+    shape that broadcasts to the result's, and may be float32 for half data. Half types are summed
+    in float32, and may be rounded once before the bias. Strides, `alpha` and `beta` are as for
+    `gemv`.
+
+    >>> db.matmul([[1.0, 2.0]], [[3.0], [4.0]], bias=[0.5]).tolist()
+    [[11.5]]
+    """
+    operands = {"a": a, "b": b} if bias is None else {"a": a, "b": b, "bias": bias}
+    scalars = _factors(alpha, beta, out)
+    return dispatch(_describe_matmul, operands, tuple(map(bool, scalars)), out, stream, scalars)
+
+
+def _factors(alpha: Any, beta: Any, out: Any) -> tuple[float, float]:
+    scalars = real("alpha", alpha), real("beta", beta)
+    if scalars[1] and out is None:
+        raise ValueError(f"beta={beta} scales the old content of out; pass out, or leave beta at 0")
+    return scalars
+
+
+def _describe_gemv(specs: dict[str, Spec], arguments: tuple[bool, bool, bool]) -> MatmulProblem:
+    (a, x), (trans, has_alpha, has_beta) = specs.values(), arguments
+    if len(a.shape) != 2 or len(x.shape) != 1:
+        raise ValueError(
+            f"gemv takes a matrix and a vector, not shapes {a.shape} and {x.shape}; "
+            "matmul takes two matrices"
+        )
+    check_floats("gemv", specs)
+    matrix = a.restrided(a.shape[::-1], a.strides[::-1]) if trans else a
+    if x.shape != matrix.shape[1:]:
+        raise ValueError(
+            f"x has {x.size} elements, but a of shape {a.shape} takes {matrix.shape[1]} "
+            f"with trans={trans}"
+        )
+    return MatmulProblem(matrix, x, None, result_spec(matrix.shape[:1], x), has_alpha, has_beta)
+
+
+def _describe_matmul(specs: dict[str, Spec], arguments: tuple[bool, bool]) -> MatmulProblem:
+    a, b, bias = specs["a"], specs["b"], specs.get("bias")
+    if min(len(a.shape), len(b.shape)) < 2:
+        raise ValueError(
+            f"matmul takes two or more axes, not shapes {a.shape} and {b.shape}; "
+            "gemv takes a vector"
+        )
+    check_floats("matmul", specs)
+    if a.shape[-1] != b.shape[-2]:
+        raise ValueError(
+            f"a of shape {a.shape} has {a.shape[-1]} columns, "
+            f"but b of shape {b.shape} has {b.shape[-2]} rows"
+        )
+    batch = common_shape("the leading axes", a.shape[:-2], b.shape[:-2])
+    shape = (*batch, a.shape[-2], b.shape[-1])
+    if bias and common_shape("the shapes of bias and the result", bias.shape, shape) != shape:
+        raise ValueError(f"bias has shape {bias.shape}, which is more than the result's {shape}")
+    return MatmulProblem(a, b, bias, result_spec(shape, a), *arguments)

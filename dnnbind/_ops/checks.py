@@ -1,0 +1,71 @@
+"""Rules that the descriptions of several operations share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from dnnbind._core.arguments import Shape
+from dnnbind._core.dtypes import FLOAT32, FLOATS, is_half
+from dnnbind._core.spec import Spec, packed_spec
+
+
+def check_floats(operation: str, specs: Mapping[str, Spec]) -> None:
+    """Raise unless the operands share a dtype that has arithmetic."""
+    name, first = next(iter(specs.items()))
+    if first.dtype.name not in FLOATS:
+        raise TypeError(
+            f"{name} is {first.dtype}, but {operation} takes {', '.join(FLOATS)}; "
+            f"convert it with asarray({name}, dtype='float32')"
+        )
+    check_one_dtype(specs)
+
+
+def check_one_dtype(specs: Mapping[str, Spec]) -> None:
+    """Raise unless the operands share a dtype. A bias may be float32 for half data."""
+    first, dtype = next((name, spec.dtype) for name, spec in specs.items())
+    for name, spec in specs.items():
+        wide_bias = name == "bias" and spec.dtype == FLOAT32 and is_half(dtype)
+        if spec.dtype != dtype and not wide_bias:
+            raise TypeError(
+                f"{name} is {spec.dtype}, but {first} is {dtype}; "
+                f"convert it with asarray({name}, dtype='{dtype}')"
+            )
+
+
+def check_integers(name: str, spec: Spec) -> None:
+    """Raise unless an operand holds integers."""
+    if spec.dtype.kind not in "iu":
+        raise TypeError(
+            f"{name} must be integers, not {spec.dtype}; "
+            f"convert it with asarray({name}, dtype='int64')"
+        )
+
+
+def resolve_axis(axis: int, spec: Spec) -> int:
+    """Return `axis` counted from the front. NumPy's `AxisError` is a `ValueError` too."""
+    if not -len(spec.shape) <= axis < len(spec.shape):
+        raise np.exceptions.AxisError(f"axis {axis} is out of range for shape {spec.shape}")
+    return axis % len(spec.shape)
+
+
+def common_shape(what: str, *shapes: Shape) -> Shape:
+    """Return the shape that NumPy would broadcast these to."""
+    rank = max(map(len, shapes))
+    axes = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
+    sizes = [set(axis) - {1} or {1} for axis in axes]
+    if any(len(each) > 1 for each in sizes):
+        raise ValueError(
+            f"{what} {' and '.join(map(str, shapes))} do not broadcast: counted from the end, "
+            "their sizes must be equal or 1"
+        )
+    return tuple(each.pop() for each in sizes)
+
+
+def result_spec(shape: Shape, *operands: Spec) -> Spec:
+    """Return a new result's spec, in the memory order of the first operand that has its rank."""
+    for spec in operands:
+        if len(spec.shape) == len(shape):
+            return spec.packed(spec.device, shape=shape)
+    return packed_spec(shape, operands[0].dtype, operands[0].device)

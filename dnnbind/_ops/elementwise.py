@@ -1,0 +1,98 @@
+"""Arithmetic, element by element."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from dnnbind._core.arguments import is_number, real
+from dnnbind._core.dtypes import BOOL
+from dnnbind._core.problems import ElementwiseProblem
+from dnnbind._core.spec import Spec
+from dnnbind._ops.checks import check_floats, common_shape, result_spec
+from dnnbind._ops.dispatch import dispatch
+from dnnbind._tensor.literals import is_literal
+
+# A general power takes a GPU longer than reading its operand does; these rows do not.
+_POWERS = {2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "inverse", -2: "inverse_square"}
+
+
+def add(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return ``a + b``, with NumPy's broadcasting.
+
+    The arrays share one dtype: float16, bfloat16, float32 or float64. Either operand may be a
+    number instead, which is applied in float32, or in float64 for float64. Half types are computed
+    in float32. The result has the memory order of the first operand of its rank, and `out` may be
+    an operand.
+
+    >>> db.add([[1.0, 2.0], [3.0, 4.0]], [10.0, 20.0]).tolist()
+    [[11.0, 22.0], [13.0, 24.0]]
+    """
+    return _binary("add", a, b, out, stream)
+
+
+def subtract(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return ``a - b``, by the rules of `add`.
+
+    >>> db.subtract(1, [0.25, 2.0]).tolist()
+    [0.75, -1.0]
+    """
+    return _binary("subtract", a, b, out, stream)
+
+
+def multiply(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return ``a * b``, by the rules of `add`.
+
+    >>> per_row = db.asarray([2.0, 10.0])[:, None]
+    >>> db.multiply([[1.0, 2.0], [3.0, 4.0]], per_row).tolist()
+    [[2.0, 4.0], [30.0, 40.0]]
+    """
+    return _binary("multiply", a, b, out, stream)
+
+
+def divide(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return ``a / b``, by the rules of `add`. Dividing by zero gives an infinity or NaN.
+
+    >>> db.divide([1.0, 1.0], [4.0, 0.0]).tolist()
+    [0.25, inf]
+    """
+    return _binary("divide", a, b, out, stream)
+
+
+def power(a: Any, exponent: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return ``a ** exponent``, by the rules of `add`.
+
+    As in PyTorch, the numbers 0.5 and -0.5 take a square root, so they give NaN for -inf.
+
+    >>> db.power([4.0, 9.0], 0.5).tolist()
+    [2.0, 3.0]
+    """
+    if is_number(exponent) and exponent in _POWERS and not is_literal(a):
+        return dispatch(_describe, {"a": a}, ("power", _POWERS[exponent], None), out, stream)
+    return _binary("power", a, exponent, out, stream, "exponent")
+
+
+def differs(a: Any, b: Any) -> Any:
+    """Return ``a != b`` for arrays of one shape and of any one dtype."""
+    return dispatch(_describe_differs, {"a": a, "b": b}, None, None, None)
+
+
+def _binary(name: str, a: Any, b: Any, out: Any, stream: Any, second: str = "b") -> Any:
+    # A number beside nothing but a list has a say in the dtype, so it goes as an operand.
+    if is_number(b) and (out is not None or not is_literal(a)):
+        return dispatch(_describe, {"a": a}, (name, name, 1), out, stream, (real(second, b),))
+    if is_number(a) and (out is not None or not is_literal(b)):
+        return dispatch(_describe, {second: b}, (name, name, 0), out, stream, (real("a", a),))
+    return dispatch(_describe, {"a": a, second: b}, (name, name, None), out, stream)
+
+
+def _describe(specs: dict[str, Spec], arguments: tuple[str, str, int | None]) -> ElementwiseProblem:
+    name, operation, scalar_at = arguments
+    check_floats(name, specs)
+    inputs = tuple(specs.values())
+    shape = common_shape("shapes", *(spec.shape for spec in inputs))
+    return ElementwiseProblem(operation, inputs, result_spec(shape, *inputs), scalar_at)
+
+
+def _describe_differs(specs: dict[str, Spec], arguments: None) -> ElementwiseProblem:
+    a, b = specs.values()
+    return ElementwiseProblem("differs", (a, b), a.packed(a.device, BOOL), None)

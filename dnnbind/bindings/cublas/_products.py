@@ -1,0 +1,189 @@
+"""``gemv`` and ``gemm``: checked for users, and bare for the back end."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from dnnbind._core.arguments import flag, integer, real
+from dnnbind._core.dtypes import FLOAT32, FLOAT64, FLOATS, DType, as_dtype
+from dnnbind.bindings._arguments import member, scalar
+from dnnbind.bindings.cublas import _generated as c
+from dnnbind.bindings.cublas._handle import Handle
+from dnnbind.bindings.cublas._library import lib
+from dnnbind.bindings.cuda._memory import gpu_address
+
+
+class Op(enum.IntEnum):
+    """Whether a stored matrix is used as it is, or transposed."""
+
+    N = c.CUBLAS_OP_N
+    T = c.CUBLAS_OP_T
+
+
+class Batch(NamedTuple):
+    """How many products a call makes, and the elements from one's matrices to the next's."""
+
+    size: int = 1
+    a: int = 0
+    b: int = 0
+    c: int = 0
+
+
+_DATA_TYPES = dict(
+    zip(FLOATS, (c.CUDA_R_16F, c.CUDA_R_16BF, c.CUDA_R_32F, c.CUDA_R_64F), strict=True)
+)
+_LARGEST = 2**63 - 1
+
+
+def gemv(
+    handle: Handle,
+    op: Op | str,
+    m: int,
+    n: int,
+    alpha: float,
+    a: Any,
+    lda: int,
+    x: Any,
+    incx: int,
+    beta: float,
+    y: Any,
+    incy: int,
+    *,
+    dtype: Any,
+) -> None:
+    """Queue ``y = alpha * op(A) x + beta * y``, where A is stored as m x n, column-major.
+
+    A negative increment walks a vector from its end; its memory is still the lowest address. As in
+    BLAS, `y` is left as it is if m or n is 0.
+    """
+    op, element, (m, n) = member(Op, op), _element(dtype), _sizes(m=m, n=n)
+    factors = real("alpha", alpha), real("beta", beta)
+    x_length, y_length = (n, m) if op is Op.N else (m, n)
+    pointers, steps = zip(
+        _matrix("a", a, m, n, lda, element),
+        _vector("x", x, x_length, incx, element),
+        _vector("y", y, y_length, incy, element),
+        strict=True,
+    )
+    _checked(handle)._context.call(
+        run_gemv, handle.ptr, op, (m, n), pointers, steps, *factors, element
+    )
+
+
+def gemm(
+    handle: Handle,
+    op_a: Op | str,
+    op_b: Op | str,
+    m: int,
+    n: int,
+    k: int,
+    alpha: float,
+    a: Any,
+    lda: int,
+    b: Any,
+    ldb: int,
+    beta: float,
+    c: Any,
+    ldc: int,
+    *,
+    dtype: Any,
+    tf32: bool = False,
+) -> None:
+    """Queue ``C = alpha * op(A) op(B) + beta * C``, all column-major.
+
+    op(A) is m x k and op(B) is k x n. float32 uses TF32 only with `tf32`.
+    """
+    ops, element = (member(Op, op_a), member(Op, op_b)), _element(dtype)
+    m, n, k = sizes = _sizes(m=m, n=n, k=k)
+    settings = real("alpha", alpha), real("beta", beta), element, flag("tf32", tf32), Batch()
+    pointers, leading = zip(
+        _matrix("a", a, *((m, k) if ops[0] is Op.N else (k, m)), lda, element),
+        _matrix("b", b, *((k, n) if ops[1] is Op.N else (n, k)), ldb, element),
+        _matrix("c", c, m, n, ldc, element),
+        strict=True,
+    )
+    _checked(handle)._context.call(run_gemm, handle.ptr, ops, sizes, pointers, leading, *settings)
+
+
+def run_gemv(
+    handle: int,
+    op: Op,
+    sizes: Sequence[int],
+    pointers: Sequence[int],
+    steps: Sequence[int],
+    alpha: float,
+    beta: float,
+    dtype: DType,
+) -> None:
+    """Call gemv on the current GPU. `pointers` and `steps` are those of a, x and y."""
+    (a, x, y), (lda, incx, incy) = pointers, steps
+    head, scale = (handle, op, *sizes, scalar(alpha, dtype)), scalar(beta, dtype)
+    if dtype.itemsize > 2:
+        plain = lib.cublasSgemv_v2_64 if dtype == FLOAT32 else lib.cublasDgemv_v2_64
+        plain(*head, a, lda, x, incx, scale, y, incy)
+    else:  # half types have only the batched form
+        half = dtype.kind == "f"
+        batched = lib.cublasHSHgemvStridedBatched_64 if half else lib.cublasTSTgemvStridedBatched_64
+        batched(*head, a, lda, 0, x, incx, 0, scale, y, incy, 0, 1)
+
+
+def run_gemm(
+    handle: int,
+    ops: Sequence[Op],
+    sizes: Sequence[int],
+    pointers: Sequence[int],
+    leading: Sequence[int],
+    alpha: float,
+    beta: float,
+    dtype: DType,
+    tf32: bool,
+    batch: Batch,
+) -> None:
+    """Call gemm on the current GPU. `pointers` and `leading` are those of a, b and c."""
+    kind = _DATA_TYPES[dtype.type.__name__]
+    compute = c.CUBLAS_COMPUTE_64F if dtype == FLOAT64 else c.CUBLAS_COMPUTE_32F
+    if tf32 and dtype == FLOAT32:
+        compute = c.CUBLAS_COMPUTE_32F_FAST_TF32
+    a, b, out = ((pointer, kind, ld) for pointer, ld in zip(pointers, leading, strict=True))
+    head, scale = (handle, *ops, *sizes, scalar(alpha, dtype)), scalar(beta, dtype)
+    tail = compute, c.CUBLAS_GEMM_DEFAULT
+    if batch.size == 1:
+        lib.cublasGemmEx_64(*head, *a, *b, scale, *out, *tail)
+    else:
+        operands = *a, batch.a, *b, batch.b, scale, *out, batch.c
+        lib.cublasGemmStridedBatchedEx_64(*head, *operands, batch.size, *tail)
+
+
+def _checked(handle: Any) -> Handle:
+    if not isinstance(handle, Handle):
+        raise TypeError(f"handle must be a cublas.Handle, not {handle!r}; see Handle.borrow")
+    return handle
+
+
+def _element(dtype: Any) -> DType:
+    element = as_dtype(dtype)
+    if element.name not in FLOATS:
+        raise TypeError(f"dtype must be one of {', '.join(FLOATS)} for cuBLAS, not {element}")
+    return element
+
+
+def _sizes(**named: Any) -> list[int]:
+    return [integer(name, value, 0, _LARGEST) for name, value in named.items()]
+
+
+def _matrix(
+    name: str, memory: Any, rows: int, columns: int, ld: Any, dtype: DType
+) -> tuple[int, int]:
+    leading = integer(f"ld{name}", ld, max(rows, 1), _LARGEST)
+    span = leading * (columns - 1) + rows if rows and columns else 0
+    return gpu_address(name, memory, span * dtype.itemsize, dtype.itemsize), leading
+
+
+def _vector(name: str, memory: Any, length: int, inc: Any, dtype: DType) -> tuple[int, int]:
+    step = integer(f"inc{name}", inc, -_LARGEST, _LARGEST)
+    if not step:
+        raise ValueError(f"inc{name} must not be 0")
+    span = abs(step) * (length - 1) + 1 if length else 0
+    return gpu_address(name, memory, span * dtype.itemsize, dtype.itemsize), step
