@@ -17,7 +17,7 @@ def on_gpu(values, dtype="float32"):
 def stored(matrix, dtype, pad=2):
     """Return a matrix as column-major memory with NaN between the columns, and its lda."""
     padded = np.pad(as_float64(matrix.T), ((0, 0), (0, pad)), constant_values=np.nan)
-    return on_gpu(padded, dtype)[:, : len(matrix)], len(matrix) + pad
+    return on_gpu(padded.copy(), dtype)[:, : len(matrix)], len(matrix) + pad
 
 
 @pytest.fixture

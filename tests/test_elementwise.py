@@ -66,10 +66,18 @@ def test_special_values(operation):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
-@pytest.mark.parametrize("exponent", [0, 1, 2, 3, 0.5, -0.5, -1, -2, 0.75, -3, np.float32(2)])
+@pytest.mark.parametrize("exponent", [*range(-5, 6), 0.5, -0.5, 0.75, -2.5, 7.5, np.inf, np.nan])
 def test_powers(exponent, dtype):
     values = np.array(SPECIAL, dtype)
     assert_close(db.power(values, exponent), exact(values) ** float(exponent), dtype)
+
+
+@pytest.mark.parametrize("exponent", [-4, -3.9, -3, -2, -1.5, -0.1, 1 / 3, 0.75, 2.2, 3, 3.9, 4])
+def test_powers_are_within_four_ulps_over_the_whole_range(exponent):
+    bits = np.random.default_rng(0).integers(1, 0x7F800000, 200_000).astype("uint32")
+    values = bits.view("float32")
+    expected = (exact(values) ** float(np.float32(exponent))).float()
+    np.testing.assert_array_max_ulp(db.power(values, exponent).numpy(), expected.numpy(), 4)
 
 
 def test_scalars_are_not_rounded_to_the_data_type():

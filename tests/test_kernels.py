@@ -44,7 +44,7 @@ def sample_problems():
         for operation in (db.add, db.subtract, db.multiply, db.divide, db.power):
             yield problem_of(operation, boxes, boxes)
             yield problem_of(operation, 1.5, boxes)
-        for exponent in (2, 3, 0.5, -0.5, -1, -2):
+        for exponent in (0.5, -0.5, 3):
             yield problem_of(db.power, boxes, exponent)
         yield problem_of(db.boxes.iou, boxes, boxes)
         yield problem_of(db.boxes.decode, boxes, boxes, input_size=(9, 9), image_size=(9, 9))

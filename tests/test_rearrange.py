@@ -35,6 +35,7 @@ def draw(seed):
         (2, 8200, 3),
         (5, 4, 2047),
         (9, 63, 64),
+        (5, 64, 127),
     ],
 )
 def test_transposes_on_both_sides_of_a_tile(shape, dtype):

@@ -35,7 +35,7 @@ def is_number(value: Any) -> bool:
     """Tell whether `value` is one real number: Python's, or a NumPy scalar."""
     if isinstance(value, np.generic):
         return value.dtype.kind in "biuf" or value.dtype.name == "bfloat16"
-    return isinstance(value, int | float | numbers.Real)
+    return isinstance(value, (int, float, numbers.Real))
 
 
 def real(name: str, value: Any) -> float:

@@ -12,8 +12,7 @@ from dnnbind._ops.checks import check_floats, common_shape, result_spec
 from dnnbind._ops.dispatch import dispatch
 from dnnbind._tensor.literals import is_literal
 
-# A general power takes a GPU longer than reading its operand does; these rows do not.
-_POWERS = {2: "square", 3: "cube", 0.5: "sqrt", -0.5: "rsqrt", -1: "inverse", -2: "inverse_square"}
+_ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}
 
 
 def add(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
@@ -66,8 +65,8 @@ def power(a: Any, exponent: Any, *, out: Any = None, stream: Any = None) -> Any:
     >>> db.power([4.0, 9.0], 0.5).tolist()
     [2.0, 3.0]
     """
-    if is_number(exponent) and exponent in _POWERS and not is_literal(a):
-        return dispatch(_describe, {"a": a}, ("power", _POWERS[exponent], None), out, stream)
+    if is_number(exponent) and exponent in _ROOTS and not is_literal(a):
+        return dispatch(_describe, {"a": a}, ("power", _ROOTS[exponent], None), out, stream)
     return _binary("power", a, exponent, out, stream, "exponent")
 
 

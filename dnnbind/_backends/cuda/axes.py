@@ -46,7 +46,8 @@ class Axes(NamedTuple):
     @property
     def fields(self) -> Shape:
         """The struct `Axes` of axes.cuh."""
-        return (self.size, *self.shape, *(stride for row in self.strides for stride in row))
+        strides = (stride for row in self.strides for stride in row)
+        return (self.size, *self.shape, *map(_divider, self.shape), *strides)
 
     @property
     def steps(self) -> Shape:
@@ -73,3 +74,10 @@ class Axes(NamedTuple):
 def aligned_elements(spec: Spec) -> int:
     """Return the widest chunk that an operand's address allows."""
     return spec.alignment // spec.dtype.itemsize
+
+
+def _divider(size: int) -> int:
+    """Return the factor, and above it the shift, that divide a number below 2**31 by `size`."""
+    shift = (size - 1).bit_length()
+    excess = (1 << shift) - size
+    return shift << 32 | ((excess << 32) // size + 1) & 0xFFFFFFFF

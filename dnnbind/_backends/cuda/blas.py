@@ -18,8 +18,9 @@ from dnnbind._core.spec import Spec, packed_spec
 from dnnbind.bindings.cublas import Handle, Op
 from dnnbind.bindings.cublas._products import Batch, run_gemm, run_gemv
 
-# With a workspace per call, streams do not share one, and the bits repeat.
-_LEAST_WORKSPACE, _MOST_WORKSPACE = 16 << 10, 4 << 20
+# With a workspace per call, streams do not share one, and the bits repeat. cuBLAS needs the larger
+# size to split a long sum among all of an H100's cores.
+_LEAST_WORKSPACE, _MOST_WORKSPACE = 16 << 10, 32 << 20
 # Leading axes that make no single stride take a call each. Many calls on few bytes cost more than
 # packing the operands does.
 _FEW_CALLS, _BYTES_WORTH_A_CALL = 16, 4 << 20

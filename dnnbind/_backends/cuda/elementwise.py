@@ -19,6 +19,9 @@ from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import compute_dtype
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec
 
+# A thread needs several narrow chunks in flight to keep the memory busy.
+_MOST_ITEMS = 4
+
 
 def elementwise_kernel(
     compiler: Compiler,
@@ -32,20 +35,21 @@ def elementwise_kernel(
     `types` replace the specs' dtypes, and `constant` is the format of the call's one number.
     """
     axes, types = Axes.of(specs), types or [spec.dtype.name for spec in specs]
-    width = FULL_ALIGNMENT // max(spec.dtype.itemsize for spec in specs)
+    width = widest = FULL_ALIGNMENT // max(spec.dtype.itemsize for spec in specs)
     while width > 1 and _access(specs[0], axes.strides[0], width) != "VECTOR":
         width //= 2
+    items = min(widest // width, _MOST_ITEMS)
     positions = range(1, len(specs))
     inputs = [
         template("Operand", types[k], _access(specs[k], axes.strides[k], width)) for k in positions
     ]
-    walk = index_type(*specs), axes.rank, width, template("Inputs", *positions)
+    walk = index_type(*specs), axes.rank, width, items, template("Inputs", *positions)
     kernel = compiler(
         "elementwise.cu", template("elementwise", operation, *walk, types[0], *inputs)
     )
     chunks = axes.chunked(width)
     sizes = axes.shape[0], *axes.steps, *chunks.fields
-    return Launch(kernel, ceil_div(chunks.size, THREADS), sizes, numbers=constant)
+    return Launch(kernel, ceil_div(chunks.size, THREADS * items), sizes, numbers=constant)
 
 
 def arithmetic_kernel(

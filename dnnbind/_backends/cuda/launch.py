@@ -59,6 +59,11 @@ def power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
+def floor_power_of_two(count: int) -> int:
+    """Return the last power of two that is not above `count`."""
+    return 1 << count.bit_length() - 1
+
+
 class Launch:
     """A kernel with its grid and sizes. `numbers` is the `struct` format of the call's numbers."""
 

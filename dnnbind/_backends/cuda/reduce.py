@@ -30,19 +30,27 @@ def reduce(steps: Steps, problem: ReduceProblem) -> None:
         return
     length = math.prod(problem.a.shape[axis] for axis in problem.axes)
     divisor = length if problem.operation == "mean" else 1
-    add_reduction(steps, _STATES[problem.operation], a, results, problem.axes, divisor)
+    add_reduction(steps, [_STATES[problem.operation]], a, results, problem.axes, divisor)
 
 
 def add_reduction(
-    steps: Steps, kind: str, a: Place, results: Sequence[Place], axes: Shape, divisor: int = 1
+    steps: Steps,
+    row: Sequence[object],
+    a: Place,
+    results: Sequence[Place],
+    axes: Shape,
+    divisor: int = 1,
 ) -> None:
-    """Append a row of reduce.cu's table. The one or two results keep `axes`, with size 1."""
+    """Append a `row` of reduce.cu's table: its name, then any template arguments of its own.
+
+    The one or two results keep `axes`, with size 1.
+    """
     outputs = results[0], results[-1]
     specs = a.spec, *(place.spec for place in outputs)
     kept = Axes.of(specs, set(range(len(a.spec.shape))) - set(axes))
     teams = form_teams(kept, Axes.of(specs[:1], axes), specs[:1], hold=False)
     index = index_type(*specs)
-    state = template(kind, a.spec.dtype, index)
+    state = template(str(row[0]), a.spec.dtype, index, *row[1:])
 
     def add(teams: Teams, element: str, parts: int, *places: Place) -> None:
         walk = index, teams.name, parts > 1, teams.kept.rank, teams.sliced.rank

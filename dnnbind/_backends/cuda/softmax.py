@@ -30,8 +30,8 @@ def _in_two_passes(steps: Steps, problem: SoftmaxProblem) -> None:
     (a, result), shape = operand_places(problem.a, problem.result), problem.a.shape
     per_slice = tuple(1 if axis == problem.axis else n for axis, n in enumerate(shape))
     summary = problem.a.packed(None, compute_dtype(problem.a.dtype), per_slice)
-    peak, total = steps.scratch(summary), steps.scratch(summary)
-    add_reduction(steps, "SoftmaxTotal", a, (peak, total), (problem.axis,))
+    peak, norm = steps.scratch(summary), steps.scratch(summary)
+    add_reduction(steps, ("SoftmaxTotal", problem.log), a, (peak, norm), (problem.axis,))
     specs = result.spec, a.spec, summary.broadcast(shape), summary.broadcast(shape)
     kernel = elementwise_kernel(steps.compiler, template("normalize", problem.log), specs)
-    steps.add(kernel, result, a, peak, total)
+    steps.add(kernel, result, a, peak, norm)

@@ -6,16 +6,21 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dnnbind._backends.cuda.axes import Axes
-from dnnbind._backends.cuda.launch import THREADS, ceil_div, power_of_two, template
+from dnnbind._backends.cuda.launch import (
+    THREADS,
+    ceil_div,
+    floor_power_of_two,
+    power_of_two,
+    template,
+)
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec
 
-_WARP = 32
 _MOST_THREADS = 1024
 # A thread's share. The first fills half of its registers; the second keeps the memory bus busy.
 _MOST_WORDS = 32
 _USUAL_WORDS = 16
 # Across slices, each element of a chunk has a state of its own.
-_WIDEST_ACROSS = 4
+_WIDEST_ALONG, _WIDEST_ACROSS = 8, 4
 # Memory moves in sectors, and fastest in whole lines.
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
 _STAGING_THREADS, _LARGEST_STAGING_TEAM = 128, 8
@@ -52,50 +57,66 @@ def form_teams(kept: Axes, sliced: Axes, specs: Sequence[Spec], *, hold: bool) -
 
     With `hold`, teams grow until they hold a slice in one round, if any can.
     """
-    itemsize = specs[0].dtype.itemsize
-    words = ceil_div(itemsize, 4)  # of a widened value
-    across = 0 < abs(kept.steps[0]) < abs(sliced.steps[0]) or sliced.size == 1
-    inner, outer = (kept, sliced) if across else (sliced, kept)
-    width = inner.widest_chunk(specs, [s for row in outer.strides[: len(specs)] for s in row])
-    width = min(width, _WIDEST_ACROSS if across else _USUAL_WORDS // 2)
-    most, usual = (share // words // width for share in (_MOST_WORDS, _USUAL_WORDS))
-    if across:
-        kept = kept.chunked(width)
-        reading = "ACROSS"
-        threads, size = _across(kept, sliced.size, width * itemsize, most if hold else usual, hold)
-    else:
-        staged = width * itemsize < FULL_ALIGNMENT and _are_rows(kept, sliced, specs)
-        sliced = sliced.chunked(width)
-        reading, threads, size = "STAGED", _STAGING_THREADS, _team_size(sliced.size, most)
-        if not staged or size > _LARGEST_STAGING_TEAM:
-            reading = "ALONG"
-            threads, size = _along(sliced.size, width * itemsize, usual, hold)
-    needed = min(ceil_div(sliced.size, size), most if hold or reading == "STAGED" else usual)
-    items = next(count for count in _ITEM_COUNTS if count >= needed)
-    return Teams(reading, threads, size, items, width, kept, sliced)
+    if 0 < abs(kept.steps[0]) < abs(sliced.steps[0]) or sliced.size == 1:
+        return _across(kept, sliced, specs, hold)
+    return _along(kept, sliced, specs, hold)
 
 
-def _team_size(chunks: int, items: int) -> int:
-    return power_of_two(ceil_div(chunks, items))
+def _along(kept: Axes, sliced: Axes, specs: Sequence[Spec], hold: bool) -> Teams:
+    width = min(sliced.widest_chunk(specs, _strides(kept, specs)), _WIDEST_ALONG)
+    chunks, chunk_bytes = sliced.chunked(width), width * specs[0].dtype.itemsize
+    usual, most = _shares(specs[0], width)
+    size = _team_size(chunks, most)
+    if (
+        chunk_bytes < FULL_ALIGNMENT
+        and size <= _LARGEST_STAGING_TEAM
+        and _are_rows(kept, sliced, specs)
+    ):
+        items = _items(chunks, size, most)
+        return Teams("STAGED", _STAGING_THREADS, size, items, width, kept, chunks)
+    # A team reads two sectors at a time, if its slice has them.
+    least = min(floor_power_of_two(chunks.size), 2 * _SECTOR_BYTES // chunk_bytes)
+    size = min(max(_team_size(chunks, usual), least), _MOST_THREADS if hold else THREADS)
+    items = _items(chunks, size, most if hold else usual)
+    return Teams("ALONG", max(size, THREADS), size, items, width, kept, chunks)
 
 
-def _along(chunks: int, chunk_bytes: int, items: int, hold: bool) -> tuple[int, int]:
-    """Return the sizes of a block and of a team, which reads at least two sectors at a time."""
-    least = min(power_of_two(chunks + 1) // 2, 2 * _SECTOR_BYTES // chunk_bytes, _WARP)
-    size = min(max(_team_size(chunks, items), least), _MOST_THREADS if hold else THREADS)
-    return max(size, THREADS), size
-
-
-def _across(kept: Axes, length: int, chunk_bytes: int, items: int, hold: bool) -> tuple[int, int]:
-    """Return the sizes of a block and of a team. A block's teams cover a line, or else a sector."""
-    line, sector = (
-        min(power_of_two(kept.shape[0]), nbytes // chunk_bytes, _WARP)
-        for nbytes in (_LINE_BYTES, _SECTOR_BYTES)
+def _across(kept: Axes, sliced: Axes, specs: Sequence[Spec], hold: bool) -> Teams:
+    itemsize, strides = specs[0].dtype.itemsize, _strides(sliced, specs)
+    width = min(kept.widest_chunk(specs, strides), _WIDEST_ACROSS)
+    chunks, (usual, most) = kept.chunked(width), _shares(specs[0], width)
+    # The teams of a block lie side by side. Where their writes end inside lines, more of them do.
+    ragged = hold and any(stride * itemsize % _LINE_BYTES for stride in strides)
+    wanted, fewest = (
+        min(power_of_two(chunks.shape[0]), nbytes // (width * itemsize), THREADS)
+        for nbytes in (_LINE_BYTES * (4 if ragged else 1), _SECTOR_BYTES)
     )
-    if not hold:
-        return THREADS, min(_team_size(length, items), THREADS // line)
-    size = min(_team_size(length, items), _MOST_THREADS // sector)
-    return min(max(size * line, THREADS), _MOST_THREADS), size
+    threads, size = THREADS, min(_team_size(sliced, usual), THREADS // wanted)
+    if hold and size * usual < sliced.size:
+        size = min(_team_size(sliced, most), _MOST_THREADS // fewest)
+        threads = min(max(size * wanted, THREADS), _MOST_THREADS)
+    items = _items(sliced, size, most if hold else usual)
+    return Teams("ACROSS", threads, size, items, width, chunks, sliced)
+
+
+def _shares(spec: Spec, width: int) -> tuple[int, int]:
+    """Return how many chunks a thread usually has in flight, and how many it can have."""
+    words = width * ceil_div(spec.dtype.itemsize, 4)  # once widened
+    return _USUAL_WORDS // words, _MOST_WORDS // words
+
+
+def _team_size(sliced: Axes, items: int) -> int:
+    return power_of_two(ceil_div(sliced.size, items))
+
+
+def _items(sliced: Axes, size: int, most: int) -> int:
+    """Return a thread's chunks, rounded up so that similar lengths share a kernel."""
+    needed = min(ceil_div(sliced.size, size), most)
+    return next(count for count in _ITEM_COUNTS if count >= needed)
+
+
+def _strides(axes: Axes, specs: Sequence[Spec]) -> list[int]:
+    return [stride for row in axes.strides[: len(specs)] for stride in row]
 
 
 def _are_rows(kept: Axes, sliced: Axes, specs: Sequence[Spec]) -> bool:

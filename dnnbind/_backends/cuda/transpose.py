@@ -6,11 +6,19 @@ import math
 from collections.abc import Sequence
 
 from dnnbind._backends.cuda.axes import Axes, aligned_elements
-from dnnbind._backends.cuda.launch import Compiler, Launch, ceil_div, index_type, template
+from dnnbind._backends.cuda.launch import (
+    Compiler,
+    Launch,
+    ceil_div,
+    floor_power_of_two,
+    index_type,
+    template,
+)
 from dnnbind._core.arguments import Shape
 from dnnbind._core.spec import Spec
 
-_SIDE = 64
+# A write that ends inside a sector costs more than such a read, so a tile's columns are the longer.
+_HEIGHT, _NARROW = 128, 64
 _TILE_CELLS = 4096
 # The cache hides the strided access of a smaller matrix, and a smaller copy is all latency.
 _SMALLEST_MATRIX = 1024
@@ -52,9 +60,10 @@ def transpose_kernel(
 
 def _tile(rows: int, columns: int, cells: int) -> tuple[int, int]:
     """Return a tile's sides. A short side, such as an image's channels, is taken whole."""
-    short = min(rows, columns, _SIDE)
-    long = 1 << (cells // short).bit_length() - 1
-    return (short, long) if rows <= columns else (long, short)
+    if columns < min(rows, _NARROW):
+        return floor_power_of_two(cells // columns), columns
+    height = min(rows, _HEIGHT)
+    return height, floor_power_of_two(cells // height)
 
 
 def _chunk_width(spec: Spec, matrix: Shape, tile: Shape, strides: Shape) -> int:

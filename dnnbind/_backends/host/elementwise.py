@@ -42,12 +42,8 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "multiply": np.multiply,
     "divide": np.divide,
     "power": np.power,
-    "square": np.square,
-    "cube": lambda x, **ufunc: np.multiply(np.square(widen(x)), x, **ufunc),
     "sqrt": np.sqrt,
     "rsqrt": lambda x, **ufunc: np.reciprocal(np.sqrt(widen(x)), **ufunc),
-    "inverse": np.reciprocal,
-    "inverse_square": lambda x, **ufunc: np.square(1 / widen(x), **ufunc),
 }
 
 

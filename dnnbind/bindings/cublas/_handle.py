@@ -17,6 +17,7 @@ class Handle(LibraryHandle):
     """
 
     _title = "cuBLAS"
+    _aim: tuple[int, int, int] | None = None
 
     def __init__(self, stream: Any = None) -> None:
         super().__init__(stream)
@@ -33,7 +34,10 @@ class Handle(LibraryHandle):
 
     def _aimed(self, stream: int, workspace: int, nbytes: int) -> int:
         """Set the stream, then the workspace, which that discards. Returns `ptr`."""
-        ptr = self.ptr
-        lib.cublasSetStream_v2(ptr, stream)
-        lib.cublasSetWorkspace_v2(ptr, workspace, nbytes)
+        ptr, aim = self.ptr, (stream, workspace, nbytes)
+        if aim != self._aim:
+            self._aim = None
+            lib.cublasSetStream_v2(ptr, stream)
+            lib.cublasSetWorkspace_v2(ptr, workspace, nbytes)
+            self._aim = aim
         return ptr

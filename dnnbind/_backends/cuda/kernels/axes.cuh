@@ -11,20 +11,32 @@ template <int WIDTH, class T> __device__ void write_chunk(T* first, Chunk<T, WID
   *reinterpret_cast<Chunk<T, WIDTH>*>(first) = chunk;
 }
 
-template <class Index, int OPERANDS> struct Offsets { Index of[OPERANDS]; };
+template <class Index, int OPERANDS> struct Offsets {
+  Index of[OPERANDS];
+  Index innermost;  // the position along axis 0
+};
 
 // Positions that several operands share, as `Axes` in axes.py packs them. Axis 0 is the innermost.
 template <int RANK, int OPERANDS> struct Axes {
   int64 size;
   int64 shape[RANK];
+  struct { uint32 factor, shift; } dividers[RANK];
   int64 strides[OPERANDS][RANK];
+
+  // A GPU has no instruction that divides integers, so 32-bit positions are multiplied instead.
+  __device__ int64 divided(int64 position, int axis) const { return position / shape[axis]; }
+  __device__ int32 divided(int32 position, int axis) const {
+    return (__umulhi(position, dividers[axis].factor) + position) >> dividers[axis].shift;
+  }
 
   template <class Index> __device__ Offsets<Index, OPERANDS> locate(Index position) const {
     Offsets<Index, OPERANDS> offsets = {};
 #pragma unroll
     for (int axis = 0; axis < RANK; ++axis) {
-      const Index at = axis == RANK - 1 ? position : position % Index(shape[axis]);
-      position /= Index(shape[axis]);
+      const Index outer = axis == RANK - 1 ? 0 : divided(position, axis);
+      const Index at = position - outer * Index(shape[axis]);
+      position = outer;
+      if (axis == 0) offsets.innermost = at;
 #pragma unroll
       for (int k = 0; k < OPERANDS; ++k) offsets.of[k] += at * Index(strides[k][axis]);
     }
@@ -32,6 +44,7 @@ template <int RANK, int OPERANDS> struct Axes {
   }
 };
 
+constexpr int THREADS = 256;  // in a block, unless its kernel says otherwise
 constexpr uint32 WHOLE_WARP = ~0u;
 
 __device__ int64 global_thread() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }

@@ -41,11 +41,15 @@ template <class T, class Index, int RANK> __global__ void decode(const Launch<RA
   T* out = static_cast<T*>(launch.data[0]) + offsets.of[0];
 #pragma unroll
   for (int k = 0; k < 2; ++k) {
-    const Real scale = launch.scalars[k], shift = launch.scalars[2 + k], limit = launch.scalars[4 + k];
-    const Real growth = delta.high[k] < 1 ? exp(delta.high[k]) : Real(2.718281828459045) * delta.high[k];
+    const Real scale = launch.scalars[k], shift = launch.scalars[2 + k];
+    const Real limit = launch.scalars[4 + k];
+    const Real growth =
+        delta.high[k] < 1 ? exp(delta.high[k]) : Real(2.718281828459045) * delta.high[k];
     const Real centre = (anchor.low[k] + delta.low[k] * anchor.high[k]) * scale + shift;
     const Real half = anchor.high[k] * growth * scale / 2;
-    const auto clipped = [limit](Real x) { return convert<T>(x < 0 ? Real(0) : x > limit ? limit : x); };
+    const auto clipped = [limit](Real x) {
+      return convert<T>(x < 0 ? Real(0) : x > limit ? limit : x);
+    };
     out[k * launch.steps[0]] = clipped(centre - half);
     out[(2 + k) * launch.steps[0]] = clipped(centre + half);
   }
@@ -123,7 +127,8 @@ __global__ void __launch_bounds__(BATCH) keep_unrivalled(const Batch batch) {
       } while (kept != guess);
       const int lane = threadIdx.x % 32;
       if (kept >> lane & 1) {
-        batch.kept[count + __popc(kept & ((1u << lane) - 1))] = batch.order[batch.first + threadIdx.x];
+        batch.kept[count + __popc(kept & ((1u << lane) - 1))] =
+            batch.order[batch.first + threadIdx.x];
       }
       if (lane == 0) decided[w] = kept;
     }

@@ -35,14 +35,16 @@ template <class T, class Index> struct Farthest {
   __device__ static Farthest none() { return {0}; }
   __device__ static Farthest of(T x, Index) { return {x}; }
   __device__ T distance() const { return index < T(1) && index != 0 ? T(~index) : index; }
-  __device__ static Farthest merge(Farthest a, Farthest b) { return a.distance() > b.distance() ? a : b; }
+  __device__ static Farthest merge(Farthest a, Farthest b) {
+    return a.distance() > b.distance() ? a : b;
+  }
   __device__ void store(void* const* out, const Index* at, int64) const {
     static_cast<T*>(out[0])[at[0]] = index;
   }
 };
 
-// What a softmax divides by: the maximum, and the sum of exp(x - maximum).
-template <class T, class Index> struct SoftmaxTotal {
+// A softmax's maximum, and its sum of exp(x - maximum): stored as the reciprocal or the logarithm.
+template <class T, class Index, bool LOG> struct SoftmaxTotal {
   using Real = Wide<T>;
   Real peak, total;
   __device__ static SoftmaxTotal none() { return {lowest<Real>(), 0}; }
@@ -52,12 +54,12 @@ template <class T, class Index> struct SoftmaxTotal {
   }
   __device__ static SoftmaxTotal merge(SoftmaxTotal a, SoftmaxTotal b) {
     const SoftmaxTotal high = a.peak > b.peak ? a : b, low = a.peak > b.peak ? b : a;
-    const Real weight = low.peak == lowest<Real>() ? Real(0) : exp(low.peak - high.peak);
+    const Real weight = exp(fmax(low.peak - high.peak, lowest<Real>()));  // 0 for two -inf
     return {high.peak, high.total + weight * low.total};
   }
   __device__ void store(void* const* out, const Index* at, int64) const {
     static_cast<Real*>(out[0])[at[0]] = peak;
-    static_cast<Real*>(out[1])[at[1]] = total;
+    static_cast<Real*>(out[1])[at[1]] = LOG ? log(total) : 1 / total;
   }
 };
 
@@ -86,7 +88,8 @@ __global__ void __launch_bounds__(Team::THREADS) reduce(const Launch<KEPT, REDUC
   const In* in = static_cast<const In*>(launch.in) + offsets.of[0];
   if constexpr (Team::IS_STAGED) {
     __shared__ alignas(16) In rows[Team::STAGE_ELEMENTS];
-    const int length = chunks * WIDTH, count = min(int64(Team::PER_BLOCK), launch.kept.size - first);
+    const int length = chunks * WIDTH;
+    const int count = min(int64(Team::PER_BLOCK), launch.kept.size - first);
     Team::stage(rows, static_cast<const In*>(launch.in) + first * length, count * length);
     in = rows + Team::team() * length;
   }
@@ -95,11 +98,13 @@ __global__ void __launch_bounds__(Team::THREADS) reduce(const Launch<KEPT, REDUC
 #pragma unroll
   for (State& state : states) state = State::none();
   const Index step = parts * Team::SIZE;
-  for (Index at = part * Team::SIZE + Team::member(); active && at < chunks; at += step * Team::ITEMS) {
+  for (Index at = part * Team::SIZE + Team::member(); active && at < chunks;
+       at += step * Team::ITEMS) {
     Chunk<In, WIDTH> items[Team::ITEMS];
 #pragma unroll
     for (int i = 0; i < Team::ITEMS; ++i) {
-      if (at + i * step < chunks) items[i] = read_chunk<WIDTH>(in + launch.reduced.locate(at + i * step).of[0]);
+      if (at + i * step >= chunks) continue;
+      items[i] = read_chunk<WIDTH>(in + launch.reduced.locate(at + i * step).of[0]);
     }
 #pragma unroll
     for (int i = 0; i < Team::ITEMS; ++i) {
@@ -119,7 +124,8 @@ __global__ void __launch_bounds__(Team::THREADS) reduce(const Launch<KEPT, REDUC
 
 #pragma unroll
   for (int j = 0; j < SLICES; ++j) {
-    const State state = Team::combine(states[j], [](State a, State b) { return State::merge(a, b); });
+    const State state =
+        Team::combine(states[j], [](State a, State b) { return State::merge(a, b); });
     if (!active || Team::member() != 0) continue;
     if constexpr (PARTIAL) {
       static_cast<State*>(launch.out[0])[(slot * SLICES + j) * parts + part] = state;

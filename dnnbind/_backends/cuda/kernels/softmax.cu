@@ -8,8 +8,10 @@ template <int KEPT> struct Launch {
   Axes<1, 2> slice;
 };
 
+// Left alone, a large block would take so many registers that it ran without another beside it.
 template <class T, class Index, class Team, bool LOG, int KEPT>
-__global__ void __launch_bounds__(Team::THREADS) softmax(const Launch<KEPT> launch) {
+__global__ void __launch_bounds__(Team::THREADS, Team::THREADS > 256 ? 1024 / Team::THREADS : 0)
+    softmax(const Launch<KEPT> launch) {
   using Real = Wide<T>;
   constexpr int ITEMS = Team::ITEMS, WIDTH = Team::WIDTH, SLICES = Team::SLICES;
   const Index first = Index(blockIdx.x) * Team::PER_BLOCK, slot = first + Team::team();

@@ -77,7 +77,9 @@ struct Pass {
   void* totals;  // [row][digit]
   int64 length, tiles, shift, descending;
 
-  template <class T> __device__ int digit(T x) const { return key_of(x, descending) >> shift & 255; }
+  template <class T> __device__ int digit(T x) const {
+    return key_of(x, descending) >> shift & 255;
+  }
 };
 
 // Returns the sum of the earlier threads' values, and sets `total`. The whole block must call it.
@@ -124,13 +126,17 @@ __global__ void __launch_bounds__(DIGITS) count_digits(const Pass pass) {
 // A block replaces the counts of one digit in one row by the sum of those in earlier tiles.
 template <class Index> __global__ void __launch_bounds__(DIGITS) sum_counts(const Pass pass) {
   constexpr int RUN = 8;
-  Index* counts = static_cast<Index*>(pass.counts) + blockIdx.x / DIGITS * pass.tiles * DIGITS + blockIdx.x % DIGITS;
+  Index* counts = static_cast<Index*>(pass.counts) + blockIdx.x / DIGITS * pass.tiles * DIGITS +
+                  blockIdx.x % DIGITS;
   Index done = 0;
   for (int64 start = 0; start < pass.tiles; start += DIGITS * RUN) {
     const int64 first = start + threadIdx.x * RUN;
     Index own[RUN], sum = 0, total;
 #pragma unroll
-    for (int i = 0; i < RUN; ++i) sum += own[i] = first + i < pass.tiles ? counts[(first + i) * DIGITS] : 0;
+    for (int i = 0; i < RUN; ++i) {
+      own[i] = first + i < pass.tiles ? counts[(first + i) * DIGITS] : 0;
+      sum += own[i];
+    }
     Index before = done + sum_before(sum, total);
 #pragma unroll
     for (int i = 0; i < RUN; ++i) {
@@ -175,7 +181,8 @@ __global__ void __launch_bounds__(DIGITS) move_digits(const Pass pass) {
     items[i] = static_cast<const T*>(pass.in)[row_start + at];
     indices[i] = pass.shift ? static_cast<const Index*>(pass.in_indices)[row_start + at] : at;
   }
-  const Index* counts = static_cast<const Index*>(pass.counts) + row * pass.tiles * DIGITS + threadIdx.x;
+  const Index* counts =
+      static_cast<const Index*>(pass.counts) + row * pass.tiles * DIGITS + threadIdx.x;
   Index in_earlier_tiles = 0, in_row = 0;
   if constexpr (SUMMED) {
     in_earlier_tiles = counts[int64(tile) * DIGITS];

@@ -27,7 +27,9 @@ template <Reading READING, int THREADS_, int SIZE_, int ITEMS_, int WIDTH_> stru
   static constexpr int STAGE_ELEMENTS = IS_STAGED ? THREADS * ITEMS * WIDTH : 1;
 
   __device__ static int member() { return threadIdx.x / SPACING % SIZE; }
-  __device__ static int team() { return threadIdx.x / (SPACING * SIZE) * SPACING + threadIdx.x % SPACING; }
+  __device__ static int team() {
+    return threadIdx.x / (SPACING * SIZE) * SPACING + threadIdx.x % SPACING;
+  }
 
   // Gives every member the merger of all their states. The whole block must call it.
   template <class State, class Merge> __device__ static State combine(State state, Merge merge) {
@@ -44,7 +46,9 @@ template <Reading READING, int THREADS_, int SIZE_, int ITEMS_, int WIDTH_> stru
       const int first = threadIdx.x / SPAN * SPAN + threadIdx.x % STEP;
       state = board[first];
 #pragma unroll
-      for (int other = STEP; other < SPAN; other += STEP) state = merge(state, board[first + other]);
+      for (int other = STEP; other < SPAN; other += STEP) {
+        state = merge(state, board[first + other]);
+      }
     }
     return state;
   }
@@ -54,7 +58,8 @@ template <Reading READING, int THREADS_, int SIZE_, int ITEMS_, int WIDTH_> stru
     copy(shared, global, count, [](T* to, const T* from) {
 #if __CUDA_ARCH__ >= 800
       const uint32 address = uint32(__cvta_generic_to_shared(to));
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from) : "memory");
+      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(address), "l"(from)
+                   : "memory");
 #else
       write_chunk(to, read_chunk<16 / sizeof(T)>(from));
 #endif
@@ -72,9 +77,11 @@ template <Reading READING, int THREADS_, int SIZE_, int ITEMS_, int WIDTH_> stru
   }
 
  private:
-  template <class T, class Move> __device__ static void copy(T* to, const T* from, int count, Move move) {
+  template <class T, class Move>
+  __device__ static void copy(T* to, const T* from, int count, Move move) {
     constexpr int FULL = 16 / sizeof(T);
     const int whole = count / FULL * FULL, rest = whole + threadIdx.x;
+#pragma unroll 1
     for (int i = threadIdx.x * FULL; i < whole; i += THREADS * FULL) move(to + i, from + i);
     if (rest < count) to[rest] = from[rest];
   }

@@ -1,8 +1,6 @@
 // A copy whose operands are contiguous along different axes. A tile passes through shared memory,
 // so that both its reads and its writes are neighbours.
 
-constexpr int THREADS = 256;
-
 // Rows are contiguous in the input, and columns in the output.
 template <int RANK> struct Launch {
   void* out;
@@ -16,35 +14,41 @@ template <int RANK> struct Launch {
 template <class T, int ROWS, int COLUMNS> struct Tile {
   static constexpr bool WIDE = COLUMNS >= ROWS;
   T cells[WIDE ? ROWS : COLUMNS][(WIDE ? COLUMNS : ROWS) + (sizeof(T) < 4 ? 4 / sizeof(T) : 1)];
-  __device__ T& operator()(int row, int column) { return WIDE ? cells[row][column] : cells[column][row]; }
+  __device__ T& operator()(int row, int column) {
+    return WIDE ? cells[row][column] : cells[column][row];
+  }
 };
 
 // READ and WRITE are the widths of a chunk. A chunk may run on into the next row or column, if that
 // follows in memory, and lies wholly inside the operand or wholly outside.
 template <class To, class From, class Index, int RANK, int ROWS, int COLUMNS, int READ, int WRITE>
 __global__ void __launch_bounds__(THREADS) transpose(const Launch<RANK> launch) {
-  constexpr int READS = (ROWS * COLUMNS / READ + THREADS - 1) / THREADS;
-  constexpr int WRITES = (ROWS * COLUMNS / WRITE + THREADS - 1) / THREADS;
+  constexpr uint32 CELLS = ROWS * COLUMNS;
+  constexpr int READS = (CELLS / READ + THREADS - 1) / THREADS;
+  constexpr int WRITES = (CELLS / WRITE + THREADS - 1) / THREADS;
   __shared__ Tile<To, ROWS, COLUMNS> tile;
   const auto offsets = launch.tiles.locate(Index(blockIdx.x));
   To* out = static_cast<To*>(launch.out) + offsets.of[0];
   const From* in = static_cast<const From*>(launch.in) + offsets.of[1];
   const uint32 rows = min(Index(ROWS), Index(launch.rows) - offsets.of[2]);
   const uint32 columns = min(Index(COLUMNS), Index(launch.columns) - offsets.of[3]);
+  const auto offset = [](const int64* strides, Index row, Index column) {
+    return row * Index(strides[0]) + column * Index(strides[1]);
+  };
 
+  // Outside the operand a thread reads the tile's first chunk, so that no branch parts the reads.
   Chunk<From, READ> chunks[READS];
 #pragma unroll
   for (int i = 0; i < READS; ++i) {
-    const uint32 cell = (threadIdx.x + i * THREADS) * READ, row = cell / COLUMNS, column = cell % COLUMNS;
-    if (row < rows && column < columns) {
-      chunks[i] = read_chunk<READ>(in + (Index(row) * Index(launch.in_strides[0]) +
-                                         Index(column) * Index(launch.in_strides[1])));
-    }
+    const uint32 cell = (threadIdx.x + i * THREADS) * READ;
+    const uint32 row = cell / COLUMNS, column = cell % COLUMNS;
+    const bool inside = row < rows && column < columns;
+    chunks[i] = read_chunk<READ>(in + (inside ? offset(launch.in_strides, row, column) : 0));
   }
 #pragma unroll
   for (int i = 0; i < READS; ++i) {
     const uint32 cell = (threadIdx.x + i * THREADS) * READ;
-    if (cell / COLUMNS >= rows || cell % COLUMNS >= columns) continue;
+    if (i == READS - 1 && cell >= CELLS) break;
 #pragma unroll
     for (int j = 0; j < READ; ++j) {
       tile((cell + j) / COLUMNS, (cell + j) % COLUMNS) = convert<To>(widen(chunks[i].at[j]));
@@ -53,12 +57,13 @@ __global__ void __launch_bounds__(THREADS) transpose(const Launch<RANK> launch) 
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < WRITES; ++i) {
-    const uint32 cell = (threadIdx.x + i * THREADS) * WRITE, row = cell % ROWS, column = cell / ROWS;
-    if (row >= rows || column >= columns) continue;
+    const uint32 cell = (threadIdx.x + i * THREADS) * WRITE;
+    if (i == WRITES - 1 && cell >= CELLS) break;
     Chunk<To, WRITE> chunk;
 #pragma unroll
     for (int j = 0; j < WRITE; ++j) chunk.at[j] = tile((cell + j) % ROWS, (cell + j) / ROWS);
-    write_chunk(out + (Index(row) * Index(launch.out_strides[0]) +
-                       Index(column) * Index(launch.out_strides[1])), chunk);
+    const uint32 row = cell % ROWS, column = cell / ROWS;
+    To* place = out + offset(launch.out_strides, row, column);
+    if (row < rows && column < columns) write_chunk(place, chunk);
   }
 }
