@@ -149,6 +149,17 @@ def test_half_types_are_summed_in_float32(dtype, device):
     assert db.matmul(ones, ones.T, bias=bias).tolist() == [[8256, 0]] * 2
 
 
+@pytest.mark.parametrize("shape", [(1, 1), (1, 3), (3, 1), (2, 3, 3)])
+def test_a_half_product_is_not_rounded_before_its_bias(shape, device):
+    a, b = (
+        db.full((*shape[:-1], 1), 300, dtype="float16"),
+        db.full((1, shape[-1]), 300, dtype="float16"),
+    )
+    out = db.full(shape, 16, dtype="float16")
+    db.matmul(a, b, bias=np.float32(-89_999), beta=2, out=out)
+    assert_same(out, np.full(shape, 33, "float16"))
+
+
 def test_threads_on_their_own_streams(device):
     def work(value):
         with db.options(device=device, stream=db.Stream(device)):

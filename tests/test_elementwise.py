@@ -101,7 +101,12 @@ def test_a_new_scalar_needs_no_new_plan():
 def test_lists_and_numbers_find_a_dtype():
     assert_same(db.multiply([1, 2], 0.5), np.array([0.5, 1], "float32"))
     assert_same(db.add(np.ones(2), [1, 2]), np.array([2.0, 3.0]))
-    assert_same(db.subtract(3.0, 1), np.float32(2))
+    assert_same(db.power([4, 9], 0.5), np.array([2, 3], "float32"))
+    for two in (2, np.int64(2), np.float16(2), np.float64(2)):
+        assert_same(db.multiply([1.5], two), np.array([3], "float32"))
+    for a, b in ((3.0, 1), (3, 1.0), (np.int64(3), np.float32(1))):
+        assert_same(db.subtract(a, b), np.float32(2))
+    assert_same(db.subtract(3.0, np.float64(1)), np.float64(2))
 
 
 @pytest.mark.parametrize("apply", [*OPERATIONS.values(), operator.matmul])

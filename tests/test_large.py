@@ -36,3 +36,4 @@ def test_positions_past_32_bits(x):
         [0.1192, 0.8808], 1e-3
     )
     assert db.gemv(x[:, -4:], [0, 0, 0, 1])[-3:].tolist() == [1, 3, 1]
+    assert db.gemv(x[:, -4:].clone(), [1, 0, 0, 1], out=x[:, 0])[-3:].tolist() == [2, 4, 2]

@@ -1,5 +1,6 @@
 """Mat, against NumPy's slices."""
 
+import copy
 import gc
 import pickle
 
@@ -41,9 +42,9 @@ def test_every_method_works_on_a_nested_roi(dtype, channels):
         (2 * m.step + 3 * channels) * values.itemsize,
     )
     assert (inner.at(1, 2, channels - 1), inner[0, 1, 0]) == (part[1, 2, -1], part[0, 1, 0])
-    copy = inner.clone()
-    assert (copy.is_continuous(), copy.step, inner.is_continuous()) == (True, 3 * channels, False)
-    assert copy.equals(inner)
+    clone = inner.clone()
+    assert (clone.is_continuous(), clone.step, inner.is_continuous()) == (True, 3 * channels, False)
+    assert clone.equals(inner)
     assert inner.equals(inner.to("cpu"))
     for shape in (part.shape, (2, 3 * channels), (part.size,)):
         for written in (np.zeros(shape, dtype), db.zeros(shape, dtype=dtype)):
@@ -53,7 +54,7 @@ def test_every_method_works_on_a_nested_roi(dtype, channels):
     inner.read(part.ravel())
     inner[1, 1, 0] = part[1, 1, 0] = 99
     assert_same(m.numpy(), values)
-    assert not copy.equals(inner)
+    assert not clone.equals(inner)
 
 
 def test_overlapping_rois_copy_correctly():
@@ -74,7 +75,8 @@ def test_equals():
     a, b = db.Mat(2, 2, dtype="float32"), db.Mat(2, 2, dtype="float32", step=3)
     db.Tensor.from_ptr(b.ptr, (6,), "float32", device=b.device)[2::3] = 5
     a[0, 0, 0] = -0.0
-    assert a.equals(b)
+    assert all(map(a.equals, (b, b.tensor, np.zeros((2, 2), "float32"), copy.copy(a))))
+    assert copy.copy(a).ptr != a.ptr
     assert not any(map(a.equals, (db.Mat(2, 2), db.Mat(2, 1, 2, dtype="float32"))))
     a[1, 1, 0] = np.nan
     assert not a.equals(a)
@@ -156,7 +158,7 @@ def read_only():
         (lambda m: m.read(np.zeros(3, "uint8")), ValueError, r"\(3,\)"),
         (lambda m: m.read(np.zeros((2, 2))), TypeError, "float64"),
         (lambda m: m.write(read_only()), ValueError, "read-only"),
-        (lambda m: m.equals(np.zeros((2, 2, 1), "uint8")), TypeError, "Mat.wrap"),
+        (lambda m: m.equals(None), TypeError, "NoneType"),
     ],
 )
 def test_bad_arguments(call, error, words):

@@ -186,6 +186,7 @@ A = np.ones((2, 3), "float32")
         (lambda: db.split(A, sizes=[1, 2]), ValueError, "add up to 3.*has 2"),
         (lambda: db.split(A, sizes=[3, -1]), ValueError, "at least 0"),
         (lambda: db.tile(A, -1), ValueError, "reps"),
+        (lambda: db.tile(A, (0, 2**70)), ValueError, "limit"),
         (lambda: db.tile(A, 1.5), TypeError, "reps"),
         (lambda: db.take(A, [0.0]), TypeError, "integers"),
         (lambda: db.take(A, [True]), TypeError, "integers"),

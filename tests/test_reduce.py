@@ -160,6 +160,7 @@ A, V, N = np.ones((2, 2), "float32"), np.zeros(2, "float32"), np.zeros(2, "int64
         (lambda: db.max_argmax(A, 0, out=(V, N, N)), TypeError, "tuple of 2"),
         (lambda: db.max_argmax(A, 0, out=(V, N.astype("int32"))), TypeError, "int32"),
         (lambda: db.max_argmax(A.astype("int64"), 0, out=(N, N)), ValueError, "share memory"),
+        (lambda: db.max_argmax([[1, 2]], 0, out=(N, N.view(">i8"))), ValueError, "share memory"),
     ],
 )
 def test_bad_arguments(call, error, words):

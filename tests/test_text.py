@@ -1,5 +1,6 @@
 """format, and the text dump."""
 
+import os
 import tracemalloc
 
 import numpy as np
@@ -166,13 +167,36 @@ def test_a_giant_claim_is_refused_before_allocating(shape, path):
 
 
 @pytest.mark.parametrize(
-    "keywords", [{"fmt": "%d"}, {"fmt": "%g %g"}, {"fmt": "%g,"}, {"fmt": "7"}, {"layout": "CHW"}]
+    "keywords",
+    [
+        {"fmt": "%d"},
+        {"fmt": "%g %g"},
+        {"fmt": "%g,"},
+        {"fmt": "7"},
+        {"fmt": "%o"},
+        {"layout": "CHW"},
+    ],
 )
 def test_a_failed_save_leaves_the_old_file(keywords, path):
     path.write_text(DUMP)
     with pytest.raises(ValueError, match=next(iter(keywords))):
         db.save_text(path, [1.0, np.nan], **keywords)
     assert (path.read_text(), list(path.parent.iterdir())) == (DUMP, [path])
+
+
+@pytest.mark.parametrize("fmt", ["%s", "%+08.3f", "%-9d", "%.0e", "%#G"])
+def test_other_formats_read_back(fmt, path):
+    for values in (np.array([True, False]), np.full((1,) * 40, -20.0)):
+        db.save_text(path, values, fmt=fmt)
+        assert_same(db.load_text(path), values)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
+def test_a_pipe_stays_a_pipe(path):
+    os.mkfifo(path)
+    with os.fdopen(os.open(path, os.O_RDONLY | os.O_NONBLOCK)) as pipe:
+        db.save_text(path, VALUES, fmt="%g")
+        assert (pipe.read(), path.is_fifo()) == (DUMP, True)
 
 
 def test_a_missing_file(tmp_path):

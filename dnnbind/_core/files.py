@@ -10,6 +10,10 @@ from pathlib import Path
 
 def replace_file(path: Path, content: Iterable[bytes]) -> None:
     """Give a file new content, all at once or not at all."""
+    if path.exists() and not path.is_file():  # a pipe or a device, which must stay one
+        with path.open("wb") as file:
+            file.writelines(content)
+        return
     target = path.resolve()  # write through a link, instead of replacing it
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:

@@ -50,8 +50,7 @@ def matmul(
 
     `a` is (..., M, K) and `b` is (..., K, N); the leading axes broadcast. `bias` is (N,), or any
     shape that broadcasts to the result's, and may be float32 for half data. Half types are summed
-    in float32, and may be rounded once before the bias. Strides, `alpha` and `beta` are as for
-    `gemv`.
+    in float32 and rounded once. Strides, `alpha` and `beta` are as for `gemv`.
 
     >>> db.matmul([[1.0, 2.0]], [[3.0], [4.0]], bias=[0.5]).tolist()
     [[11.5]]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 
 import numpy as np
@@ -65,6 +66,8 @@ def common_shape(what: str, *shapes: Shape) -> Shape:
 
 def result_spec(shape: Shape, *operands: Spec) -> Spec:
     """Return a new result's spec, in the memory order of the first operand that has its rank."""
+    if math.prod(filter(None, shape)) * operands[0].dtype.itemsize >= 2**63:
+        raise ValueError(f"a result of shape {shape} is over the limit of 2**63 bytes")
     for spec in operands:
         if len(spec.shape) == len(shape):
             return spec.packed(spec.device, shape=shape)

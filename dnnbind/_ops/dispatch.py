@@ -216,6 +216,8 @@ class Plan:
             results = self._compute(views, [], queue, scratch, scalars)
             return Tensor(results[0]) if len(results) == 1 else tuple(map(Tensor, results))
         plan = self._writing_to(out, targets)
+        if len(targets) > 1:
+            check_apart([target.raw or target.view for target in targets])
         plan._fill(views, [target.view for target in targets], queue, scratch, scalars)
         for target, array in zip(targets, out if len(targets) > 1 else (out,), strict=True):
             target.write_back(queue)
@@ -231,8 +233,6 @@ class Plan:
         scalars: Scalars,
     ) -> None:
         """Compute into `targets`: directly if the route can, else by way of new memory."""
-        if len(targets) > 1:
-            check_apart(targets)
         if scratch and any(map(scratch.overlaps, targets)):
             raise ValueError("workspace overlaps out")
         if all(self._can_write(target, views) for target in targets):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import numbers
 from typing import Any
 
+import numpy as np
+
 from dnnbind._core.arguments import is_number, real
-from dnnbind._core.dtypes import BOOL
+from dnnbind._core.dtypes import BOOL, FLOAT32
 from dnnbind._core.problems import ElementwiseProblem
 from dnnbind._core.spec import Spec
 from dnnbind._ops.checks import check_floats, common_shape, result_spec
 from dnnbind._ops.dispatch import dispatch
-from dnnbind._tensor.literals import is_literal
+from dnnbind._tensor.literals import is_literal, literal_array
 
 _ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}
 
@@ -65,8 +68,6 @@ def power(a: Any, exponent: Any, *, out: Any = None, stream: Any = None) -> Any:
     >>> db.power([4.0, 9.0], 0.5).tolist()
     [2.0, 3.0]
     """
-    if is_number(exponent) and exponent in _ROOTS and not is_literal(a):
-        return dispatch(_describe, {"a": a}, ("power", _ROOTS[exponent], None), out, stream)
     return _binary("power", a, exponent, out, stream, "exponent")
 
 
@@ -76,12 +77,25 @@ def differs(a: Any, b: Any) -> Any:
 
 
 def _binary(name: str, a: Any, b: Any, out: Any, stream: Any, second: str = "b") -> Any:
-    # A number beside nothing but a list has a say in the dtype, so it goes as an operand.
-    if is_number(b) and (out is not None or not is_literal(a)):
-        return dispatch(_describe, {"a": a}, (name, name, 1), out, stream, (real(second, b),))
-    if is_number(a) and (out is not None or not is_literal(b)):
-        return dispatch(_describe, {second: b}, (name, name, 0), out, stream, (real("a", a),))
-    return dispatch(_describe, {"a": a, second: b}, (name, name, None), out, stream)
+    if is_number(b) and not (is_number(a) and _claim(a) < _claim(b)):
+        operand, array, at, number = "a", a, 1, b
+    elif is_number(a):
+        operand, array, at, number = second, b, 0, a
+    else:
+        return dispatch(_describe, {"a": a, second: b}, (name, name, None), out, stream)
+    scalar = real("a number", number)
+    if out is None and is_literal(array) and _claim(number):
+        array = literal_array(array, FLOAT32)  # integers too, as they would be in one list with it
+    if name == "power" and at == 1 and scalar in _ROOTS:
+        return dispatch(_describe, {operand: array}, (name, _ROOTS[scalar], None), out, stream)
+    return dispatch(_describe, {operand: array}, (name, name, at), out, stream, (scalar,))
+
+
+def _claim(number: Any) -> int:
+    """Rank two numbers, one of which must stand for the array: a typed float, a float, the rest."""
+    return (
+        0 if isinstance(number, numbers.Integral | np.bool_) else 1 + isinstance(number, np.generic)
+    )
 
 
 def _describe(specs: dict[str, Spec], arguments: tuple[str, str, int | None]) -> ElementwiseProblem:

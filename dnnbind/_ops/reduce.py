@@ -34,6 +34,8 @@ def mean(
 ) -> Any:
     """Return the mean, by the rules of `sum`. A mean of nothing is a `ValueError`.
 
+    On a GPU it is infinite where the sum overflows float32, or float64 for float64.
+
     >>> db.mean([[1.0, 2.0], [3.0, 4.0]]).item()
     2.5
     """

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 from typing import Any
 
-from dnnbind._core.dtypes import Array, widen
+from dnnbind._core.dtypes import BOOL, UINT8, Array, widen
 
 
 def check_format(fmt: Any) -> str:
-    """Return how a ``%`` format writes the number 1, or raise if it is none for one number."""
+    """Return how a ``%`` format writes 10, or raise if it is no format for one number."""
     if not isinstance(fmt, str):
         raise TypeError(f"fmt must be a string such as '%g', not {type(fmt).__name__}")
     try:
-        return fmt % 1
+        return fmt % 10
     except (TypeError, ValueError) as error:
         raise ValueError(f"fmt must write one number, as '%g' does, not {fmt!r}: {error}") from None
 
 
 def words(values: Array, fmt: str) -> list[str]:
     """Return the text of each value of a vector."""
+    numbers = values.astype(UINT8) if values.dtype == BOOL else widen(values)
     try:
-        return [fmt % value for value in widen(values).tolist()]
+        return [fmt % value for value in numbers.tolist()]
     except (TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"fmt {fmt!r} cannot write these {values.dtype} values: {error}") from None
 

@@ -61,16 +61,15 @@ def save_text(
     channels_last = _is_channels_last(layout)
     values = asarray(t, device=CPU, stream=stream).numpy()
     fmt = _EXACT.get(values.dtype.name, "%d") if fmt is None else fmt
-    try:
-        float(printing.check_format(fmt))
-    except ValueError:
-        raise ValueError(f"fmt must write one number alone, as '%g' does, not {fmt!r}") from None
+    if not re.fullmatch(r" *\+?0*(10\.?0*|1\.?0*[eE]\+01) *", printing.check_format(fmt)):
+        raise ValueError(f"fmt must write one decimal number alone, as '%g' does, not {fmt!r}")
     fields = {"shape": ",".join(map(str, values.shape)), "count": values.size}
     fields |= {"dtype": values.dtype.name, "bytes": values.nbytes}
     header = "".join(f"{line}\n" for line, _ in _HEADER).format(**fields)
-    flat = (values.transpose(0, 2, 3, 1) if channels_last and values.ndim == 4 else values).flat
+    ordered = values.transpose(0, 2, 3, 1) if channels_last and values.ndim == 4 else values
+    ordered = ordered.squeeze()  # as `flat` takes fewer axes than an array can have
     starts = range(0, values.size, _LINES_AT_ONCE)
-    body = (_text(flat[start : start + _LINES_AT_ONCE], fmt) for start in starts)
+    body = (_text(ordered.flat[start : start + _LINES_AT_ONCE], fmt) for start in starts)
     replace_file(Path(path), map(str.encode, itertools.chain([header], body)))
 
 

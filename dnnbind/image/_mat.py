@@ -215,15 +215,13 @@ class Mat(TensorBacked):
         )
 
     def equals(self, other: Any) -> bool:
-        """Compare shape, dtype and values with a `Mat` on any device. NaN differs from itself."""
-        if not isinstance(other, Mat):
-            raise TypeError(f"other must be a Mat, not {type(other).__name__}; see Mat.wrap")
-        mine, theirs = self._tensor, other._tensor
+        """Compare shape, dtype and values with any array on any device. NaN differs from itself."""
+        mine, theirs = self._tensor, asarray(other, device=self.device)
+        if theirs.ndim == 2:
+            theirs = theirs[..., None]
         if (mine.shape, mine.dtype) != (theirs.shape, theirs.dtype):
             return False
-        return not (
-            mine.size and max_argmax(differs(mine, theirs.to(self.device)).reshape(-1), 0)[0]
-        )
+        return not (mine.size and max_argmax(differs(mine, theirs).reshape(-1), 0)[0])
 
     # Other libraries
 
@@ -239,6 +237,9 @@ class Mat(TensorBacked):
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         return self._tensor.__cuda_array_interface__
+
+    def __copy__(self) -> Self:
+        return self.clone()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).wrap, (self._tensor,)

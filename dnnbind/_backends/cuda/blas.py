@@ -10,8 +10,9 @@ from collections.abc import Callable, Sequence
 from dnnbind._backends.base import Scalars
 from dnnbind._backends.cuda.axes import Axes
 from dnnbind._backends.cuda.elementwise import arithmetic_kernel, epilogue_kernel
+from dnnbind._backends.cuda.launch import index_type
 from dnnbind._backends.cuda.steps import Place, Steps, operand_places
-from dnnbind._core.dtypes import UINT8
+from dnnbind._core.dtypes import FLOAT32, UINT8, is_half
 from dnnbind._core.options import Policy
 from dnnbind._core.problems import MatmulProblem
 from dnnbind._core.spec import Spec, packed_spec
@@ -42,17 +43,23 @@ def matmul(
 ) -> None:
     """Append the product, or what takes its place where it has no terms; then the bias."""
     a, b, *bias, result = operand_places(problem.a, problem.b, problem.bias, problem.result)
+    sums = result
+    if bias and is_half(result.spec.dtype):  # rounding first could overflow, or cancel to noise
+        sums = steps.scratch(result.spec.packed(None, FLOAT32))
+    if problem.has_beta:
+        steps.copy(sums, result)
     if problem.has_product:
-        places = list(map(Place.seen_as, (a, b, result), _folded(*problem.matrices)))
+        matrices = _folded(*problem.writing_to([sums.spec]).matrices)
+        places = list(map(Place.seen_as, (a, b, sums), matrices))
         _add_product(steps, places, problem.has_beta, policy, library())
     elif problem.has_beta:  # cuBLAS's gemv would return without scaling
-        kernel = arithmetic_kernel(steps.compiler, "multiply", result.spec, [result.spec], 1)
-        steps.add(kernel, result, result, scalars=slice(1, 2))
+        kernel = arithmetic_kernel(steps.compiler, "multiply", sums.spec, [sums.spec], 1)
+        steps.add(kernel, sums, sums, scalars=slice(1, 2))
     else:
-        steps.clear(result)
+        steps.clear(sums)
     if bias:
-        terms = result.spec, bias[0].spec.broadcast(result.spec.shape)
-        steps.add(epilogue_kernel(steps.compiler, result.spec, terms, None), result, result, *bias)
+        terms = sums.spec, bias[0].spec.broadcast(result.spec.shape)
+        steps.add(epilogue_kernel(steps.compiler, result.spec, terms, None), result, sums, *bias)
 
 
 def _add_product(
@@ -71,8 +78,11 @@ def _add_product(
     room = min(max(policy.workspace_limit, _LEAST_WORKSPACE), _MOST_WORKSPACE)
     workspace = steps.scratch(packed_spec((room,), UINT8, None))
     operands = [a, b, c]
-    is_vector = batch.size == 1 and 1 in c.spec.shape[-2:]
-    if c.spec.shape[-1] > 1 if is_vector else _leading_dimension(c.spec) is None:
+    # gemv keeps one dtype, and in some releases writes out of bounds past 32-bit offsets.
+    suits_gemv = c.spec.dtype == a.spec.dtype and index_type(c.spec) == "int32"
+    is_vector = suits_gemv and batch.size == 1 and 1 in c.spec.shape[-2:]
+    is_row_major = c.spec.shape[-1] > 1 if is_vector else _leading_dimension(c.spec) is None
+    if is_row_major:
         operands = [place.seen_as(_transposed(place.spec)) for place in (b, a, c)]
     specs = [place.spec for place in operands]
     product = _gemv(*specs) if is_vector else _gemm(specs, policy.tf32)
@@ -105,16 +115,20 @@ def _gemm(specs: Sequence[Spec], tf32: bool) -> _Product:
     axes = _leading_axes(a, b, c)
     longest = axes.shape.index(max(axes.shape))
     batch = Batch(axes.shape[longest], *(row[longest] for row in axes.strides))
+    dtypes = [spec.dtype for spec in specs]
     lines = [range(1 if axis == longest else size) for axis, size in enumerate(axes.shape)]
     starts = [
-        [c.dtype.itemsize * sum(map(operator.mul, line, row)) for row in axes.strides]
+        [
+            dtype.itemsize * sum(map(operator.mul, line, row))
+            for dtype, row in zip(dtypes, axes.strides, strict=True)
+        ]
         for line in itertools.product(*lines)
     ]
 
     def product(handle: int, pointers: Sequence[int], alpha: float, beta: float) -> None:
         for offsets in starts:
             moved = list(map(operator.add, pointers, offsets))
-            run_gemm(handle, (op_a, op_b), sizes, moved, leading, alpha, beta, c.dtype, tf32, batch)
+            run_gemm(handle, (op_a, op_b), sizes, moved, leading, alpha, beta, dtypes, tf32, batch)
 
     return product
 

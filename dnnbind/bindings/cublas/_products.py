@@ -97,7 +97,7 @@ def gemm(
     """
     ops, element = (member(Op, op_a), member(Op, op_b)), _element(dtype)
     m, n, k = sizes = _sizes(m=m, n=n, k=k)
-    settings = real("alpha", alpha), real("beta", beta), element, flag("tf32", tf32), Batch()
+    settings = real("alpha", alpha), real("beta", beta), [element] * 3, flag("tf32", tf32), Batch()
     pointers, leading = zip(
         _matrix("a", a, *((m, k) if ops[0] is Op.N else (k, m)), lda, element),
         _matrix("b", b, *((k, n) if ops[1] is Op.N else (n, k)), ldb, element),
@@ -137,16 +137,16 @@ def run_gemm(
     leading: Sequence[int],
     alpha: float,
     beta: float,
-    dtype: DType,
+    dtypes: Sequence[DType],
     tf32: bool,
     batch: Batch,
 ) -> None:
-    """Call gemm on the current GPU. `pointers` and `leading` are those of a, b and c."""
-    kind = _DATA_TYPES[dtype.type.__name__]
+    """Call gemm on the current GPU. `pointers`, `leading` and `dtypes` are those of a, b and c."""
+    dtype, kinds = dtypes[0], [_DATA_TYPES[each.type.__name__] for each in dtypes]
     compute = c.CUBLAS_COMPUTE_64F if dtype == FLOAT64 else c.CUBLAS_COMPUTE_32F
     if tf32 and dtype == FLOAT32:
         compute = c.CUBLAS_COMPUTE_32F_FAST_TF32
-    a, b, out = ((pointer, kind, ld) for pointer, ld in zip(pointers, leading, strict=True))
+    a, b, out = zip(pointers, kinds, leading, strict=True)
     head, scale = (handle, *ops, *sizes, scalar(alpha, dtype)), scalar(beta, dtype)
     tail = compute, c.CUBLAS_GEMM_DEFAULT
     if batch.size == 1:
