@@ -59,7 +59,10 @@ def test_detect_finds_the_planted_boxes(device):
     assert [(name, tuple(map(int, box))) for name, *box in found] == planted
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+@pytest.mark.parametrize(
+    "page",
+    ["README.md", *(f"docs/{name}.md" for name in ("guide", "operations", "images", "porting"))],
+)
 def test_the_manuals_code_runs(page, device, tmp_path, monkeypatch):
     shutil.copytree(EXAMPLES, tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
@@ -68,3 +71,10 @@ def test_the_manuals_code_runs(page, device, tmp_path, monkeypatch):
     assert blocks
     if page == "README.md":
         np.testing.assert_array_equal(Image.open("edges.png"), scipy_edges("examples/cat.png"))
+
+
+def test_the_manual_names_everything_public():
+    manual = "".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md"))
+    modules = db, db.boxes, db.image, db.bindings.cublas, db.bindings.curand
+    names = {name for module in modules for name in module.__all__}
+    assert names - set(re.findall(r"\w+", manual)) == set()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dnnbind._backends.cuda.launch import Launch, ceil_div, index_type, power_of_two, template
 from dnnbind._backends.cuda.steps import Place, Steps, operand_places
-from dnnbind._core.dtypes import as_dtype
+from dnnbind._core.dtypes import DType, as_dtype
 from dnnbind._core.problems import SortProblem
 from dnnbind._core.spec import packed_spec
 
@@ -44,8 +44,8 @@ def add_sort(steps: Steps, a: Place, values: Place, indices: Place, descending: 
 def _add_radix_passes(
     steps: Steps, a: Place, values: Place, indices: Place, descending: bool
 ) -> None:
-    shape, dtype, index = a.spec.shape, a.spec.dtype, as_dtype(index_type(a.spec))
-    length, rows = shape[-1], a.spec.size // shape[-1]
+    dtype, index = a.spec.dtype, as_dtype(index_type(a.spec))
+    length, rows = a.spec.shape[-1], a.spec.size // a.spec.shape[-1]
     items = _BYTES_PER_THREAD // power_of_two(dtype.itemsize + index.itemsize)
     items = _SMALL_TILE_ITEMS if a.spec.size < _SMALL_SORT else items
     tiles = ceil_div(length, _DIGITS * items)
@@ -53,16 +53,8 @@ def _add_radix_passes(
     counts, totals = (
         steps.scratch(packed_spec((rows, n, _DIGITS), index, None)) for n in (tiles, 1)
     )
-    # The passes write to two pairs in turn, and the last one to the results.
-    spare_indices = packed_spec(shape, index, None)
-    pairs = [
-        (values, steps.scratch(spare_indices)),
-        (steps.scratch(packed_spec(shape, dtype, None)), steps.scratch(spare_indices)),
-    ]
     source = a, a
-    for byte in range(dtype.itemsize):
-        later = dtype.itemsize - 1 - byte
-        target = pairs[later % 2] if later else (values, indices)
+    for byte, target in enumerate(_targets(steps, values, indices, index)):
         grids = {template("count_digits", dtype, index, items): tiles}
         if summed:
             grids[template("sum_counts", index)] = _DIGITS
@@ -72,3 +64,16 @@ def _add_radix_passes(
             launch = Launch(steps.compiler("sort.cu", name), rows * blocks, sizes, threads=_DIGITS)
             steps.add(launch, *source, *target, counts, totals)
         source = target
+
+
+def _targets(
+    steps: Steps, values: Place, indices: Place, index: DType
+) -> list[tuple[Place, Place]]:
+    """Return where each pass writes values and indices: two pairs in turn, and last the results."""
+    passes, spare_indices = values.spec.dtype.itemsize, indices.spec.packed(None, index)
+    pairs = []
+    if passes > 1:
+        pairs.append((steps.scratch(values.spec.packed(None)), steps.scratch(spare_indices)))
+    if passes > 2:
+        pairs.append((values, steps.scratch(spare_indices)))
+    return [pairs[turn % 2] for turn in range(passes - 1)] + [(values, indices)]
