@@ -64,7 +64,12 @@ def strided() -> None:
     """Time the operations that read or write across memory."""
     cases = [_transpose(16384, 16384), _transpose(10007, 26821)]
     cases += [_to_nhwc(64, 256, 128, 128), _to_nhwc(43, 3, 1080, 1920)]
-    cases += [_softmax([(64, 256, 128, 128)]), _softmax(_rows(21)), _argmax(21)]
+    cases += [
+        _softmax([(64, 256, 128, 128)]),
+        _softmax([(65, 256, 127, 127)]),
+        _softmax(_rows(21)),
+        _argmax(21),
+    ]
     verdict(
         "the slowest, against a copy", min(of_copy for _, of_copy in _table("Strided", cases)), 0.75
     )

@@ -32,6 +32,16 @@ def test_version():
     assert cublas.version() == major * 10_000 + minor * 100 + patch
 
 
+@needs_cudnn
+@pytest.mark.parametrize(
+    ("status", "words"), [(7, "INVALID_VALUE.*: .*value"), (999, "UNKNOWN_999")]
+)
+def test_an_error_has_the_librarys_explanation(status, words):
+    cublas.version()
+    with pytest.raises(db.CublasError, match=words):
+        db.check_cublas(lambda: status)()
+
+
 @pytest.mark.skipif(db.cuda_available(), reason="needs no GPU")
 def test_a_handle_needs_a_gpu():
     with pytest.raises(db.DeviceUnavailableError):
@@ -115,3 +125,22 @@ def test_bad_arguments(changes, error, words, handle):
         cublas.gemv(
             **{"handle": handle, "op": "N", "dtype": "float32"} | memory | numbers | changes
         )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", ["N", "T"])
+@pytest.mark.parametrize("inc", [2, -2])
+def test_products_that_are_cut_into_runs(inc, op, handle, monkeypatch):
+    monkeypatch.setattr(cublas._products, "_LONGEST_SPAN", 4)
+    a, x, y = np.arange(35).reshape(5, 7) - 9, np.arange(7), np.arange(5)
+    kept, backwards = a.T if op == "T" else a, slice(None, None, np.sign(inc))
+    source, target = (on_gpu(np.repeat(vector, 2)[backwards]) for vector in (x, y))
+    cublas.gemv(
+        handle, op, *kept.shape, 2, *stored(kept, "f4"), source, inc, 3, target, inc, dtype="f4"
+    )
+    assert target[::2][backwards].tolist() == (2 * a @ x + 3 * y).tolist()
+    row, (c, ldc) = x[None] if op == "N" else x[:, None], stored(y[None], "f4", pad=1)
+    cublas.gemm(
+        handle, op, op, 1, 5, 7, 2, *stored(row, "f4"), *stored(kept.T, "f4"), 3, c, ldc, dtype="f4"
+    )
+    assert c.T.tolist() == [(2 * a @ x + 3 * y).tolist()]

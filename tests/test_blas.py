@@ -158,6 +158,7 @@ def test_a_half_product_is_not_rounded_before_its_bias(shape, device):
     out = db.full(shape, 16, dtype="float16")
     db.matmul(a, b, bias=np.float32(-89_999), beta=2, out=out)
     assert_same(out, np.full(shape, 33, "float16"))
+    assert_same(db.matmul(a, b, bias=[-60_000]), np.full(shape, 30_000, "float16"))
 
 
 def test_threads_on_their_own_streams(device):

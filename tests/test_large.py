@@ -1,8 +1,9 @@
-"""Our kernels on more than 2**31 elements, where a 32-bit position would wrap."""
+"""Operations on more than 2**31 elements, where a 32-bit position would wrap."""
 
 import pytest
 
 import dnnbind as db
+from dnnbind.bindings import cublas
 
 pytestmark = pytest.mark.gpu
 
@@ -36,4 +37,14 @@ def test_positions_past_32_bits(x):
         [0.1192, 0.8808], 1e-3
     )
     assert db.gemv(x[:, -4:], [0, 0, 0, 1])[-3:].tolist() == [1, 3, 1]
-    assert db.gemv(x[:, -4:].clone(), [1, 0, 0, 1], out=x[:, 0])[-3:].tolist() == [2, 4, 2]
+    line = x.reshape(1, -1)
+    assert db.gemv(line, line[0], alpha=2**-17).item() == pytest.approx(x.size / 2**17, 2e-3)
+    # Results with gaps, over which cuBLAS's own offsets wrap.
+    a = x[:, -4:].clone()
+    assert db.gemv(a, [1, 0, 0, 1], out=x[:, 0])[-3:].tolist() == [2, 4, 2]
+    with cublas.Handle() as handle:
+        cublas.gemv(handle, "T", 4, ROWS, 2, a, 4, a[0], 1, 0, x[:, 1], -COLUMNS, dtype="float16")
+        cublas.gemm(
+            handle, "N", "N", 1, ROWS, 4, 3, a[0], 1, a, 4, 0, x[:, 2], COLUMNS, dtype="float16"
+        )
+    assert (x[:3, 1].tolist(), x[-3:, 2].tolist()) == ([8, 12, 8], [12, 18, 12])

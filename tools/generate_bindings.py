@@ -90,7 +90,7 @@ def ctype(declaration: str, enums: set[str]) -> str:
 
 def signature_lines(name: str, headers: str) -> list[str]:
     """Return one entry of SIGNATURES."""
-    match = re.search(rf"(\w+)\s+CU\w+API\s+{name}\((.*?)\);", headers, re.DOTALL)
+    match = re.search(rf"(\w+\*?)\s+CU\w+API\s+{name}\((.*?)\);", headers, re.DOTALL)
     if match is None:
         sys.exit(f"the headers declare no {name}")
     enums = ALIASES | set(re.findall(r"typedef enum\s*\w*\s*\{[^}]*\}\s*(\w+)", headers))

@@ -14,7 +14,7 @@ from dnnbind._core.problems import DecodeProblem, IouProblem, NmsProblem
 from dnnbind._core.spec import Spec, packed_spec
 from dnnbind._ops.checks import check_floats, check_integers, result_spec
 from dnnbind._ops.dispatch import dispatch
-from dnnbind._ops.operands import gather
+from dnnbind._ops.operands import common_device, gather
 from dnnbind._tensor.tensor import Tensor
 
 #: The 24-byte C record of one detection. `bbox` is centre x, centre y, width and height.
@@ -102,7 +102,9 @@ def detections(corners: Any, classes: Any, scores: Any, *, stream: Any = None) -
     """
     operands = {"corners": corners, "scores": scores, "classes": classes}
     views, specs, _ = gather(operands, None)
-    _check_candidates(dict(zip(operands, specs, strict=True)))
+    named = dict(zip(operands, specs, strict=True))
+    common_device(named)
+    _check_candidates(named)
     edges, probabilities, ids = (
         Tensor(view).numpy(stream=stream) if view.spec.on_gpu else view.numpy() for view in views
     )

@@ -22,7 +22,7 @@ from dnnbind._core.options import Policy, current_options
 from dnnbind._core.problems import Problem
 from dnnbind._core.spec import Spec, packed_spec
 from dnnbind._core.view import View
-from dnnbind._ops.operands import Context, gather
+from dnnbind._ops.operands import Context, common_device, gather
 from dnnbind._ops.results import check_apart, check_form, planned_for
 from dnnbind._ops.workspace import borrow_workspace
 from dnnbind._runtime import transfer
@@ -90,7 +90,7 @@ class Plan:
         self._key = key
         self._stream: Any = None
         named = dict(zip(key.names, key.specs, strict=True))
-        self._device = device = _common_device(named) or key.device
+        self._device = device = common_device(named) or key.device
         self._backend = backend_for(device)
         # A host array is uploaded for a GPU, and read in place by the CPU.
         follows = [i for i, spec in enumerate(key.specs) if spec.device is None]
@@ -283,11 +283,3 @@ class Plan:
         finally:
             order_after(queue, reads, writes, ticket)
         return results
-
-
-def _common_device(specs: Mapping[str, Spec]) -> Device | None:
-    places = {name: spec.device for name, spec in specs.items() if spec.device}
-    if len(set(places.values())) > 1:
-        listed = ", ".join(f"{name} is on {device}" for name, device in places.items())
-        raise ValueError(f"operands must be on one device, but {listed}; move them with .to()")
-    return next(iter(places.values()), None)

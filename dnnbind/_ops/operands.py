@@ -71,6 +71,15 @@ def gather(
     return views, tuple(specs), Context(None, None, (as_output(out),))
 
 
+def common_device(specs: Mapping[str, Spec]) -> Device | None:
+    """Return the device that operands fix, if any do, or raise if they disagree."""
+    places = {name: spec.device for name, spec in specs.items() if spec.device}
+    if len(set(places.values())) > 1:
+        listed = ", ".join(f"{name} is on {device}" for name, device in places.items())
+        raise ValueError(f"operands must be on one device, but {listed}; move them with .to()")
+    return next(iter(places.values()), None)
+
+
 def _gather_any(
     operands: Mapping[str, Any], out: Any, home: Device | None, planning: bool
 ) -> tuple[list[View], tuple[Spec, ...], Context]:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Sequence
 from dnnbind._backends.base import Scalars
 from dnnbind._backends.cuda.axes import Axes
 from dnnbind._backends.cuda.elementwise import arithmetic_kernel, epilogue_kernel
-from dnnbind._backends.cuda.launch import index_type
 from dnnbind._backends.cuda.steps import Place, Steps, operand_places
 from dnnbind._core.dtypes import FLOAT32, UINT8, is_half
 from dnnbind._core.options import Policy
@@ -41,30 +40,40 @@ class Library:
 def matmul(
     steps: Steps, problem: MatmulProblem, policy: Policy, library: Callable[[], Library]
 ) -> None:
-    """Append the product, or what takes its place where it has no terms; then the bias."""
+    """Append the product and the bias, so that a half result is rounded only once."""
     a, b, *bias, result = operand_places(problem.a, problem.b, problem.bias, problem.result)
+    bias = [place.seen_as(place.spec.broadcast(result.spec.shape)) for place in bias]
+
+    def add_product(sums: Place, beta: float | None) -> None:
+        matrices = _folded(*problem.writing_to([sums.spec]).matrices)
+        _add_product(
+            steps, list(map(Place.seen_as, (a, b, sums), matrices)), beta, policy, library()
+        )
+
+    if problem.has_product and not problem.has_beta and bias and bias[0].spec.dtype == a.spec.dtype:
+        add_product(steps.copy(result, bias[0]), beta=1)
+        return
     sums = result
-    if bias and is_half(result.spec.dtype):  # rounding first could overflow, or cancel to noise
+    if bias and is_half(result.spec.dtype):
         sums = steps.scratch(result.spec.packed(None, FLOAT32))
     if problem.has_beta:
         steps.copy(sums, result)
     if problem.has_product:
-        matrices = _folded(*problem.writing_to([sums.spec]).matrices)
-        places = list(map(Place.seen_as, (a, b, sums), matrices))
-        _add_product(steps, places, problem.has_beta, policy, library())
+        add_product(sums, beta=None if problem.has_beta else 0)
     elif problem.has_beta:  # cuBLAS's gemv would return without scaling
         kernel = arithmetic_kernel(steps.compiler, "multiply", sums.spec, [sums.spec], 1)
         steps.add(kernel, sums, sums, scalars=slice(1, 2))
     else:
         steps.clear(sums)
     if bias:
-        terms = sums.spec, bias[0].spec.broadcast(result.spec.shape)
-        steps.add(epilogue_kernel(steps.compiler, result.spec, terms, None), result, sums, *bias)
+        kernel = epilogue_kernel(steps.compiler, result.spec, (sums.spec, bias[0].spec), None)
+        steps.add(kernel, result, sums, *bias)
 
 
 def _add_product(
-    steps: Steps, places: Sequence[Place], has_beta: bool, policy: Policy, library: Library
+    steps: Steps, places: Sequence[Place], beta: float | None, policy: Policy, library: Library
 ) -> None:
+    """Append ``c = alpha * a @ b + beta * c``. Without a `beta` of its own it takes the call's."""
     *inputs, result = places
     a, b = (place if _is_usable(place.spec) else _repacked(steps, place) for place in inputs)
     c = result if _is_usable(result.spec) else steps.row_major(result)
@@ -73,14 +82,12 @@ def _add_product(
     if calls > _FEW_CALLS and nbytes < calls * _BYTES_WORTH_A_CALL:
         a, b = (steps.copy(steps.row_major(place), place) for place in (a, b))
         c = steps.row_major(c)
-    if has_beta:
+    if beta != 0:
         steps.copy(c, result)
     room = min(max(policy.workspace_limit, _LEAST_WORKSPACE), _MOST_WORKSPACE)
     workspace = steps.scratch(packed_spec((room,), UINT8, None))
     operands = [a, b, c]
-    # gemv keeps one dtype, and in some releases writes out of bounds past 32-bit offsets.
-    suits_gemv = c.spec.dtype == a.spec.dtype and index_type(c.spec) == "int32"
-    is_vector = suits_gemv and batch.size == 1 and 1 in c.spec.shape[-2:]
+    is_vector = c.spec.dtype == a.spec.dtype and batch.size == 1 and 1 in c.spec.shape[-2:]
     is_row_major = c.spec.shape[-1] > 1 if is_vector else _leading_dimension(c.spec) is None
     if is_row_major:
         operands = [place.seen_as(_transposed(place.spec)) for place in (b, a, c)]
@@ -89,7 +96,8 @@ def _add_product(
 
     def work(pointers: Sequence[int], stream: int, scalars: Scalars) -> None:
         with library.lock:
-            product(library.handle._aimed(stream, pointers[3], room), pointers[:3], *scalars)
+            handle = library.handle._aimed(stream, pointers[3], room)
+            product(handle, pointers[:3], scalars[0], scalars[1] if beta is None else beta)
 
     steps.add(work, *operands, workspace, scalars=slice(None))
     steps.copy(result, c)
@@ -98,6 +106,8 @@ def _add_product(
 def _gemv(a: Spec, x: Spec, y: Spec) -> _Product:
     """Return the product with a single column."""
     op, lda = _as_stored(a)
+    if a.shape[-2] == a.strides[-1] == 1:  # one row is also a column, whose sum cuBLAS shares out
+        op, lda = Op.T, a.shape[-1]
     m, n = a.shape[-2:] if op is Op.N else (a.shape[-1], a.shape[-2])
     incx, incy = (spec.strides[-2] if spec.shape[-2] > 1 else 1 for spec in (x, y))
 

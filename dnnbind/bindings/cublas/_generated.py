@@ -95,6 +95,10 @@ SIGNATURES = {
         c_int,
         c_void_p,
     ),
+    "cublasGetStatusString": (
+        c_void_p,
+        c_int,
+    ),
     "cublasHSHgemvStridedBatched_64": (
         c_int,
         c_void_p,

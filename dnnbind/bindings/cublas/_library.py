@@ -4,11 +4,23 @@ from __future__ import annotations
 
 import ctypes
 
+from dnnbind import errors
 from dnnbind.bindings._library import Library, loader
 from dnnbind.bindings.cublas import _generated as c
 from dnnbind.errors import check_cublas
 
-lib = Library(loader("cublas", "cuBLAS"), c.SIGNATURES, check_cublas)
+_open = loader("cublas", "cuBLAS")
+
+
+def _load() -> ctypes.CDLL:
+    library = _open()
+    errors._CUBLAS.explain = lambda status: ctypes.string_at(
+        lib.cublasGetStatusString(status)
+    ).decode()
+    return library
+
+
+lib = Library(_load, c.SIGNATURES, check_cublas)
 lt = Library(loader("cublasLt", "cuBLAS"), c.SIGNATURES, check_cublas)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -35,6 +36,9 @@ _DATA_TYPES = dict(
     zip(FLOATS, (c.CUDA_R_16F, c.CUDA_R_16BF, c.CUDA_R_32F, c.CUDA_R_64F), strict=True)
 )
 _LARGEST = 2**63 - 1
+# Despite its 64-bit sizes, cuBLAS 13.1's gemv never returns from a sum of 2**31 terms, and writes
+# to wrong addresses once a result with gaps spans that many elements.
+_LONGEST_SPAN = 2**30
 
 
 def gemv(
@@ -118,15 +122,23 @@ def run_gemv(
     dtype: DType,
 ) -> None:
     """Call gemv on the current GPU. `pointers` and `steps` are those of a, x and y."""
-    (a, x, y), (lda, incx, incy) = pointers, steps
-    head, scale = (handle, op, *sizes, scalar(alpha, dtype)), scalar(beta, dtype)
-    if dtype.itemsize > 2:
-        plain = lib.cublasSgemv_v2_64 if dtype == FLOAT32 else lib.cublasDgemv_v2_64
-        plain(*head, a, lda, x, incx, scale, y, incy)
-    else:  # half types have only the batched form
-        half = dtype.kind == "f"
-        batched = lib.cublasHSHgemvStridedBatched_64 if half else lib.cublasTSTgemvStridedBatched_64
-        batched(*head, a, lda, 0, x, incx, 0, scale, y, incy, 0, 1)
+    (a, x, y), (lda, incx, incy), width = pointers, steps, dtype.itemsize
+    order = -1 if op is Op.T else 1  # from the stored matrix's axes to those of op(A), and back
+    (rows, terms), (down, across) = sizes[::order], (1, lda)[::order]
+    for (i, height), (j, length) in itertools.product(_runs(rows, incy), _runs(terms, 1)):
+        matrix = a + (i * down + j * across) * width, lda
+        source = x + _lowest(j, length, terms, incx) * width, incx
+        target = scalar(1 if j else beta, dtype), y + _lowest(i, height, rows, incy) * width, incy
+        head = handle, op, *(height, length)[::order], scalar(alpha, dtype)
+        if width > 2:
+            plain = lib.cublasSgemv_v2_64 if dtype == FLOAT32 else lib.cublasDgemv_v2_64
+            plain(*head, *matrix, *source, *target)
+        else:  # half types have only the batched form
+            half = dtype.kind == "f"
+            batched = (
+                lib.cublasHSHgemvStridedBatched_64 if half else lib.cublasTSTgemvStridedBatched_64
+            )
+            batched(*head, *matrix, 0, *source, 0, *target, 0, 1)
 
 
 def run_gemm(
@@ -142,18 +154,35 @@ def run_gemm(
     batch: Batch,
 ) -> None:
     """Call gemm on the current GPU. `pointers`, `leading` and `dtypes` are those of a, b and c."""
-    dtype, kinds = dtypes[0], [_DATA_TYPES[each.type.__name__] for each in dtypes]
+    (a, b, out), (lda, ldb, ldc), (m, n, k), dtype = pointers, leading, sizes, dtypes[0]
+    kind, _, out_kind = (_DATA_TYPES[each.type.__name__] for each in dtypes)
     compute = c.CUBLAS_COMPUTE_64F if dtype == FLOAT64 else c.CUBLAS_COMPUTE_32F
     if tf32 and dtype == FLOAT32:
         compute = c.CUBLAS_COMPUTE_32F_FAST_TF32
-    a, b, out = zip(pointers, kinds, leading, strict=True)
-    head, scale = (handle, *ops, *sizes, scalar(alpha, dtype)), scalar(beta, dtype)
-    tail = compute, c.CUBLAS_GEMM_DEFAULT
-    if batch.size == 1:
-        lib.cublasGemmEx_64(*head, *a, *b, scale, *out, *tail)
-    else:
-        operands = *a, batch.a, *b, batch.b, scale, *out, batch.c
-        lib.cublasGemmStridedBatchedEx_64(*head, *operands, batch.size, *tail)
+    a_across = lda if ops[0] is Op.N else 1
+    b_down, b_across = (1, ldb) if ops[1] is Op.N else (ldb, 1)
+    columns = _runs(n, ldc) if m == 1 else [(0, n)]  # cuBLAS hands a single row to its gemv
+    for (i, breadth), (j, length) in itertools.product(columns, _runs(k, 1)):
+        head = handle, *ops, m, breadth, length, scalar(alpha, dtype)
+        left = a + j * a_across * dtype.itemsize, kind, lda
+        right = b + (j * b_down + i * b_across) * dtype.itemsize, kind, ldb
+        target = scalar(1 if j else beta, dtype), out + i * ldc * dtypes[2].itemsize, out_kind, ldc
+        if batch.size == 1:
+            lib.cublasGemmEx_64(*head, *left, *right, *target, compute, c.CUBLAS_GEMM_DEFAULT)
+        else:
+            operands = *left, batch.a, *right, batch.b, *target, batch.c, batch.size
+            lib.cublasGemmStridedBatchedEx_64(*head, *operands, compute, c.CUBLAS_GEMM_DEFAULT)
+
+
+def _runs(length: int, step: int) -> list[tuple[int, int]]:
+    """Cut a vector into at least one run, as (first, count), that cuBLAS can be trusted with."""
+    most = max(_LONGEST_SPAN // abs(step), 1)
+    return [(first, min(most, length - first)) for first in range(0, length or 1, most)]
+
+
+def _lowest(first: int, count: int, length: int, step: int) -> int:
+    """Return how far a run's lowest address is from its vector's, in elements."""
+    return (first if step > 0 else length - first - count) * abs(step)
 
 
 def _checked(handle: Any) -> Handle:
