@@ -36,8 +36,8 @@ _DATA_TYPES = dict(
     zip(FLOATS, (c.CUDA_R_16F, c.CUDA_R_16BF, c.CUDA_R_32F, c.CUDA_R_64F), strict=True)
 )
 _LARGEST = 2**63 - 1
-# Despite its 64-bit sizes, cuBLAS 13.1's gemv never returns from a sum of 2**31 terms, and writes
-# to wrong addresses once a result with gaps spans that many elements.
+# Once a result with gaps spans 2**31 elements, cuBLAS 13.1's transposed gemv writes to wrong
+# addresses. Given any size past that, it also sums hundreds of times more slowly.
 _LONGEST_SPAN = 2**30
 
 
@@ -126,10 +126,11 @@ def run_gemv(
     order = -1 if op is Op.T else 1  # from the stored matrix's axes to those of op(A), and back
     (rows, terms), (down, across) = sizes[::order], (1, lda)[::order]
     for (i, height), (j, length) in itertools.product(_runs(rows, incy), _runs(terms, 1)):
-        matrix = a + (i * down + j * across) * width, lda
+        m, n = (height, length)[::order]
+        matrix = a + (i * down + j * across) * width, max(m, 1) if n == 1 else lda
         source = x + _lowest(j, length, terms, incx) * width, incx
         target = scalar(1 if j else beta, dtype), y + _lowest(i, height, rows, incy) * width, incy
-        head = handle, op, *(height, length)[::order], scalar(alpha, dtype)
+        head = handle, op, m, n, scalar(alpha, dtype)
         if width > 2:
             plain = lib.cublasSgemv_v2_64 if dtype == FLOAT32 else lib.cublasDgemv_v2_64
             plain(*head, *matrix, *source, *target)
