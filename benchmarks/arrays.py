@@ -90,7 +90,7 @@ def streaming() -> None:
         Case("multiply per row", [square, (16384, 1)], db.multiply, torch.mul),
         *(
             Case(f"power {e}", [square], lambda a, e=e: a**e, lambda a, e=e: a**e)
-            for e in (2, 0.75)
+            for e in (2, 0.75, 7.5)
         ),
         _concat(0),
         _concat(1),

@@ -93,9 +93,9 @@ def _binary(name: str, a: Any, b: Any, out: Any, stream: Any, second: str = "b")
 
 def _claim(number: Any) -> int:
     """Rank two numbers, one of which must stand for the array: a typed float, a float, the rest."""
-    return (
-        0 if isinstance(number, numbers.Integral | np.bool_) else 1 + isinstance(number, np.generic)
-    )
+    if isinstance(number, numbers.Integral | np.bool_):
+        return 0
+    return 2 if isinstance(number, np.generic) else 1
 
 
 def _describe(specs: dict[str, Spec], arguments: tuple[str, str, int | None]) -> ElementwiseProblem:

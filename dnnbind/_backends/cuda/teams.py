@@ -19,7 +19,7 @@ _MOST_THREADS = 1024
 # A thread's share. The first fills half of its registers; the second keeps the memory bus busy.
 _MOST_WORDS = 32
 _USUAL_WORDS = 16
-# Across slices, each element of a chunk has a state of its own.
+# A chunk must fit a share twice; across slices, each of its elements also has a state of its own.
 _WIDEST_ALONG, _WIDEST_ACROSS = 8, 4
 # Memory moves in sectors, and fastest in whole lines.
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
