@@ -5,13 +5,12 @@ import math
 import numpy as np
 import pytest
 import torch
-from support import FLOATS, numpy_dtype
+from support import DTYPES, FLOATS, INTEGERS, numpy_dtype
 
 import dnnbind as db
 
 pytestmark = pytest.mark.usefixtures("device")
 
-INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 EDGES = [
     sign * (2**bits + d)
     for bits in (7, 8, 15, 16, 31, 32, 63, 64)
@@ -70,7 +69,7 @@ def test_huge_python_integers():
         db.asarray([2**63])
 
 
-@pytest.mark.parametrize("source", ["bool", *INTEGERS, *FLOATS])
+@pytest.mark.parametrize("source", DTYPES)
 def test_to_integers_rounds_to_even_and_saturates(source):
     values = samples(source)
     numbers = [float(v) if source in FLOATS else int(v) for v in values]
@@ -82,7 +81,7 @@ def test_to_integers_rounds_to_even_and_saturates(source):
     assert t.to(dtype="bool").tolist() == [n != 0 for n in numbers]
 
 
-@pytest.mark.parametrize("source", ["bool", *INTEGERS, *FLOATS])
+@pytest.mark.parametrize("source", DTYPES)
 def test_to_floats_rounds_to_nearest(source):
     values = samples(source)
     exact = torch.tensor([float(v) for v in values], dtype=torch.float64)
