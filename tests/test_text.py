@@ -191,6 +191,13 @@ def test_other_formats_read_back(fmt, path):
         assert_same(db.load_text(path), values)
 
 
+@pytest.mark.parametrize("fmt", ["%08.3f", "%+09g", "% 09.1E"])
+def test_zeros_do_not_pad_nan_and_infinities(fmt, path):
+    values = np.array([np.nan, -np.nan, np.inf, -np.inf, -0.5], "float32")
+    db.save_text(path, values, fmt=fmt)
+    assert_same(db.load_text(path), values)
+
+
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
 def test_a_pipe_stays_a_pipe(path):
     os.mkfifo(path)

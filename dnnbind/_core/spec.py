@@ -160,3 +160,9 @@ def packed_spec(
 ) -> Spec:
     """Return the spec of a fresh array in one of the two layouts."""
     return make_spec(shape, layout_strides(shape, channels_last), dtype, device, 0, channels_last)
+
+
+def check_size(what: str, shape: Shape, dtype: DType) -> None:
+    """Raise unless the strides of such an array fit 64 bits."""
+    if math.prod(filter(None, shape)) * dtype.itemsize >= 2**63:
+        raise ValueError(f"{what} {shape} is over the limit of 2**63 bytes")

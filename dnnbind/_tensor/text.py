@@ -18,6 +18,7 @@ from dnnbind._core.device import CPU, DeviceLike
 from dnnbind._core.dtypes import FLOATS, Array, DType, as_dtype, convert, widen
 from dnnbind._core.files import replace_file
 from dnnbind._core.layout import Layout
+from dnnbind._core.spec import check_size
 from dnnbind._runtime.devices import resolve_device
 from dnnbind._tensor import printing
 from dnnbind._tensor.creation import asarray
@@ -35,7 +36,6 @@ _HEADER = (
 # The digits that identify every value of a type.
 _EXACT = dict(zip(FLOATS, ("%.5g", "%.4g", "%.9g", "%.17g"), strict=True))
 _MOST_AXES = 64
-_MOST_BYTES = 2**63 - 1
 _LINES_AT_ONCE = 1 << 16
 
 #: A line's number, and its text without the blanks around it.
@@ -108,8 +108,11 @@ def _is_channels_last(layout: Any) -> bool:
 
 def _text(values: Array, fmt: str) -> str:
     words = printing.words(values, fmt)
-    if values.dtype.name in FLOATS:  # C++ shows the sign of a NaN, and Python does not
+    if values.dtype.name in FLOATS:
         wide = widen(values)
+        for i in np.flatnonzero(~np.isfinite(wide)):  # C++ pads these with blanks, never zeros
+            words[i] = words[i].replace("0", "").rjust(len(words[i]))
+        # C++ shows the sign of a NaN, and Python does not.
         for i in np.flatnonzero(np.isnan(wide) & np.signbit(wide)):
             words[i] = f"-{words[i].lstrip('+ ')}"
     return "\n".join(words) + "\n"
@@ -137,8 +140,7 @@ def _read_header(lines: Iterator[_Line], file_bytes: int) -> tuple[Shape, DType,
             f"line {numbers[1]}: shape {list(shape)} has {count} values, but the limit for a file "
             f"of {file_bytes} bytes is {room}"
         )
-    if math.prod(filter(None, shape)) * dtype.itemsize > _MOST_BYTES:
-        raise ValueError(f"line {numbers[1]}: shape {list(shape)} is over the limit of 2**63 bytes")
+    check_size(f"line {numbers[1]}: shape", shape, dtype)
     for i, name, expected in ((2, "Numel", count), (4, "Size_byte", count * dtype.itemsize)):
         if int(fields[i]) != expected:
             raise ValueError(
