@@ -4,12 +4,14 @@ Importing the package starts no CUDA and loads none of NVIDIA's libraries.
 """
 
 from dnnbind import bindings, boxes, errors, image
-from dnnbind._core.conv import Conv2dParam
 from dnnbind._core.device import Device
+from dnnbind._core.geometry import Conv2dParam
 from dnnbind._core.layout import Layout
 from dnnbind._core.options import configure, options
 from dnnbind._ops.blas import gemv, matmul
-from dnnbind._ops.conv import conv1d, conv2d, conv3d, laplacian_filter
+from dnnbind._ops.capture import Graph, capture
+from dnnbind._ops.conv import conv1d, conv2d, conv3d, conv_transpose, laplacian_filter
+from dnnbind._ops.conv_gradients import conv_backward_data, conv_backward_filter
 from dnnbind._ops.dispatch import Plan
 from dnnbind._ops.elementwise import add, divide, multiply, power, subtract
 from dnnbind._ops.operands import TensorSpec
@@ -61,6 +63,7 @@ __all__ = [
     "DeviceUnavailableError",
     "DnnbindError",
     "Event",
+    "Graph",
     "Layout",
     "LibraryNotFoundError",
     "Mat",
@@ -75,6 +78,7 @@ __all__ = [
     "asarray",
     "bindings",
     "boxes",
+    "capture",
     "check_cublas",
     "check_cuda",
     "check_cudnn",
@@ -84,6 +88,9 @@ __all__ = [
     "conv1d",
     "conv2d",
     "conv3d",
+    "conv_backward_data",
+    "conv_backward_filter",
+    "conv_transpose",
     "cuda_available",
     "default_device",
     "devices",

@@ -26,10 +26,7 @@ class ModelQueue(Queue):
     def everyone(self):
         return self.device[0]
 
-    def is_capturing(self):
-        return False
-
-    synchronize = retain = None
+    synchronize = retain = recording = None
 
 
 @pytest.mark.parametrize("seed", range(200))

@@ -11,10 +11,12 @@ from support import FLOATS, needs_cudnn
 import dnnbind as db
 from dnnbind._backends.cuda import routes
 from dnnbind._backends.cuda.split import split
+from dnnbind._backends.cuda.steps import Steps
 from dnnbind._core.dtypes import as_dtype
 from dnnbind._core.options import Policy
 from dnnbind._core.spec import make_spec, packed_spec
 from dnnbind._ops import conv
+from dnnbind._ops.conv_arguments import window_fields
 from dnnbind.bindings.cudnn import _graph
 
 pytestmark = needs_cudnn
@@ -23,7 +25,8 @@ pytestmark = needs_cudnn
 @functools.cache
 def planner():
     properties = (Path(__file__).parent / "data" / "h100-deviceprop.json").read_bytes()
-    return routes.Planner(_graph.described_gpu(properties), compiler=lambda file, name: None)
+    new_steps = functools.partial(Steps, lambda file, name: None, on_gpu=None)
+    return routes.Planner(_graph.described_gpu(properties), new_steps, execute=print)
 
 
 def spec(shape, dtype="float16", layout="NHWC"):
@@ -32,9 +35,9 @@ def spec(shape, dtype="float16", layout="NHWC"):
     )
 
 
-def describe(x, w, *, bias=None, residual=None, **keywords):
+def describe(x, w, *, bias=None, residual=None, activation=None, **keywords):
     defaults = {"stride": 1, "padding": 1, "dilation": 1, "groups": 1, "flip": False}
-    arguments = conv._hashable(len(x.shape) - 2, **defaults | {"activation": None} | keywords)
+    arguments = len(x.shape) - 2, window_fields(None, **defaults | keywords), activation
     return conv._describe(conv._operands(x, w, bias, residual), arguments)
 
 
@@ -58,7 +61,7 @@ def test_every_random_problem_has_a_plan(seed):
     policy = Policy(workspace_limit=(0, 1 << 30)[seed % 3 > 0], deterministic=seed % 5 == 0)
     program = planner().plan(describe(**keywords | specs), policy)
     assert program.engine.startswith("cudnn")
-    assert program.workspace_bytes <= policy.workspace_limit
+    assert program.cudnn_bytes <= policy.workspace_limit
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
@@ -134,7 +137,7 @@ def test_explain_says_what_would_be_faster():
 @pytest.mark.parametrize("batch", [1, 5])
 def test_huge_tensors_are_split(batch):
     problem = describe(spec((batch, 8, 32768, 8193)), spec((8, 8, 3, 3)))
-    pieces = [piece for piece, _ in split(problem)]
+    pieces = [piece.problem for piece in split(problem)]
     assert sum(piece.result.size for piece in pieces) == problem.result.size
     assert max(piece.x.nbytes for piece in pieces) < 2**31
     assert f"{len(pieces)} pieces" in "\n".join(planner().plan(problem, Policy()).explain())

@@ -7,14 +7,15 @@ allocates a result, reads an option, or orders one stream against another unaske
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from dnnbind._core.buffer import Queue
 from dnnbind._core.device import Device
 from dnnbind._core.dtypes import Array
-from dnnbind._core.options import Policy
+from dnnbind._core.options import Allocator, Policy
 from dnnbind._core.problems import Problem
+from dnnbind._core.recording import Replay
 from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
 
@@ -35,6 +36,8 @@ class Route(abc.ABC):
 
     engine: str
     workspace_bytes: int = 0
+    #: The part of the workspace that no route could do without, if it takes that past the limit.
+    excess_bytes: int = 0
 
     @abc.abstractmethod
     def run(self, views: Sequence[View], queue: Queue, workspace: int, scalars: Scalars) -> None:
@@ -42,6 +45,10 @@ class Route(abc.ABC):
 
         A result overlaps no input, unless the problem works in place and it coincides with one.
         """
+
+    def record(self, views: Sequence[View], queue: Queue, workspace: int, scalars: Scalars) -> None:
+        """Like `run`, on a queue that is being captured."""
+        self.run(views, queue, workspace, scalars)
 
     def explain(self) -> list[str]:
         """Return lines that say what runs, what was refused and why, and what would be faster."""
@@ -91,8 +98,15 @@ class Backend(abc.ABC):
         """Block until all of the device's work is done."""
 
     @abc.abstractmethod
-    def allocate(self, spec: Spec, queue: Queue) -> View:
-        """Return uninitialised memory for a dense spec, valid from here on in `queue`."""
+    def capture(self, record: Callable[[Queue], object]) -> Replay:
+        """Call `record` with a new queue, and capture the work that it sends there."""
+
+    @abc.abstractmethod
+    def allocate(self, spec: Spec, queue: Queue, allocator: Allocator | None) -> View:
+        """Return uninitialised memory for a dense spec, valid from here on in `queue`.
+
+        A queue that is being captured gets its memory from its recording instead.
+        """
 
     @abc.abstractmethod
     def memory_info(self) -> MemoryInfo:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import abc
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from dnnbind._core.recording import Recording
 
 # Beyond this many readers a buffer stops listing them, so that it keeps few streams alive.
 _MAX_USERS = 16
@@ -19,6 +22,7 @@ class Queue(abc.ABC):
     """A stream, as the layers below the public `Stream` see it. One object per stream."""
 
     handle: int
+    on_gpu: bool
 
     @property
     @abc.abstractmethod
@@ -34,12 +38,12 @@ class Queue(abc.ABC):
         """Block until the queued work is done."""
 
     @abc.abstractmethod
-    def is_capturing(self) -> bool:
-        """Tell whether work is being recorded into a CUDA graph instead of run."""
+    def recording(self) -> Recording | None:
+        """Return the capture that takes this queue's work instead of running it, if any does."""
 
     @abc.abstractmethod
-    def retain(self, owners: list[Any]) -> None:
-        """Keep `owners` alive until the queued work is done."""
+    def retain(self, buffers: list[Buffer]) -> None:
+        """Keep borrowed memory alive until the queued work is done."""
 
     @abc.abstractmethod
     def everyone(self) -> Queue:
@@ -57,9 +61,12 @@ class Buffer:
         users: The queue that last wrote it, then those that have read it since.
         shared: Queues on which another library may touch it at any time.
         owner: Whatever keeps borrowed memory alive.
+        extent: The address and size of borrowed GPU memory.
+        fragile: Whether its library might reuse it, once `owner` is dropped, even under work on
+            the queue that it is shared with.
     """
 
-    __slots__ = ("owner", "pinned", "readonly", "shared", "users")
+    __slots__ = ("extent", "fragile", "owner", "pinned", "readonly", "shared", "users")
 
     def __init__(
         self, queue: Queue, owner: Any = None, *, readonly: bool = False, pinned: bool = False
@@ -69,13 +76,23 @@ class Buffer:
         self.owner = owner
         self.readonly = readonly
         self.pinned = pinned
+        self.extent = (0, 0)
+        self.fragile = False
 
-    def share(self, queue: Queue) -> None:
+    def share(self, queue: Queue, *, wait: bool = True) -> None:
         """Let another library read and write this memory on `queue` from now on."""
         with _lock:
-            _wait(queue, (*self.users, *self.shared))
+            if wait:
+                _wait(queue, (*self.users, *self.shared))
             if queue.lasting() not in self.shared:
                 self.shared = _adding(queue.lasting(), self.shared)
+
+
+def borrowed(owner: Any, queue: Queue, extent: tuple[int, int], readonly: bool = False) -> Buffer:
+    """Return a buffer for GPU memory that its library uses on `queue`."""
+    buffer = Buffer(queue, owner, readonly=readonly)
+    buffer.shared, buffer.extent, buffer.fragile = (queue,), extent, True
+    return buffer
 
 
 def order_before(queue: Queue, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> int | None:
@@ -84,11 +101,14 @@ def order_before(queue: Queue, reads: Sequence[Buffer], writes: Sequence[Buffer]
     Returns a ticket for `order_after`, which must follow the launch.
     """
     ticket: int | None = _handovers
+    alone = (queue,)
     for buffer in reads:
-        if buffer.shared or queue not in buffer.users:
+        if queue not in buffer.users or (
+            buffer.shared and (buffer.fragile or buffer.shared != alone)
+        ):
             ticket = None
     for buffer in writes:
-        if buffer.shared or buffer.users != (queue,):
+        if buffer.users != alone or (buffer.shared and (buffer.fragile or buffer.shared != alone)):
             ticket = None
     if ticket is None:
         _hand_over(queue, reads, writes)
@@ -102,10 +122,6 @@ def _hand_over(queue: Queue, reads: Sequence[Buffer], writes: Sequence[Buffer]) 
         earlier = [buffer.users[0] for buffer in newly_read]
         earlier += [user for buffer in writes for user in buffer.users]
         earlier += [other for buffer in (*reads, *writes) for other in buffer.shared]
-        if queue.is_capturing():
-            # A graph cannot depend on work outside it: whoever launches it orders it.
-            _wait(queue, [other for other in earlier if other.anchored and other.is_capturing()])
-            return
         _wait(queue, earlier)
         for buffer in newly_read:
             buffer.users = buffer.users[:1] + _adding(queue, buffer.users[1:])
@@ -122,7 +138,7 @@ def order_after(
     They are other libraries, and the streams of threads that took up a buffer, for another part
     of it, between `order_before` and the launch.
     """
-    if (not _lock.locked() and ticket == _handovers) or queue.is_capturing():
+    if not _lock.locked() and ticket == _handovers:
         return
     shared = [buffer for buffer in (*reads, *writes) if buffer.shared]
     with _lock:
@@ -131,8 +147,12 @@ def order_after(
         later += [other for buffer in shared for other in buffer.shared]
         for other in {other.lasting() for other in later if other is not queue}:
             other.wait(queue)
-    if owners := [buffer.owner for buffer in shared if buffer.owner is not None]:
-        queue.retain(owners)
+    if borrowed := [buffer for buffer in shared if _needs_keeping(buffer, queue)]:
+        queue.retain(borrowed)
+
+
+def _needs_keeping(buffer: Buffer, queue: Queue) -> bool:
+    return buffer.owner is not None and (buffer.fragile or buffer.shared[0] is not queue)
 
 
 def _wait(queue: Queue, others: Iterable[Queue]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import TypeAlias
 
@@ -53,3 +54,9 @@ class Device:
 DeviceLike: TypeAlias = Device | str
 
 CPU = Device("cpu")
+
+
+@functools.cache
+def gpu(index: int) -> Device:
+    """Return the GPU of that number."""
+    return Device(f"cuda:{index}")

@@ -10,6 +10,9 @@ from typing import Any, NamedTuple, TypedDict, Unpack
 from dnnbind._core.arguments import choice, flag, integer, stream_handle
 from dnnbind._core.device import Device, DeviceLike
 
+#: ``allocate(nbytes, device_index, stream_ptr) -> (ptr, owner)``
+Allocator = Callable[[int, int, int], tuple[int, Any]]
+
 
 class Policy(NamedTuple):
     """The options that shape a plan."""
@@ -29,11 +32,21 @@ class Settings(TypedDict, total=False):
     deterministic: bool
     engine: str
     workspace_limit: int
+    allocator: Allocator | None
 
 
 def _stream(name: str, stream: Any) -> Any:
     stream_handle(stream)
     return stream
+
+
+def _allocator(name: str, allocator: Any) -> Any:
+    if allocator is not None and not callable(allocator):
+        raise TypeError(
+            f"{name} must be a function of (nbytes, device_index, stream_ptr) that returns "
+            f"(ptr, owner), not {type(allocator).__name__}"
+        )
+    return allocator
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
@@ -43,6 +56,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "deterministic": flag,
     "engine": lambda name, value: choice(name, value, ("auto", "cudnn", "direct")),
     "workspace_limit": lambda name, value: integer(name, value, 0),
+    "allocator": _allocator,
 }
 
 
@@ -55,7 +69,16 @@ class Options:
         merged = (base.own if base else {}) | own
         self.device: Device | None = merged.pop("device", None)
         self.stream: Any = merged.pop("stream", None)
+        self.allocator: Allocator | None = merged.pop("allocator", None)
+        #: Inside `capture`, `stream` is the private one, and takes all work whatever a call names.
+        self.capturing = "capture" in merged
+        self.stream = merged.pop("capture", self.stream)
         self.policy = Policy(**merged)
+
+    def settings(self) -> dict[str, Any]:
+        """Return every option's value, as `options` takes it."""
+        named = {"device": self.device, "stream": self.stream, "allocator": self.allocator}
+        return named | self.policy._asdict()
 
 
 _process = Options({})
@@ -84,8 +107,10 @@ def configure(**settings: Unpack[Settings]) -> None:
     _process = Options(_process.own | _checked(settings))
 
 
-def options(**settings: Unpack[Settings]) -> contextlib.AbstractContextManager[None]:
+def options(**settings: Unpack[Settings]) -> contextlib.AbstractContextManager[dict[str, Any]]:
     """Set options for this thread or task, inside a ``with`` block.
+
+    ``as`` gives the value of every option there, to pass to `options` later or in another thread.
 
     Args:
         device: Where new tensors go, and where work on host arrays runs.
@@ -94,6 +119,9 @@ def options(**settings: Unpack[Settings]) -> contextlib.AbstractContextManager[N
         deterministic: Use only engines that give the same bits on every run. Off by default.
         engine: ``"auto"``, or ``"cudnn"`` or ``"direct"`` to force a GPU convolution's route.
         workspace_limit: The most scratch memory that a plan may ask for; 1 GiB by default.
+        allocator: Where GPU memory comes from, instead of dnnbind's pool. It is called as
+            ``allocator(nbytes, device_index, stream_ptr)``, and returns an address that is a
+            multiple of 256 and its owner, which is dropped once that stream may reuse the memory.
 
     >>> with db.options(device="cpu"):
     ...     db.zeros((2, 3)).device
@@ -102,11 +130,16 @@ def options(**settings: Unpack[Settings]) -> contextlib.AbstractContextManager[N
     return _scope(_checked(settings))
 
 
+def capturing(stream: Any, device: Device) -> contextlib.AbstractContextManager[object]:
+    """Send all work of this thread or task to a stream that is being captured."""
+    return _scope({"capture": stream, "device": device})
+
+
 @contextlib.contextmanager
-def _scope(settings: dict[str, Any]) -> Iterator[None]:
+def _scope(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
     outer = _local.get()
-    token = _local.set(Options((outer.own if outer else {}) | settings, _process))
+    token = _local.set(inner := Options((outer.own if outer else {}) | settings, _process))
     try:
-        yield
+        yield inner.settings()
     finally:
         _local.reset(token)

@@ -7,7 +7,7 @@ from typing import Any
 from dnnbind._core.arguments import flag, real
 from dnnbind._core.problems import MatmulProblem
 from dnnbind._core.spec import Spec
-from dnnbind._ops.checks import check_floats, common_shape, result_spec
+from dnnbind._ops.checks import check_beta, check_floats, common_shape, result_spec
 from dnnbind._ops.dispatch import dispatch
 
 
@@ -31,7 +31,7 @@ def gemv(
     >>> db.gemv([[1.0, 2.0], [3.0, 4.0]], [1.0, 1.0], trans=True).tolist()
     [4.0, 6.0]
     """
-    scalars = _factors(alpha, beta, out)
+    scalars = real("alpha", alpha), check_beta(beta, out)
     arguments = flag("trans", trans), *map(bool, scalars)
     return dispatch(_describe_gemv, {"a": a, "x": x}, arguments, out, stream, scalars)
 
@@ -56,15 +56,8 @@ def matmul(
     [[11.5]]
     """
     operands = {"a": a, "b": b} if bias is None else {"a": a, "b": b, "bias": bias}
-    scalars = _factors(alpha, beta, out)
+    scalars = real("alpha", alpha), check_beta(beta, out)
     return dispatch(_describe_matmul, operands, tuple(map(bool, scalars)), out, stream, scalars)
-
-
-def _factors(alpha: Any, beta: Any, out: Any) -> tuple[float, float]:
-    scalars = real("alpha", alpha), real("beta", beta)
-    if scalars[1] and out is None:
-        raise ValueError(f"beta={beta} scales the old content of out; pass out, or leave beta at 0")
-    return scalars
 
 
 def _describe_gemv(specs: dict[str, Spec], arguments: tuple[bool, bool, bool]) -> MatmulProblem:

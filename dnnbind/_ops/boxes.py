@@ -11,10 +11,11 @@ import numpy as np
 from dnnbind._core.arguments import real
 from dnnbind._core.dtypes import INT64, Array
 from dnnbind._core.problems import DecodeProblem, IouProblem, NmsProblem
+from dnnbind._core.recording import refuse_in_capture
 from dnnbind._core.spec import Spec, packed_spec
 from dnnbind._ops.checks import check_floats, check_integers, result_spec
 from dnnbind._ops.dispatch import dispatch
-from dnnbind._ops.operands import common_device, gather
+from dnnbind._ops.operands import common_device, gather_any
 from dnnbind._tensor.tensor import Tensor
 
 #: The 24-byte C record of one detection. `bbox` is centre x, centre y, width and height.
@@ -101,7 +102,8 @@ def detections(corners: Any, classes: Any, scores: Any, *, stream: Any = None) -
     ([[2.0, 1.0, 4.0, 2.0]], [7], [0.5])
     """
     operands = {"corners": corners, "scores": scores, "classes": classes}
-    views, specs, _ = gather(operands, None)
+    refuse_in_capture("detections, which downloads,")
+    views, specs, _, _ = gather_any(operands)
     named = dict(zip(operands, specs, strict=True))
     common_device(named)
     _check_candidates(named)

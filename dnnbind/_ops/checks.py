@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from dnnbind._core.arguments import Shape
+from dnnbind._core.arguments import Shape, real
 from dnnbind._core.dtypes import FLOAT32, FLOATS, is_half
-from dnnbind._core.spec import Spec, packed_spec
+from dnnbind._core.spec import Spec, check_size, packed_spec
 
 
 def check_floats(operation: str, specs: Mapping[str, Spec]) -> None:
@@ -44,6 +44,14 @@ def check_integers(name: str, spec: Spec) -> None:
         )
 
 
+def check_beta(beta: Any, out: Any) -> float:
+    """Return the factor for the old content of `out`, which must be there unless that is 0."""
+    factor = real("beta", beta)
+    if factor and out is None:
+        raise ValueError(f"beta={beta} scales the old content of out; pass out, or leave beta at 0")
+    return factor
+
+
 def resolve_axis(axis: int, spec: Spec) -> int:
     """Return `axis` counted from the front. NumPy's `AxisError` is a `ValueError` too."""
     if not -len(spec.shape) <= axis < len(spec.shape):
@@ -64,10 +72,15 @@ def common_shape(what: str, *shapes: Shape) -> Shape:
     return tuple(each.pop() for each in sizes)
 
 
+def layout_spec(shape: Shape, first: Spec) -> Spec:
+    """Return a new result's spec, channels first or last as `first` is."""
+    check_size("a result of shape", shape, first.dtype)
+    return packed_spec(shape, first.dtype, first.device, first.channels_last)
+
+
 def result_spec(shape: Shape, *operands: Spec) -> Spec:
     """Return a new result's spec, in the memory order of the first operand that has its rank."""
-    if math.prod(filter(None, shape)) * operands[0].dtype.itemsize >= 2**63:
-        raise ValueError(f"a result of shape {shape} is over the limit of 2**63 bytes")
+    check_size("a result of shape", shape, operands[0].dtype)
     for spec in operands:
         if len(spec.shape) == len(shape):
             return spec.packed(spec.device, shape=shape)

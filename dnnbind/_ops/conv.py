@@ -2,31 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from dnnbind._core.arguments import choice, flag, integer
-from dnnbind._core.conv import ACTIVATIONS, Conv2dParam, ConvProblem, resolve_geometry
+from dnnbind._core.arguments import choice, integer
+from dnnbind._core.conv import ACTIVATIONS, ConvProblem, Direction
 from dnnbind._core.device import DeviceLike
 from dnnbind._core.dtypes import as_dtype, convert
-from dnnbind._core.spec import Spec, packed_spec
-from dnnbind._ops.checks import check_floats
+from dnnbind._core.geometry import Conv2dParam, Window
+from dnnbind._core.spec import Spec
+from dnnbind._ops.checks import check_floats, layout_spec
+from dnnbind._ops.conv_arguments import (
+    ONE,
+    ZERO,
+    Padding,
+    PerAxis,
+    check_ranks,
+    nested,
+    window_fields,
+)
 from dnnbind._ops.dispatch import dispatch
 from dnnbind._tensor.tensor import Tensor
-
-PerAxis = int | Sequence[int]
-Padding = int | str | Sequence[int | Sequence[int]]
-
-
-class _Default(int):
-    """A default that can be told from the same number, passed on purpose."""
-
-
-_ZERO, _ONE = _Default(0), _Default(1)
-_PLAIN = frozenset((int, _Default))
-_AXES = {1: "(N, C, W)", 2: "(N, C, H, W)", 3: "(N, C, D, H, W)"}
 
 
 def conv2d(
@@ -34,9 +31,9 @@ def conv2d(
     w: Any,
     param: Conv2dParam | None = None,
     *,
-    stride: PerAxis = _ONE,
-    padding: Padding = _ZERO,
-    dilation: PerAxis = _ONE,
+    stride: PerAxis = ONE,
+    padding: Padding = ZERO,
+    dilation: PerAxis = ONE,
     groups: int = 1,
     flip: bool = False,
     bias: Any = None,
@@ -70,16 +67,8 @@ def conv2d(
     >>> db.conv2d([[[[1.0, 2.0, 3.0]]]], [[[[1.0, 10.0]]]]).tolist()
     [[[[21.0, 32.0]]]]
     """
-    if param is not None:
-        if not isinstance(param, Conv2dParam):
-            raise TypeError(
-                f"param must be a Conv2dParam, not {type(param).__name__}; pass bias by keyword"
-            )
-        if not (stride is _ONE and padding is _ZERO and dilation is _ONE):
-            raise TypeError("pass either param, or stride, padding and dilation; not both")
-        stride, padding = (param.u, param.v), (param.pad_h, param.pad_w)
-        dilation = (param.dilation_h, param.dilation_w)
-    arguments = _hashable(2, stride, padding, dilation, groups, flip, activation)
+    window = window_fields(param, stride, padding, dilation, groups, flip)
+    arguments = 2, window, _activation(activation)
     return dispatch(_describe, _operands(x, w, bias, residual), arguments, out, stream)
 
 
@@ -103,7 +92,8 @@ def conv1d(
     >>> db.conv1d([[[1.0, 2.0, 3.0]]], [[[1.0, 10.0]]], padding=[(0, 1)]).tolist()
     [[[21.0, 32.0, 3.0]]]
     """
-    arguments = _hashable(1, stride, padding, dilation, groups, flip, activation)
+    window = window_fields(None, stride, padding, dilation, groups, flip)
+    arguments = 1, window, _activation(activation)
     return dispatch(_describe, _operands(x, w, bias, residual), arguments, out, stream)
 
 
@@ -123,8 +113,40 @@ def conv3d(
     stream: Any = None,
 ) -> Any:
     """Like `conv2d`, for `x` of (N, C, D, H, W) and `w` of (K, C / groups, T, R, S)."""
-    arguments = _hashable(3, stride, padding, dilation, groups, flip, activation)
+    window = window_fields(None, stride, padding, dilation, groups, flip)
+    arguments = 3, window, _activation(activation)
     return dispatch(_describe, _operands(x, w, bias, residual), arguments, out, stream)
+
+
+def conv_transpose(
+    x: Any,
+    w: Any,
+    param: Conv2dParam | None = None,
+    *,
+    stride: PerAxis = ONE,
+    padding: Padding = ZERO,
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = ONE,
+    groups: int = 1,
+    flip: bool = False,
+    bias: Any = None,
+    activation: str | None = None,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """Return the transposed convolution: each input adds its multiple of the filter to the result.
+
+    `x` is (N, C, ...) with one to three spatial axes, and `w` is (C, K / groups, ...). Along each
+    axis the result has ``(size - 1) * stride + (taps - 1) * dilation + 1`` cells. `padding` cuts
+    cells off either end, and cannot be ``"same"``. `output_padding` adds some at the far end, fewer
+    than the stride or the dilation. The other arguments are those of `conv2d`.
+
+    >>> db.conv_transpose([[[1.0, 2.0]]], [[[1.0, 10.0]]], stride=2).tolist()
+    [[[1.0, 10.0, 2.0, 20.0]]]
+    """
+    window = window_fields(param, stride, padding, dilation, groups, flip)
+    arguments = window, nested("output_padding", output_padding), _activation(activation)
+    return dispatch(_describe_transpose, _operands(x, w, bias, None), arguments, out, stream)
 
 
 def laplacian_filter(
@@ -158,50 +180,35 @@ def _operands(x: Any, w: Any, bias: Any, residual: Any) -> dict[str, Any]:
     return operands
 
 
-def _hashable(
-    rank: int, stride: Any, padding: Any, dilation: Any, groups: Any, flip: Any, activation: Any
-) -> tuple[Any, ...]:
-    """Return the arguments as a cache key. Types are checked here, as 1.0 would hit 1's entry."""
-    return (
-        rank,
-        stride if type(stride) in _PLAIN else _nested("stride", stride),
-        padding if type(padding) in _PLAIN else _nested("padding", padding),
-        dilation if type(dilation) in _PLAIN else _nested("dilation", dilation),
-        groups if type(groups) is int else integer("groups", groups),
-        flip is not False and flag("flip", flip),
-        None if activation is None else choice("activation", activation, ACTIVATIONS),
-    )
-
-
-def _nested(name: str, value: Any) -> Any:
-    if isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim):
-        return tuple([each if type(each) is int else _nested(name, each) for each in value])
-    return value if isinstance(value, str) else integer(name, value)
+def _activation(name: Any) -> str | None:
+    return None if name is None else choice("activation", name, ACTIVATIONS)
 
 
 def _describe(specs: dict[str, Spec], arguments: tuple[Any, ...]) -> ConvProblem:
-    rank, stride, padding, dilation, groups, flip, activation = arguments
-    x, w, bias, residual = specs["x"], specs["w"], specs.get("bias"), specs.get("residual")
-    for name, spec in (("x", x), ("w", w)):
-        if len(spec.shape) != rank + 2:
-            raise ValueError(
-                f"conv{rank}d takes {name} with {rank + 2} axes, as in {_AXES[rank]}, "
-                f"not shape {spec.shape}"
-            )
+    rank, window, activation = arguments
+    x, w, residual = specs["x"], specs["w"], specs.get("residual")
+    check_ranks(f"conv{rank}d", {"x": x.shape, "w": w.shape}, rank)
     check_floats(f"conv{rank}d", specs)
-    geometry = resolve_geometry(
-        x.shape,
-        w.shape,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
-        flip=flip,
-    )
-    shape = (x.shape[0], w.shape[0], *geometry.output_size(x.shape[2:], w.shape[2:]))
-    if bias and bias.shape != shape[1:2]:
-        raise ValueError(f"bias must have shape {shape[1:2]}, one per filter, not {bias.shape}")
-    if residual and residual.shape != shape:
-        raise ValueError(f"residual must have the result's shape {shape}, not {residual.shape}")
-    result = packed_spec(shape, x.dtype, x.device, x.channels_last)
-    return ConvProblem(x, w, bias, residual, result, geometry, activation)
+    geometry = Window(*window).over(x.shape, w.shape)
+    y = layout_spec(geometry.output_shape(x.shape, w.shape), x)
+    if residual and residual.shape != y.shape:
+        raise ValueError(f"residual must have the result's shape {y.shape}, not {residual.shape}")
+    return ConvProblem(Direction.FORWARD, x, w, y, geometry, _bias(specs, y), residual, activation)
+
+
+def _describe_transpose(specs: dict[str, Spec], arguments: tuple[Any, ...]) -> ConvProblem:
+    window, output_padding, activation = arguments
+    x, w = specs["x"], specs["w"]
+    check_ranks("conv_transpose", {"x": x.shape, "w": w.shape})
+    check_floats("conv_transpose", specs)
+    shape, geometry = Window(*window).transposed(x.shape, w.shape, output_padding)
+    result = layout_spec(shape, x)
+    bias = _bias(specs, result)
+    return ConvProblem(Direction.DATA, result, w, x, geometry, bias, activation=activation)
+
+
+def _bias(specs: dict[str, Spec], result: Spec) -> Spec | None:
+    bias, shape = specs.get("bias"), result.shape[1:2]
+    if bias and bias.shape != shape:
+        raise ValueError(f"bias must have shape {shape}, one per filter, not {bias.shape}")
+    return bias

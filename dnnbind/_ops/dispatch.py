@@ -6,11 +6,10 @@ problem, and one call of `dispatch`. Describing happens only when the cache miss
 
 from __future__ import annotations
 
-import copy
 import functools
 import os
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from dnnbind._backends import backend_for
 from dnnbind._backends.base import Scalars
@@ -18,16 +17,16 @@ from dnnbind._core.arguments import Shape
 from dnnbind._core.buffer import Queue, order_after, order_before
 from dnnbind._core.device import Device
 from dnnbind._core.dtypes import UINT8
-from dnnbind._core.options import Policy, current_options
+from dnnbind._core.options import Allocator, Policy, current_options
 from dnnbind._core.problems import Problem
 from dnnbind._core.spec import Spec, packed_spec
 from dnnbind._core.view import View
-from dnnbind._ops.operands import Context, common_device, gather
+from dnnbind._ops.operands import Context, common_device, gather, gather_any
 from dnnbind._ops.results import check_apart, check_form, planned_for
-from dnnbind._ops.workspace import borrow_workspace
+from dnnbind._ops.workspace import ALIGNMENT, borrow_workspace
 from dnnbind._runtime import transfer
 from dnnbind._runtime.streams import as_queue
-from dnnbind._tensor.foreign import Imported, note_write
+from dnnbind._tensor.foreign import note_write
 from dnnbind._tensor.tensor import Tensor
 
 Describe = Callable[[dict[str, Spec], Any], Problem]
@@ -62,13 +61,17 @@ def dispatch(
 
     Each new value of `arguments` makes a new plan. The `scalars` go straight to the route.
     """
-    options = current_options()
-    views, specs, context = gather(operands, out, planning=stream is PLAN_ONLY)
-    plan = plan_cache()(describe, arguments, options.policy, tuple(operands), specs, context.device)
+    options, names = current_options(), tuple(operands)
     if stream is PLAN_ONLY:
-        return plan if out is None else plan._writing_to(out, context.outs)
-    stream = options.stream if stream is None else stream
-    return plan._run(views, context, out, stream, None, scalars)
+        views, specs, targets, context = gather_any(operands, out, planning=True)
+        plan = plan_cache()(describe, arguments, options.policy, names, specs, context.device)
+        plan = plan if out is None else plan._planned_with(out, targets, views)
+        return plan._with(_scalars=scalars) if scalars else plan
+    if stream is None or options.capturing:
+        stream = options.stream
+    views, specs, targets, context = gather(names, operands.values(), out, stream)
+    plan = plan_cache()(describe, arguments, options.policy, names, specs, context.device)
+    return plan._run(views, targets, context, out, stream, None, scalars, options.allocator)
 
 
 @functools.cache
@@ -88,7 +91,11 @@ class Plan:
 
     def __init__(self, key: Key) -> None:
         self._key = key
+        # What `plan` freezes into a copy.
         self._stream: Any = None
+        self._allocator: Allocator | None = None
+        self._scalars: Scalars = ()
+        self._detour_bytes = 0
         named = dict(zip(key.names, key.specs, strict=True))
         self._device = device = common_device(named) or key.device
         self._backend = backend_for(device)
@@ -103,9 +110,12 @@ class Plan:
         self._problem = problem = problem.writing_to(key.outs) if key.outs else problem
         self._results = problem.results
         self._result = self._results[0]
+        #: The spec of the last `out` that the route could write as it is.
+        self._known_out = self._result if len(self._results) == 1 else None
         self._route = self._backend.prepare(problem, key.policy)
         nbytes = self._route.workspace_bytes
         self._workspace = packed_spec((nbytes,), UINT8, device) if nbytes else None
+        self._workspace_bytes = nbytes - self._route.excess_bytes
 
     @property
     def engine(self) -> str:
@@ -115,7 +125,7 @@ class Plan:
     @property
     def workspace_bytes(self) -> int:
         """The scratch memory that a call needs."""
-        return self._route.workspace_bytes
+        return self._workspace_bytes + self._detour_bytes
 
     @property
     def out_shape(self) -> Shape:
@@ -135,122 +145,166 @@ class Plan:
     def __repr__(self) -> str:
         return f"<Plan for {self._result} on {self._device}: {self.engine}>"
 
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a Plan cannot be copied; plan again in each process")
+
     def __call__(
         self, *arrays: Any, out: Any = None, stream: Any = None, workspace: Any = None, **named: Any
     ) -> Any:
         """Run on operands like those it was planned for; others are a `ValueError`.
 
-        Nothing is allocated, given an `out` with the planned strides that overlaps no operand, and
-        a `workspace` of `workspace_bytes` that is aligned to 256 bytes.
+        Nothing is allocated or searched for, given a `workspace` of `workspace_bytes` that is
+        aligned to 256 bytes, and an `out` that lies in memory as planned.
         """
-        key = self._key
-        views, specs, context = gather(self._bind(arrays, named), out, home=self._device)
-        plan = self
-        if specs != key.specs:
-            self._check_alike(specs, context)
-            plan = plan_cache()(*key[:4], specs, context.device)
-        elif key.outs and key.outs != tuple([each.view.spec for each in context.outs]):
-            plan = plan_cache()(*key[:-1])
-        scratch = None
-        if workspace is not None:
-            scratch = borrow_workspace(workspace, self.workspace_bytes, self._backend.device)
-        if stream is None:
-            stream = current_options().stream if self._stream is None else self._stream
-        return plan._run(views, context, out, stream, scratch, ())
+        key, options = self._key, current_options()
+        if options.capturing or (stream is None and (stream := self._stream) is None):
+            stream = options.stream
+        if named or len(arrays) != len(key.names):
+            arrays = self._bind(arrays, named)
+        views, specs, targets, context = gather(key.names, arrays, out, stream, self._device)
+        plan = self if specs == key.specs else self._reading(specs, context)
+        if out is None and plan._key.outs:
+            plan = plan._own()
+        allocator = options.allocator if self._allocator is None else self._allocator
+        return plan._run(views, targets, context, out, stream, workspace, self._scalars, allocator)
 
-    def _on(self, stream: Any) -> Plan:
-        """Return this plan with a stream for the calls that name none."""
-        as_queue(self._backend, stream)
-        bound = copy.copy(self)
-        bound._stream = stream
+    # Its relatives
+
+    def _with(self, **frozen: Any) -> Plan:
+        bound = object.__new__(Plan)
+        vars(bound).update(vars(self), **frozen)
         return bound
 
-    def _bind(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+    def _own(self) -> Plan:
+        """Return the plan that makes its own results."""
+        return plan_cache()(*self._key[:-1]) if self._key.outs else self
+
+    def _bind(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
         names = self._key.names
-        given = [name for name, operand in named.items() if operand is not None]
-        if len(arrays) > len(names) or set(given) != set(names[len(arrays) :]):
+        given = {name: operand for name, operand in named.items() if operand is not None}
+        rest = names[len(arrays) :]
+        if len(arrays) > len(names) or given.keys() != set(rest):
             raise ValueError(
                 f"this plan takes {', '.join(names)}, but got {len(arrays)} arrays"
                 + "".join(f" and {name}" for name in given)
             )
-        return {name: arrays[i] if i < len(arrays) else named[name] for i, name in enumerate(names)}
+        return (*arrays, *map(given.get, rest))
 
-    def _check_alike(self, specs: tuple[Spec, ...], context: Context) -> None:
-        """Allow operands to differ only in alignment, and in whether they must be uploaded."""
-        for name, spec, planned in zip(self._key.names, specs, self._key.specs, strict=True):
+    def _reading(self, specs: tuple[Spec, ...], context: Context) -> Plan:
+        """Return the plan for operands that differ only in alignment, or in being uploaded."""
+        key, same = self._key, context.device == self._key.device
+        for name, spec, planned in zip(key.names, specs, key.specs, strict=True):
             alike = spec.shape == planned.shape and spec.dtype == planned.dtype
             if not (alike and spec.has_strides(planned.strides)):
                 raise ValueError(f"{name} is {spec}, but was planned as {planned}; plan again")
             if (device := spec.device or context.device) not in (None, self._device):
                 raise ValueError(f"{name} is on {device}, but the plan is for {self._device}")
+            same = same and (spec.device, spec.alignment) == (planned.device, planned.alignment)
+        return self if same else plan_cache()(*key[:4], specs, context.device)
 
-    def _writing_to(self, out: Any, targets: tuple[Imported, ...]) -> Plan:
+    def _writing_to(self, out: Any, targets: list[View]) -> Plan:
         """Return the plan that writes straight to such arrays, or to what is downloaded to them."""
         check_form(out, self._results)
-        specs = tuple([target.view.spec for target in targets])
-        if specs != self._results:
-            specs = tuple(map(planned_for, specs, self._results))
-        return self if specs == self._results else plan_cache()(*self._key[:-1], specs)
+        given = tuple([target.spec for target in targets])
+        if given == self._results:
+            return self
+        specs = tuple(map(planned_for, given, self._results))
+        if specs == self._results:
+            self._known_out = given[0] if len(given) == 1 else None
+            return self
+        if self._key.outs:
+            return self._own()._writing_to(out, targets)
+        return plan_cache()(*self._key[:-1], specs)
+
+    def _planned_with(self, out: Any, targets: list[View], views: list[View]) -> Plan:
+        """Like `_writing_to`. If the result must take a detour, the workspace has room for it."""
+        plan, (target,) = self._writing_to(out, targets), targets
+        # A `TensorSpec` has no address.
+        if not (target.ptr and self._result.on_gpu) or plan._can_write(target, views):
+            return plan
+        room = -self._workspace_bytes % ALIGNMENT + self._result.nbytes
+        fits = self._route.workspace_bytes + room <= self._key.policy.workspace_limit
+        return self._with(_detour_bytes=room) if fits else self
+
+    # Running it
 
     def _run(
         self,
         views: list[View],
+        targets: list[View],
         context: Context,
         out: Any,
         stream: Any,
-        scratch: View | None,
+        workspace: Any,
         scalars: Scalars,
+        allocator: Allocator | None,
     ) -> Any:
-        targets = context.outs
         if stream is not None:
-            queue = as_queue(self._backend, stream)
+            queue, current = as_queue(self._backend, stream), context.queue
+            # A framework's capture would miss work on a stream that is no part of it.
+            if current and current is not queue and current.recording() and not queue.recording():
+                queue = current
         elif context.queue and self._result.on_gpu:
             queue = context.queue
         elif self._resident is not None:
             queue = views[self._resident].buffer.users[0]
-        elif targets and targets[0].view.spec.device == self._device:
-            queue = targets[0].view.buffer.users[0]
+        elif targets and targets[0].spec.device == self._device:
+            queue = targets[0].buffer.users[0]
         else:
             queue = self._backend.default_queue
+        scratch = None
+        if workspace is not None and (nbytes := self._workspace_bytes + self._detour_bytes):
+            scratch = borrow_workspace(workspace, nbytes, self._backend.device, queue)
+            if scratch and any(map(scratch.overlaps, views + targets)):
+                raise ValueError("workspace overlaps an operand or out")
         if out is None:
-            results = self._compute(views, [], queue, scratch, scalars)
+            results = self._compute(views, [], queue, scratch, scalars, allocator)
             return Tensor(results[0]) if len(results) == 1 else tuple(map(Tensor, results))
-        plan = self._writing_to(out, targets)
-        if len(targets) > 1:
-            check_apart([target.raw or target.view for target in targets])
-        plan._fill(views, [target.view for target in targets], queue, scratch, scalars)
-        for target, array in zip(targets, out if len(targets) > 1 else (out,), strict=True):
-            target.write_back(queue)
-            note_write(array)
+        plan = self
+        if isinstance(out, tuple) or targets[0].spec is not self._known_out:
+            plan = self._writing_to(out, targets)
+            check_apart(targets + [copied.raw for copied in context.copies if copied.raw])
+        for target in targets:
+            if not self._can_write(target, views):
+                self._detour(views, targets, queue, scratch, scalars, allocator)
+                break
+        else:
+            plan._compute(views, targets, queue, scratch, scalars, allocator)
+        if type(out) is not Tensor:
+            for copied in context.copies:
+                copied.write_back(queue)
+            note_write(out)
         return out
 
-    def _fill(
+    def _can_write(self, target: View, views: list[View]) -> bool:
+        for view in views:
+            if target.overlaps(view) and not (
+                self._problem.works_in_place and target.coincides(view)
+            ):
+                return False
+        return target.spec.on_gpu == self._result.on_gpu
+
+    def _detour(
         self,
         views: list[View],
         targets: list[View],
         queue: Queue,
         scratch: View | None,
         scalars: Scalars,
+        allocator: Allocator | None,
     ) -> None:
-        """Compute into `targets`: directly if the route can, else by way of new memory."""
-        if scratch and any(map(scratch.overlaps, targets)):
-            raise ValueError("workspace overlaps out")
-        if all(self._can_write(target, views) for target in targets):
-            self._compute(views, targets, queue, scratch, scalars)
-            return
-        own = plan_cache()(*self._key[:-1]) if self._key.outs else self
-        results = []
+        """Compute into other memory, and copy that to `targets`."""
+        own = self._own()
+        if scratch and self._detour_bytes:
+            results = [scratch.seen_as(own._result, self.workspace_bytes - own._result.nbytes)]
+        else:
+            source = queue.recording() or self._backend
+            results = [source.allocate(spec, queue, allocator) for spec in own._results]
         if self._problem.accumulates:
-            results = [transfer.repack(targets[0], own._result, queue)]
-        results = own._compute(views, results, queue, scratch, scalars)
+            transfer.copy(results[0], targets[0], queue)
+        own._compute(views, results, queue, scratch, scalars, allocator)
         for target, result in zip(targets, results, strict=True):
             transfer.copy(target, result, queue)
-
-    def _can_write(self, target: View, views: list[View]) -> bool:
-        for view in filter(target.overlaps, views):
-            if not (self._problem.works_in_place and target.coincides(view)):
-                return False
-        return target.spec.on_gpu == self._result.on_gpu
 
     def _compute(
         self,
@@ -259,27 +313,33 @@ class Plan:
         queue: Queue,
         scratch: View | None,
         scalars: Scalars,
+        allocator: Allocator | None,
     ) -> list[View]:
-        """Queue the route, in order with all other work on its operands."""
-        if scratch and any(map(scratch.overlaps, views)):
-            raise ValueError("workspace overlaps an operand")
+        """Queue the route as `submit` would. Without `results` it makes them."""
+        recording = queue.recording()
+        source = recording or self._backend
         for i, spec in self._uploads:
-            views[i] = transfer.repack(views[i], spec, queue)
+            host, views[i] = views[i], source.allocate(spec, queue, allocator)
+            transfer.copy(views[i], host, queue)
         reads, writes = [view.buffer for view in views], []
         if results:
             writes = [result.buffer for result in results]
         else:
             for spec in self._results:
-                results.append(self._backend.allocate(spec, queue))
+                results.append(source.allocate(spec, queue, allocator))
         if self._workspace is None:
             scratch = None
         elif scratch and scratch.spec.nbytes >= self._workspace.nbytes:
             writes.append(scratch.buffer)
         else:
-            scratch = self._backend.allocate(self._workspace, queue)
+            scratch = source.allocate(self._workspace, queue, allocator)
+        call = views + results, queue, scratch.ptr if scratch else 0, scalars
+        if recording:
+            recording.add(queue, reads, writes, self._route.record, *call)
+            return results
         ticket = order_before(queue, reads, writes)
         try:
-            self._route.run(views + results, queue, scratch.ptr if scratch else 0, scalars)
+            self._route.run(*call)
         finally:
             order_after(queue, reads, writes, ticket)
         return results

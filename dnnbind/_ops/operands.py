@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dnnbind._backends import HOST
-from dnnbind._core.arguments import Shape, integers
+from dnnbind._core.arguments import Shape, integers, stream_handle
 from dnnbind._core.buffer import Buffer, Queue
 from dnnbind._core.device import Device
 from dnnbind._core.dtypes import as_dtype
@@ -17,6 +18,7 @@ from dnnbind._core.view import View
 from dnnbind._runtime.devices import default_device
 from dnnbind._tensor.foreign import Imported
 from dnnbind._tensor.literals import index_array, is_literal, literal_dtype
+from dnnbind._tensor.pytorch import GLANCES
 from dnnbind._tensor.tensor import Tensor, as_operand, as_output
 
 
@@ -46,29 +48,49 @@ class Context(NamedTuple):
     device: Device | None = None
     #: The current stream of the first framework whose arrays were passed.
     queue: Queue | None = None
-    outs: tuple[Imported, ...] = ()
+    #: The arrays of `out` that are written through a copy.
+    copies: tuple[Imported, ...] = ()
 
 
-_PLAIN = Context()
+#: The inputs' views, their specs, the views of `out`, and the rest.
+Gathered = tuple[list[View], tuple[Spec, ...], list[View], Context]
+
+_on_queue = functools.cache(lambda queue: Context(queue=queue))
 # These hold integers, whatever the data's dtype is.
 _INDEX_OPERANDS = ("indices", "classes")
 
 
 def gather(
-    operands: Mapping[str, Any], out: Any, *, home: Device | None = None, planning: bool = False
-) -> tuple[list[View], tuple[Spec, ...], Context]:
-    """Return the inputs' views and specs. Host arrays alone run on `home`, or by default."""
-    views, specs = [], []
-    for operand in operands.values():
-        if type(operand) is not Tensor or (view := operand._view) is None:
-            return _gather_any(operands, out, home, planning)
+    names: tuple[str, ...],
+    arrays: Collection[Any],
+    out: Any,
+    stream: Any,
+    home: Device | None = None,
+) -> Gathered:
+    """View the arrays of a call on `stream`. Host arrays alone run on `home`, or by default.
+
+    `Tensor`s, and PyTorch's tensors on their current stream, take a short cut.
+    """
+    views, specs, glanced = [], [], None
+    for array in arrays if out is None else (*arrays, out):
+        if type(array) is Tensor:
+            view = array._view
+        else:
+            glance = GLANCES.get(type(array))
+            view = glanced = glance(array) if glance else None
+        if view is None:
+            break
         views.append(view)
         specs.append(view.spec)
-    if out is None:
-        return views, tuple(specs), _PLAIN
-    if type(out) is not Tensor:
-        return _gather_any(operands, out, home, planning)
-    return views, tuple(specs), Context(None, None, (as_output(out),))
+    else:
+        queue = glanced.buffer.users[0] if glanced else None
+        if queue is None or stream is None or stream_handle(stream) == queue.handle:
+            context = _on_queue(queue)
+            if out is None:
+                return views, tuple(specs), [], context
+            if not (specs.pop().overlaps_itself or views[-1].buffer.readonly):
+                return views, tuple(specs), [views.pop()], context
+    return gather_any(dict(zip(names, arrays, strict=True)), out, home)
 
 
 def common_device(specs: Mapping[str, Spec]) -> Device | None:
@@ -80,9 +102,10 @@ def common_device(specs: Mapping[str, Spec]) -> Device | None:
     return next(iter(places.values()), None)
 
 
-def _gather_any(
-    operands: Mapping[str, Any], out: Any, home: Device | None, planning: bool
-) -> tuple[list[View], tuple[Spec, ...], Context]:
+def gather_any(
+    operands: Mapping[str, Any], out: Any = None, home: Device | None = None, planning: bool = False
+) -> Gathered:
+    """Like `gather`, without its short cuts: the views keep their memory alive."""
     arrays = () if out is None else out if isinstance(out, tuple) else (out,)
     outs = {f"out[{i}]" if i else "out": array for i, array in enumerate(arrays)}
     imported: dict[str, Imported] = {}
@@ -115,5 +138,7 @@ def _gather_any(
     views = [imported[name].view for name in operands]
     specs = tuple([view.spec for view in views])
     follows = not any(spec.device for spec in specs)
-    targets = tuple([imported[name] for name in outs])
-    return views, specs, Context(device if follows else None, queue, targets)
+    targets = [imported[name] for name in outs]
+    copies = tuple([target for target in targets if target.raw])
+    context = Context(device if follows else None, queue, copies)
+    return views, specs, [target.view for target in targets], context

@@ -11,7 +11,7 @@ from dnnbind._core.problems import ConcatProblem, TakeProblem, TileProblem
 from dnnbind._core.spec import Spec
 from dnnbind._ops.checks import check_integers, check_one_dtype, resolve_axis, result_spec
 from dnnbind._ops.dispatch import dispatch
-from dnnbind._ops.operands import gather
+from dnnbind._ops.operands import gather_any
 from dnnbind._ops.reduce import farthest_index
 from dnnbind._tensor.creation import asarray
 from dnnbind._tensor.tensor import Tensor
@@ -74,7 +74,7 @@ def take(
     operands = {"a": a, "indices": indices}
     arguments = integer("axis", axis), choice("mode", mode, ("raise", "clip")) == "raise"
     if mode == "raise":
-        (_, picks), specs, _ = gather(operands, None)
+        (_, picks), specs, _, _ = gather_any(operands)
         problem = _describe_take(dict(zip(operands, specs, strict=True)), arguments)
         if picks.spec.size:
             resident = indices if picks.spec.device else asarray(picks.numpy(), device="cpu")

@@ -8,6 +8,7 @@ from dnnbind._backends import HOST, backend_for, started_gpus
 from dnnbind._backends.base import MemoryInfo
 from dnnbind._core.device import CPU, Device, DeviceLike
 from dnnbind._core.options import current_options
+from dnnbind._core.recording import refuse_in_capture
 from dnnbind.bindings.cuda._driver import probe, require_gpu
 
 _FIRST_GPU = Device("cuda:0")
@@ -52,6 +53,7 @@ def resolve_device(device: DeviceLike | None) -> Device:
 
 def synchronize(device: DeviceLike | None = None) -> None:
     """Block until all work on a device is done, on every stream."""
+    refuse_in_capture("waiting for a device")
     backend_for(resolve_device(device)).synchronize()
 
 
@@ -62,5 +64,6 @@ def memory_info(device: DeviceLike | None = None) -> MemoryInfo:
 
 def release_memory() -> None:
     """Hand the memory that no tensor holds back to the driver. Waits for the GPUs in use."""
+    refuse_in_capture("release_memory")
     for backend in (HOST, *started_gpus()):
         backend.release_memory()

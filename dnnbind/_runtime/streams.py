@@ -12,6 +12,7 @@ from dnnbind._core.arguments import stream_handle
 from dnnbind._core.buffer import Queue
 from dnnbind._core.device import Device, DeviceLike
 from dnnbind._core.options import current_options
+from dnnbind._core.recording import not_capturable, refuse_in_capture
 from dnnbind._runtime.devices import resolve_device
 from dnnbind.bindings import cuda
 
@@ -47,6 +48,7 @@ class Stream:
 
     def synchronize(self) -> None:
         """Block until the queued work is done."""
+        refuse_in_capture("waiting for a stream")
         self._queue.synchronize()
 
     def wait(self, stream_or_event: Any) -> None:
@@ -99,6 +101,7 @@ class Event:
 
     def synchronize(self) -> None:
         """Block until the recorded work is done."""
+        refuse_in_capture("waiting for an event")
         if self._marker:
             self._marker.synchronize()
 
@@ -108,6 +111,7 @@ class Event:
             raise TypeError(f"end must be an Event, not {type(end).__name__}")
         if self._marker is None or end._backend is not self._backend:
             raise ValueError("both events must have been recorded, and on the same device")
+        refuse_in_capture("waiting for an event")
         return self._marker.elapsed_ms(end._marker)
 
 
@@ -117,6 +121,8 @@ def as_queue(backend: Backend, stream: Any) -> Queue:
         return backend.adopt_queue(stream_handle(stream), _keeper(stream))
     if stream._backend is backend:
         return stream._queue
+    if current_options().capturing:
+        raise not_capturable(f"work on {backend.device}, in a graph for {stream.device},")
     if backend is HOST:
         return HOST.default_queue
     raise ValueError(f"the stream is on {stream.device}, but the work is on {backend.device}")
@@ -132,8 +138,9 @@ def _keeper(stream: Any) -> Any:
 
 def choose_queue(backend: Backend, stream: Any, implied: Queue | None = None) -> Queue:
     """Return `stream`, else the option, else the one that the operands imply, else the default."""
-    if stream is None:
-        stream = current_options().stream
+    options = current_options()
+    if stream is None or options.capturing:
+        stream = options.stream
     if stream is None:
         return implied or backend.default_queue
     return as_queue(backend, stream)

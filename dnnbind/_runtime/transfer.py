@@ -6,12 +6,22 @@ from collections.abc import Callable
 from typing import Any
 
 from dnnbind._backends import HOST, backend_for
-from dnnbind._core.buffer import Queue, order_after, order_before
+from dnnbind._core.buffer import Queue
 from dnnbind._core.device import CPU
 from dnnbind._core.dtypes import Array
+from dnnbind._core.options import current_options
+from dnnbind._core.recording import submit
 from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
 from dnnbind._runtime.streams import choose_queue
+
+
+def allocate(spec: Spec, queue: Queue) -> View:
+    """Return uninitialised memory for a dense `spec`, on its device, for work on `queue`."""
+    if spec.on_gpu != queue.on_gpu:
+        queue = HOST.default_queue
+    source = queue.recording() or backend_for(spec.device)
+    return source.allocate(spec, queue, current_options().allocator)
 
 
 def clone(src: View, spec: Spec, stream: Any = None, implied: Queue | None = None) -> View:
@@ -28,7 +38,7 @@ def clone(src: View, spec: Spec, stream: Any = None, implied: Queue | None = Non
 
 def repack(src: View, spec: Spec, queue: Queue) -> View:
     """Like `clone`, on a chosen queue of the one GPU involved."""
-    dst = backend_for(spec.device).allocate(spec, queue if spec.on_gpu else HOST.default_queue)
+    dst = allocate(spec, queue)
     copy(dst, src, queue)
     return dst
 
@@ -40,7 +50,7 @@ def copy(dst: View, src: View, queue: Queue) -> None:
     if dst.spec.on_gpu != src.spec.on_gpu:
         _cross(dst, src, queue)
         return
-    if not dst.spec.on_gpu:
+    if dst.spec.on_gpu != queue.on_gpu:
         queue = HOST.default_queue
     if dst.overlaps(src):
         if dst.coincides(src):  # as at the end of ``t[0] += 1``
@@ -85,8 +95,4 @@ def _cross(dst: View, src: View, queue: Queue) -> None:
 def _ordered(work: Callable[[View, Any, Queue], None], dst: View, src: Any, queue: Queue) -> None:
     reads = [src.buffer] if isinstance(src, View) and src.spec.on_gpu else []
     writes = [dst.buffer] if dst.spec.on_gpu else []
-    ticket = order_before(queue, reads, writes)
-    try:
-        work(dst, src, queue)
-    finally:
-        order_after(queue, reads, writes, ticket)
+    submit(queue, reads, writes, work, dst, src, queue)

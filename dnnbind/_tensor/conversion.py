@@ -9,6 +9,7 @@ from dnnbind._core.arguments import flag, integers
 from dnnbind._core.device import CPU, Device, DeviceLike
 from dnnbind._core.dtypes import DType, as_dtype, convert
 from dnnbind._core.layout import is_channels_last
+from dnnbind._core.options import current_options
 from dnnbind._core.spec import Spec, packed_spec
 from dnnbind._core.view import View, check_broadcast
 from dnnbind._runtime import transfer
@@ -29,7 +30,7 @@ def allocate(
         return HOST.allocate_pinned(packed_spec(sizes, element, CPU, channels_last))
     backend = backend_for(resolve_device(device))
     spec = packed_spec(sizes, element, backend.device, channels_last)
-    return backend.allocate(spec, choose_queue(backend, stream))
+    return transfer.allocate(spec, choose_queue(backend, stream))
 
 
 def target_spec(spec: Spec, device: DeviceLike | None, dtype: DType | None, layout: Any) -> Spec:
@@ -59,7 +60,8 @@ def converted(
             f"copy=False, but this {view.spec.dtype} data on {view.spec.device or CPU} must be "
             f"copied to become a {spec.dtype} tensor on {spec.device}"
         )
-    if copy or not fits:
+    # Every replay of a capture must start from a literal's values.
+    if copy or not fits or (source.copied and current_options().capturing):
         return transfer.clone(view, spec, stream, source.queue)
     if layout is not None and view.spec.channels_last != spec.channels_last:
         return view.restride(spec.shape, spec.strides, 0, spec.channels_last)
@@ -78,7 +80,7 @@ def assign(dst: View, source: Imported, stream: Any) -> None:
         )
     resident = dst if dst.spec.device else src
     queue = choose_queue(backend_for(device), stream, source.queue or resident.buffer.users[0])
-    if src.spec.size == 1 and not src.spec.on_gpu:
+    if src.spec.size == 1 and src.spec.device is None:
         transfer.fill(dst, convert(src.numpy().reshape(()), dst.spec.dtype), queue)
     else:
         transfer.copy(dst, src, queue)

@@ -6,7 +6,9 @@ from typing import Any
 
 from dnnbind._backends import backend_for
 from dnnbind._core.arguments import integer
+from dnnbind._core.buffer import Queue
 from dnnbind._core.device import CPU
+from dnnbind._core.recording import refuse_in_capture
 from dnnbind._core.view import View
 from dnnbind._runtime.transfer import clone
 from dnnbind._tensor.frameworks import current_queues
@@ -14,6 +16,7 @@ from dnnbind.bindings import _dlpack
 
 _LEGACY_STREAM = 1
 _NO_ORDERING = -1
+_EXPORTING = "handing a tensor to a library that works on another stream"
 
 
 def dlpack_device(view: View) -> tuple[int, int]:
@@ -49,8 +52,10 @@ def to_dlpack(
         backend = backend_for(device)
         # Looking the frameworks' streams up anchors the consumer's, if it is one of them.
         known = current_queues(backend)
-        view.buffer.share(backend.adopt_queue(integer("stream", stream or 0, 0), None))
+        _share(view, [backend.adopt_queue(integer("stream", stream or 0, 0), None)])
         del known
+    elif not view.spec.on_gpu:
+        refuse_in_capture(_EXPORTING)
     return capsule
 
 
@@ -58,8 +63,7 @@ def cuda_array_interface(view: View) -> dict[str, Any]:
     """Return version 3 of the interface, for a view on a GPU."""
     spec, backend = view.spec, backend_for(view.spec.device)
     # The consumer names no stream, and PyTorch ignores ours: order every likely one.
-    for queue in (backend.default_queue, *current_queues(backend)):
-        view.buffer.share(queue)
+    _share(view, [backend.default_queue, *current_queues(backend)])
     writer, width = view.buffer.users[0], spec.dtype.itemsize
     return {
         "version": 3,
@@ -69,3 +73,14 @@ def cuda_array_interface(view: View) -> dict[str, Any]:
         "data": (view.ptr if spec.size else 0, view.buffer.readonly),
         "stream": (writer.anchored and writer.handle) or _LEGACY_STREAM,
     }
+
+
+def _share(view: View, queues: list[Queue]) -> None:
+    """Order the consumer's likely queues after the work on `view`; or those that are captured."""
+    captured = [(queue, recording) for queue in queues if (recording := queue.recording())]
+    for queue, recording in captured:
+        recording.share(view.buffer, queue)
+    if not captured:
+        refuse_in_capture(_EXPORTING)
+        for queue in queues:
+            view.buffer.share(queue)

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import array
-import functools
-import sys
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from dnnbind._backends import HOST, backend_for
 from dnnbind._core.arguments import Shape, stream_handle
-from dnnbind._core.buffer import Buffer, Queue
-from dnnbind._core.device import Device
+from dnnbind._core.buffer import Buffer, Queue, borrowed
+from dnnbind._core.device import Device, gpu
 from dnnbind._core.dtypes import UINT8, Array, DType, as_dtype
 from dnnbind._core.layout import layout_strides
+from dnnbind._core.recording import refuse_in_capture
 from dnnbind._core.spec import FULL_ALIGNMENT, make_spec
 from dnnbind._core.view import View
 from dnnbind._runtime.devices import default_device
-from dnnbind._runtime.transfer import copy
-from dnnbind._tensor.frameworks import cupy_queue, is_instance, torch_queue
+from dnnbind._runtime.transfer import allocate, copy
+from dnnbind._tensor import pytorch
+from dnnbind._tensor.frameworks import cupy_queue, is_instance
 from dnnbind._tensor.literals import is_literal, literal_array
 from dnnbind.bindings import _dlpack
 from dnnbind.bindings.cuda._memory import pointer_device
@@ -65,10 +66,13 @@ def import_array(obj: Any, dtype: DType | None = None) -> Imported:
     return _from_numpy(values) if in_place else _from_numpy(values)._replace(copied=True, raw=None)
 
 
-def note_write(obj: Any) -> None:
-    """Tell an array's framework that it was written to, so that autograd notices stale values."""
-    if is_instance(obj, "torch", "Tensor"):
-        sys.modules["torch"].autograd.graph.increment_version(obj)
+def note_write(out: Any) -> None:
+    """Tell the framework of an array, or of each in a tuple, that it was written to."""
+    if type(out) in pytorch.GLANCES or is_instance(out, "torch", "Tensor"):
+        pytorch.note_write(out)
+    elif isinstance(out, tuple):
+        for each in out:
+            note_write(each)
 
 
 def _from_numpy(values: Array) -> Imported:
@@ -79,54 +83,25 @@ def _from_numpy(values: Array) -> Imported:
 
 
 def _from_torch(tensor: Any) -> Imported:
-    torch = sys.modules["torch"]
-    if tensor.requires_grad and torch.is_grad_enabled():
-        raise TypeError(
-            "this PyTorch tensor requires grad, which dnnbind would not record; pass "
-            "tensor.detach(), or use dnnbind.integrations.torch for autograd"
-        )
-    if tensor.layout is not torch.strided or not (tensor.is_cuda or tensor.is_cpu):
-        raise TypeError(
-            f"a {tensor.layout} tensor on {tensor.device} is not dense memory of the CPU or a "
-            "CUDA GPU; convert it first"
-        )
     if tensor.is_neg():
+        refuse_in_capture("resolving a PyTorch tensor's lazy negation")
         return _from_torch(tensor.resolve_neg())._replace(copied=True)
-    try:
-        storage, shape, strides = tensor.untyped_storage(), tuple(tensor.shape), tensor.stride()
-        ptr = tensor.data_ptr()
-        has_memory = 0 in shape or ptr > tensor.storage_offset() * tensor.element_size()
-    except RuntimeError:
-        has_memory = False
-    if not has_memory:
-        raise TypeError(
-            f"this {type(tensor).__name__} has no memory of its own to read: it is fake, nested, "
-            "wrapped or freed; pass a plain tensor"
-        )
-    device = _gpu(tensor.get_device()) if tensor.is_cuda else None
-    queue = torch_queue(backend_for(device)) if device else None
-    spec = make_spec(shape, strides, _torch_dtype(tensor.dtype), device, ptr % FULL_ALIGNMENT)
-    # The storage is the owner, as assigning to `.data` points the tensor at another.
-    return Imported(View(_borrow(storage, queue), ptr, spec), queue=queue)
-
-
-@functools.cache
-def _torch_dtype(dtype: Any) -> DType:
-    return as_dtype(str(dtype).removeprefix("torch."))
+    view = pytorch.view_tensor(tensor)
+    return Imported(view, queue=view.buffer.users[0] if view.spec.on_gpu else None)
 
 
 def _from_cupy(values: Any) -> Imported:
-    device = _gpu(values.data.device_id)
+    device, ptr = gpu(values.data.device_id), values.data.ptr
     queue = cupy_queue(backend_for(device))
-    layout = values.data.ptr, values.shape, values.strides, values.dtype
-    return _describe(_borrow(values, queue), *layout, device)._replace(queue=queue)
+    buffer = borrowed(values, queue, (ptr, values.nbytes))
+    return _describe(buffer, ptr, values.shape, values.strides, values.dtype, device, queue)
 
 
 def _from_dlpack(obj: Any) -> Imported:
     kind, index = obj.__dlpack_device__()
     if kind not in (_dlpack.CPU, _dlpack.CUDA_PINNED, _dlpack.CUDA, _dlpack.CUDA_MANAGED):
         raise TypeError(f"DLPack device type {kind} is neither the CPU nor a CUDA GPU")
-    device = _gpu(index) if kind in (_dlpack.CUDA, _dlpack.CUDA_MANAGED) else None
+    device = gpu(index) if kind in (_dlpack.CUDA, _dlpack.CUDA_MANAGED) else None
     # The producer's stream is unknown, so it is asked to order its work before the legacy one.
     queue, stream = (backend_for(device).default_queue, {"stream": 1}) if device else (None, {})
     try:
@@ -134,11 +109,19 @@ def _from_dlpack(obj: Any) -> Imported:
     except TypeError:  # from before DLPack 1.0
         capsule = obj.__dlpack__(**stream)
     contents = _dlpack.read(capsule)
-    buffer = _borrow(capsule, queue, contents.readonly or is_instance(obj, "jax", "Array"))
-    buffer.pinned = kind == _dlpack.CUDA_PINNED
+    readonly = contents.readonly or is_instance(obj, "jax", "Array")
+    if queue:
+        extent = contents.ptr, math.prod(contents.shape) * contents.dtype.itemsize
+        buffer = borrowed(capsule, queue, extent, readonly)
+    else:
+        pinned = kind == _dlpack.CUDA_PINNED
+        buffer = Buffer(HOST.default_queue, capsule, readonly=readonly, pinned=pinned)
     strides = tuple(stride * contents.dtype.itemsize for stride in contents.strides)
     imported = _describe(buffer, contents.ptr, contents.shape, strides, contents.dtype, device)
-    return imported._replace(copied=True, raw=None) if contents.copied else imported
+    if not contents.copied:
+        return imported
+    refuse_in_capture(f"the copy that this {type(obj).__name__} exports")
+    return imported._replace(copied=True, raw=None)
 
 
 def _from_cuda_interface(obj: Any, interface: dict[str, Any]) -> Imported:
@@ -150,16 +133,16 @@ def _from_cuda_interface(obj: Any, interface: dict[str, Any]) -> Imported:
     shape, (ptr, readonly) = tuple(map(int, interface["shape"])), interface["data"]
     strides = interface.get("strides") or [s * dtype.itemsize for s in layout_strides(shape)]
     index = pointer_device(ptr or 0)
-    device = _gpu(default_device().index or 0 if index is None else index)
+    device = gpu(default_device().index or 0 if index is None else index)
     backend = backend_for(device)
     handle = interface.get("stream") or 0
     theirs = backend.adopt_queue(handle, _stream_object(obj, handle))
     # A handle that only the array keeps alive is waited for, but gets none of our work.
     queue = theirs if theirs.anchored and theirs.handle else None
-    buffer = _borrow(obj, queue or backend.default_queue, readonly)
+    extent = ptr or 0, math.prod(shape) * dtype.itemsize
+    buffer = borrowed(obj, queue or backend.default_queue, extent, readonly)
     buffer.shared = (theirs,)
-    imported = _describe(buffer, ptr or 0, shape, tuple(map(int, strides)), dtype, device)
-    return imported._replace(queue=queue)
+    return _describe(buffer, ptr or 0, shape, tuple(map(int, strides)), dtype, device, queue)
 
 
 def _stream_object(obj: Any, handle: int) -> Any:
@@ -170,20 +153,14 @@ def _stream_object(obj: Any, handle: int) -> Any:
     )
 
 
-@functools.cache
-def _gpu(index: int) -> Device:
-    return Device(f"cuda:{index}")
-
-
-def _borrow(owner: Any, queue: Queue | None, readonly: bool = False) -> Buffer:
-    """Return a buffer for GPU memory that its owner uses on `queue`, or for host memory."""
-    buffer = Buffer(queue or HOST.default_queue, owner, readonly=readonly)
-    buffer.shared = (queue,) if queue else ()
-    return buffer
-
-
 def _describe(
-    buffer: Buffer, ptr: int, shape: Shape, byte_strides: Shape, given: DType, device: Device | None
+    buffer: Buffer,
+    ptr: int,
+    shape: Shape,
+    byte_strides: Shape,
+    given: DType,
+    device: Device | None,
+    current: Queue | None = None,
 ) -> Imported:
     """View memory by its strides in bytes. It is repacked if unaligned or in foreign byte order."""
     dtype, width = as_dtype(given), given.itemsize
@@ -191,11 +168,12 @@ def _describe(
     if (given.isnative and aligned and ptr % width == 0) or 0 in shape:
         strides = tuple([stride // width for stride in byte_strides])
         spec = make_spec(shape, strides, dtype, device, ptr % FULL_ALIGNMENT)
-        return Imported(View(buffer, ptr, spec))
+        return Imported(View(buffer, ptr, spec), queue=current)
+    refuse_in_capture("repacking an array that is unaligned or in foreign byte order")
     first, step = (ptr, 1) if given.isnative else (ptr + width - 1, -1)
     spec = make_spec((*shape, width), (*byte_strides, step), UINT8, device, first % FULL_ALIGNMENT)
     raw, queue = View(buffer, first, spec), buffer.users[0]
     packed = make_spec(shape, byte_strides, dtype, device).packed(device)
-    view = backend_for(device).allocate(packed, queue)
+    view = allocate(packed, queue)
     copy(view.as_bytes(), raw, queue)
-    return Imported(view, copied=True, raw=raw)
+    return Imported(view, copied=True, raw=raw, queue=current)

@@ -9,16 +9,21 @@ from dnnbind._backends.base import Backend
 from dnnbind._core.buffer import Queue
 from dnnbind._runtime.streams import as_queue
 
+#: PyTorch's own streams, which it never destroys.
+torch_streams: dict[Queue, Any] = {}
+
 
 def torch_queue(backend: Backend) -> Queue:
     """Return PyTorch's current stream on a GPU."""
     torch, index = sys.modules["torch"], backend.device.index
     # Fifty times as fast as torch.cuda.current_stream(), and what Triton calls too.
     queue = backend.adopt_queue(torch._C._cuda_getCurrentRawStream(index), None)
-    # PyTorch never destroys its own streams. Someone else's has its handle for an id.
-    if queue.anchored or torch.cuda.current_stream(index).stream_id == queue.handle:
-        return queue
-    return backend.adopt_queue(queue.handle, torch)
+    if queue not in torch_streams:
+        stream = torch.cuda.current_stream(index)
+        # Someone else's stream has its handle for an id.
+        if stream.stream_id != queue.handle or not queue.handle:
+            torch_streams[backend.adopt_queue(queue.handle, torch)] = stream
+    return queue
 
 
 def cupy_queue(backend: Backend) -> Queue:

@@ -13,6 +13,7 @@ from dnnbind._core.buffer import Buffer
 from dnnbind._core.device import CPU, Device, DeviceLike
 from dnnbind._core.dtypes import Array, DType, as_dtype
 from dnnbind._core.layout import Layout, layout_strides
+from dnnbind._core.recording import refuse_in_capture
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec, make_spec, packed_spec
 from dnnbind._core.view import View, resolve_shape
 from dnnbind._runtime import transfer
@@ -218,6 +219,7 @@ class Tensor(Operators):
 
     def numpy(self, *, stream: Any = None) -> Array:
         """Return a NumPy view of host memory, or a download from the GPU."""
+        refuse_in_capture("reading a tensor's values")
         return conversion.converted(Imported(self._open()), CPU, None, stream=stream).numpy()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -365,6 +367,7 @@ class Tensor(Operators):
         return export.cuda_array_interface(self._lent)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        refuse_in_capture("pickling a tensor")
         spec = self._open().spec.packed(CPU)
         block = transfer.clone(self._open(), spec).restride((spec.size,), (1,))
         layout = spec.shape, spec.strides, spec.channels_last

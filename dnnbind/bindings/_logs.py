@@ -6,11 +6,10 @@ import atexit
 import logging
 
 from dnnbind._core.arguments import choice, integer
+from dnnbind.bindings._library import NativeLog
 from dnnbind.bindings.cublas import _logs as cublas_logs
 from dnnbind.bindings.cudnn import _logs as cudnn_logs
 from dnnbind.errors import LibraryNotFoundError
-
-_SILENT = logging.CRITICAL + 1
 
 
 def forward_native_logs(level: int | str | None = logging.WARNING) -> None:
@@ -24,7 +23,7 @@ def forward_native_logs(level: int | str | None = logging.WARNING) -> None:
     if isinstance(level, str):
         names = logging.getLevelNamesMapping()
         level = names[choice("level", level.upper(), names)]
-    least = _SILENT if level is None else integer("level", level, 0)
+    least = NativeLog.level if level is None else integer("level", level, 0)
     for library in (cudnn_logs, cublas_logs):
         try:
             library.forward(least)

@@ -8,10 +8,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dnnbind._backends.cuda.elementwise import copy_kernel, epilogue_kernel, fill_kernel
+from dnnbind._backends.cuda.elementwise import (
+    accumulate_kernel,
+    copy_kernel,
+    epilogue_kernel,
+    fill_kernel,
+)
 from dnnbind._backends.cuda.launch import Compiler, Launch
-from dnnbind._backends.cuda.steps import Place, aligned
-from dnnbind._core.conv import ConvProblem, Geometry
+from dnnbind._backends.cuda.steps import WORKSPACE, Place, aligned
+from dnnbind._core.conv import ConvProblem
+from dnnbind._core.geometry import Geometry
 from dnnbind._core.layout import axis_order
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec, make_spec, packed_spec
 from dnnbind.bindings.cudnn._graph import Descriptor, Graph
@@ -30,7 +36,7 @@ class Form:
     fused: bool = False
     #: Whether cuDNN reads `x` with the gaps that it has.
     pitched: bool = False
-    #: Whether `x` is copied into a border of zeros, so that cuDNN sees no padding.
+    #: Whether `x`, or its gradient, gets a border in memory, so that cuDNN sees no padding.
     padded: bool = False
 
     def __str__(self) -> str:
@@ -44,6 +50,8 @@ class Step(NamedTuple):
     label: str
     build: Callable[[Compiler], Launch]
     places: tuple[Place, ...]
+    #: Those of the call's scalars that it takes.
+    scalars: slice = slice(0)
 
 
 class Arrangement:
@@ -60,24 +68,35 @@ class Arrangement:
         self._given = {
             name: Place(slot, spec) for slot, (name, spec) in enumerate(problem.operands.items())
         }
-        if not problem.result.size:
-            return
-        if not problem.x.size:  # every sum is empty or all padding
+        self._result = self._given[problem.direction.target]
+        if problem.has_products:
+            self._arrange()
+        elif problem.result.size:
             self._finish(None)
-            return
-        self.tensors["x"] = self._padded_x() if form.padded else self._input("x", self._given["x"])
-        self.tensors["w"] = self._input("w", self._given["w"])
+
+    def _arrange(self) -> None:
+        problem, form, target = self.problem, self.form, self.problem.direction.target
+        for name in problem.direction.inputs:
+            padded = name == "x" and form.padded
+            self.tensors[name] = (
+                self._padded_x() if padded else self._input(name, self._given[name])
+            )
         if form.fused:
             self._fuse()
-        result = self._given["result"]
-        direct = self._fits(result.spec)
-        self.tensors["result"] = result if direct else self._stage(result.spec)
-        if not direct or (problem.has_epilogue and not form.fused):
-            self._finish(self.tensors["result"])
+        if target == "x" and form.padded:
+            self.tensors["x"], sums = self._bordered()
+        elif self._fits(problem.result) and not problem.has_beta:
+            self.tensors[target] = sums = self._result
+        else:
+            self.tensors[target] = sums = self._stage(problem.result)
+        if problem.has_epilogue and not form.fused:
+            self._finish(sums)
+        elif sums is not self._result:
+            self.after.append(_copy("repack the result", self._result, sums))
 
     def graph(self, target: Handle | Descriptor) -> Graph:
         """Describe the work between the steps. It takes its pointers in the order of `tensors`."""
-        graph = Graph(target, self.problem.x.dtype)
+        graph, direction = Graph(target, self.problem.x.dtype), self.problem.direction
         specs = {name: self._as_seen(place.spec) for name, place in self.tensors.items()}
         tensors = {name: graph.tensor(spec) for name, spec in specs.items()}
         # This order is the pattern that cuDNN has precompiled engines for.
@@ -86,10 +105,10 @@ class Arrangement:
 
         def output(position: int) -> Descriptor:
             last = position == len(chain)
-            return tensors["result"] if last else graph.intermediate(specs["result"])
+            return tensors[direction.target] if last else graph.intermediate(specs["y"])
 
         value = output(0)
-        graph.convolve(tensors["x"], tensors["w"], value, _lift(self.geometry))
+        graph.convolve(direction, tensors | {direction.target: value}, _lift(self.geometry))
         for position, name in enumerate(chain, 1):
             previous, value = value, output(position)
             if name == "relu":
@@ -103,7 +122,7 @@ class Arrangement:
 
     def _stage(self, like: Spec, shape: tuple[int, ...] | None = None) -> Place:
         spec = packed_spec(shape or like.shape, like.dtype, like.device, self.form.channels_last)
-        place = Place(len(self._given), spec, self.staging_bytes)
+        place = Place(WORKSPACE, spec, self.staging_bytes)
         self.staging_bytes += aligned(spec.nbytes)
         return place
 
@@ -111,23 +130,27 @@ class Arrangement:
         if self._fits(given.spec) or (name == "x" and self.form.pitched):
             return given
         staged = self._stage(given.spec)
-        self.before.append(_copy(f"repack {name}", staged, given))
+        self.before.append(_copy(f"repack {self.problem.label(name)}", staged, given))
         return staged
 
-    def _zeros(self, label: str, like: Spec, shape: tuple[int, ...]) -> Place:
-        place = self._stage(like, shape)
+    def _zeros(self, label: str, place: Place) -> Place:
         self.before.append(Step(label, functools.partial(fill_kernel, dst=place.spec), (place,)))
         return place
 
+    def _bordered(self) -> tuple[Place, Place]:
+        """Return room for `x` with its padding, and the part of it that is `x`."""
+        x, geometry = self.problem.x, self.geometry
+        whole = self._stage(x, (*x.shape[:2], *geometry.padded(x.shape[2:])))
+        axes = zip(geometry.padding, whole.spec.strides[2:], strict=True)
+        inside, offset = whole.spec.part(x.shape, sum(pad[0] * stride for pad, stride in axes))
+        self.geometry = dataclasses.replace(geometry, padding=((0, 0),) * len(x.shape[2:]))
+        return whole, Place(whole.slot, inside, whole.offset + offset)
+
     def _padded_x(self) -> Place:
-        x, geometry = self._given["x"], self.geometry
-        shape = x.spec.shape
-        padded = self._zeros("clear a border", x.spec, (*shape[:2], *geometry.padded(shape[2:])))
-        axes = zip(geometry.padding, padded.spec.strides[2:], strict=True)
-        inside, offset = padded.spec.part(shape, sum(pad[0] * stride for pad, stride in axes))
-        self.before.append(_copy("pad x", Place(padded.slot, inside, padded.offset + offset), x))
-        self.geometry = dataclasses.replace(geometry, padding=((0, 0),) * len(shape[2:]))
-        return padded
+        whole, inside = self._bordered()
+        self._zeros("clear a border", whole)
+        self.before.append(_copy("pad x", inside, self._given["x"]))
+        return whole
 
     def _fuse(self) -> None:
         if self.problem.residual:
@@ -137,7 +160,7 @@ class Arrangement:
         if self.problem.bias:
             self.tensors["bias"] = self._input("bias", self._bias(shape))
         else:  # the precompiled engines all take one
-            self.tensors["bias"] = self._zeros("make a zero bias", result, shape)
+            self.tensors["bias"] = self._zeros("make a zero bias", self._stage(result, shape))
 
     def _bias(self, shape: tuple[int, ...]) -> Place:
         slot, bias, _ = self._given["bias"]
@@ -145,11 +168,13 @@ class Arrangement:
         return Place(slot, make_spec(shape, strides, bias.dtype, bias.device, bias.alignment))
 
     def _finish(self, sums: Place | None) -> None:
-        problem, result = self.problem, self._given["result"]
-        if sums and (self.form.fused or not problem.has_epilogue):
-            self.after.append(_copy("repack the result", result, sums))
-            return
+        problem, result = self.problem, self._result
         terms = [sums] if sums else []
+        if problem.has_beta:
+            specs = [term.spec for term in terms]
+            build = functools.partial(accumulate_kernel, dst=result.spec, terms=specs)
+            self.after.append(Step("add to out", build, (result, result, *terms), slice(1)))
+            return
         terms += [self._bias(result.spec.shape)] if problem.bias else []
         terms += [self._given["residual"]] if problem.residual else []
         build = functools.partial(
@@ -200,7 +225,7 @@ def _even_out(problem: ConvProblem) -> Geometry:
     """Return the geometry, with equal padding on both sides where that reads the same cells."""
     geometry = problem.geometry
     even = dataclasses.replace(geometry, padding=tuple((p, p) for p, _ in geometry.padding))
-    same = even.output_size(problem.x.shape[2:], problem.w.shape[2:]) == problem.result.shape[2:]
+    same = even.output_size(problem.x.shape[2:], problem.w.shape[2:]) == problem.y.shape[2:]
     return even if same else geometry
 
 

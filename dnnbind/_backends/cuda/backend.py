@@ -5,29 +5,33 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 from dnnbind._backends.base import Backend, Marker, MemoryInfo, Route
 from dnnbind._backends.cuda import blas
+from dnnbind._backends.cuda.captures import Captures
 from dnnbind._backends.cuda.conv import CudaConv, Executor
 from dnnbind._backends.cuda.elementwise import copy_kernel, fill_kernel
 from dnnbind._backends.cuda.launch import kernel_source
+from dnnbind._backends.cuda.loans import Loans
 from dnnbind._backends.cuda.memory import Pool
 from dnnbind._backends.cuda.queues import CudaMarker, Queues
 from dnnbind._backends.cuda.routes import Planner
 from dnnbind._backends.cuda.solvers import solve
 from dnnbind._backends.cuda.steps import Steps
-from dnnbind._core.buffer import Queue
+from dnnbind._core.buffer import Buffer, Queue
 from dnnbind._core.conv import ConvProblem
-from dnnbind._core.device import Device
+from dnnbind._core.device import gpu
 from dnnbind._core.dtypes import Array
-from dnnbind._core.options import Policy
+from dnnbind._core.options import Allocator, Policy
 from dnnbind._core.problems import Problem
+from dnnbind._core.recording import Recording, Replay, not_capturable
 from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
 from dnnbind.bindings import cuda, cudnn
 from dnnbind.bindings._owner import release_deferred
-from dnnbind.bindings.cuda._driver import cu, primary_context
+from dnnbind.bindings.cuda._driver import cu, primary_context, require_gpu
 
 _CACHED_LAUNCHES = 1024
 _MEMSETS = {1: "cuMemsetD8Async", 2: "cuMemsetD16Async", 4: "cuMemsetD32Async"}
@@ -37,16 +41,19 @@ class CudaBackend(Backend):
     """cuDNN, cuBLAS and NVRTC are loaded when something first needs them."""
 
     def __init__(self, index: int) -> None:
-        self.device = Device(f"cuda:{index}")
+        self.device = gpu(index)
         self._context = primary_context(index)
         self._call = self._context.call
-        self._queues = Queues(self._context)
+        self._queues = Queues(self._context, self._recording_of)
+        self._captures = Captures(self._queues, self._allocate_aside)
         self.default_queue = self._queues.default
         self._pool = Pool(self._context, self.default_queue)
+        self._loans = Loans(index)
         self._compile = functools.cache(self._context.bound(_load_kernel))
         cached = functools.lru_cache(_CACHED_LAUNCHES)
         self._copy_kernel = cached(functools.partial(copy_kernel, self._compile))
         self._fill_kernel = cached(functools.partial(fill_kernel, self._compile))
+        self._new_steps = functools.partial(Steps, self._compile, self._call)
         self._blas = functools.cache(self._context.bound(blas.Library))
         self._planning = threading.Lock()
         self._routes: weakref.WeakValueDictionary[Any, Route] = weakref.WeakValueDictionary()
@@ -62,14 +69,48 @@ class CudaBackend(Backend):
 
     def synchronize(self) -> None:
         self._call(cu.cuCtxSynchronize)
-        self._queues.let_go()
+        self._let_go()
         release_deferred()
 
-    def allocate(self, spec: Spec, queue: Queue) -> View:
-        return self._pool.allocate(spec, queue)
+    def _let_go(self) -> None:
+        self._queues.let_go()
+        self._captures.let_go()
+        self._loans.settle()
+
+    def capture(self, record: Callable[[Queue], object]) -> Replay:
+        return self._captures.make(self.new_queue(), record)
+
+    def _recording_of(self, stream: int) -> Recording:
+        return self._captures.of(stream)
+
+    def allocate(self, spec: Spec, queue: Queue, allocator: Allocator | None) -> View:
+        if not spec.size:
+            return View(Buffer(queue), 0, spec)
+        if allocator is None:
+            return self._pool.allocate(spec, queue)
+        require_gpu()
+        self._loans.settle()
+        return self._loans.allocate(spec, queue, allocator)
+
+    def _allocate_aside(self, spec: Spec, allocator: Allocator | None) -> View:
+        """Return memory for a graph, while its capture is open."""
+
+        def allocate() -> View:
+            if allocator is None:
+                view = self._pool.allocate_aside(spec, self._side)
+            else:
+                view = self._loans.allocate(spec, self._side, allocator)
+            cu.cuStreamSynchronize(self._side.handle)
+            return view
+
+        return cast(View, self._context.relaxed(allocate))
+
+    @functools.cached_property
+    def _side(self) -> Queue:
+        return self.new_queue()
 
     def memory_info(self) -> MemoryInfo:
-        self._queues.let_go()
+        self._let_go()
         return self._pool.info()
 
     def release_memory(self) -> None:
@@ -93,29 +134,27 @@ class CudaBackend(Backend):
             self._call(self._fill_kernel(spec), (dst.ptr,), queue.handle, (bits,))
 
     def transfer(self, dst: View, src: View, queue: Queue) -> None:
+        if queue.recording():
+            raise not_capturable("an upload or a download, which waits,")
         self._call(cu.cuMemcpyAsync, dst.ptr, src.ptr, dst.spec.nbytes, queue.handle)
         queue.synchronize()
 
     def prepare(self, problem: Problem, policy: Policy) -> Route:
         if not isinstance(problem, ConvProblem):
-            return solve(Steps(self._compile, self._call), problem, policy, self._blas)
+            return solve(self._new_steps(), problem, policy, self._blas)
         with self._planning:
             # Threads that miss the plan cache together, or spell one problem in two ways, share.
             route = self._routes.get((problem, policy))
             if route is None:
                 program = self._call(lambda: self._planner.plan(problem, policy))
-                route = CudaConv(program, policy, self._executor, self._pool)
+                route = CudaConv(program, policy, self._context)
                 self._routes[problem, policy] = route
             return route
 
     # Planning has a handle of its own, so that a slow search holds no launch up.
     @functools.cached_property
     def _planner(self) -> Planner:
-        return Planner(cudnn.Handle(), self._compile)
-
-    @functools.cached_property
-    def _executor(self) -> Executor:
-        return Executor(self._context)
+        return Planner(cudnn.Handle(), self._new_steps, Executor(self._context).execute)
 
 
 def _load_kernel(file: str, name: str) -> cuda.Kernel:

@@ -85,6 +85,11 @@ def epilogue_kernel(
     return elementwise_kernel(compiler, row, (dst, *terms))
 
 
+def accumulate_kernel(compiler: Compiler, dst: Spec, terms: Sequence[Spec]) -> Launch:
+    """Return the launch for ``dst = number * dst + sum(terms)``. Its first input is `dst`."""
+    return elementwise_kernel(compiler, "accumulate", (dst, dst, *terms), constant="d")
+
+
 def _access(spec: Spec, strides: Shape, width: int) -> str:
     if strides[0] == 0:
         return "REPEATED"

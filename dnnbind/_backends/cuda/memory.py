@@ -10,6 +10,7 @@ import collections
 import threading
 
 from dnnbind._backends.base import MemoryInfo
+from dnnbind._backends.cuda.queues import is_being_captured
 from dnnbind._core.buffer import Buffer, Queue
 from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
@@ -38,7 +39,7 @@ class _Block(Buffer):
         self.users = (queue,)
         self.shared = ()
         self.owner = None
-        self.readonly = self.pinned = False
+        self.readonly = self.pinned = self.fragile = False
         self._ptr = ptr
         self._size = size
         self._released = released
@@ -61,12 +62,8 @@ class Pool:
         self._used = 0
 
     def allocate(self, spec: Spec, queue: Queue) -> View:
+        """Return memory for a spec that is not empty."""
         size = -(-spec.nbytes // _GRANULE) * _GRANULE
-        if not size:
-            return View(Buffer(queue), 0, spec)
-        if queue.handle and queue.is_capturing():
-            # The graph owns this memory, and every launch writes to it: it is never reused.
-            return View(Buffer(queue), self._context.call(self._take, size, queue), spec)
         # In a loop, the block that was dropped last is usually the one that is wanted next.
         try:
             ptr, last_size, users = last = self._released.pop()
@@ -78,15 +75,21 @@ class Pool:
                 ptr = self._find(size, queue)
         return View(_Block(queue, ptr, size, self._released), ptr, spec)
 
-    def _find(self, size: int, queue: Queue) -> int:
+    def allocate_aside(self, spec: Spec, queue: Queue) -> View:
+        """Like `allocate`, but touch no other stream, any of which might spoil a capture."""
+        size = -(-spec.nbytes // _GRANULE) * _GRANULE
+        ptr = self._find(size, queue, aside=True)
+        return View(_Block(queue, ptr, size, self._released), ptr, spec)
+
+    def _find(self, size: int, queue: Queue, aside: bool = False) -> int:
         require_gpu()  # before the lock, which a forked child may have inherited closed
         with self._lock:
-            self._drain(queue)
+            self._drain(queue, aside)
             if blocks := self._bins.get((queue, size)):
                 ptr = blocks.pop()
                 self._binned_bytes -= size
             else:
-                ptr = self._context.call(self._take_or_trim, size, queue)
+                ptr = self._context.call(self._take if aside else self._take_or_trim, size, queue)
             self._used += size
         return ptr
 
@@ -100,7 +103,7 @@ class Pool:
         with self._lock:
             self._context.call(self._trim)
 
-    def _drain(self, here: Queue) -> None:
+    def _drain(self, here: Queue, only_here: bool = False) -> None:
         """Take back what finalisers reported. `here` is alive, and not being captured."""
         for _ in range(len(self._released)):
             try:
@@ -110,19 +113,19 @@ class Pool:
             if len(users) == 1 and size <= _LARGEST_BINNED:
                 self._bins.setdefault((users[0], size), []).append(ptr)
                 self._binned_bytes += size
-            elif not self._context.call(self._free, ptr, users, here):
+            elif (only_here and users != (here,)) or not self._free(ptr, users, here):
                 self._released.append(release)
                 continue
             self._used -= size
 
     def _free(self, ptr: int, users: tuple[Queue, ...], here: Queue) -> bool:
         """Free a block after all its users, unless that would become part of a capture."""
-        if any(user.anchored and user.is_capturing() for user in users):
+        if any(map(is_being_captured, users)):
             return False
         last = users[0] if users[0].anchored else here
         for user in set(users) - {last}:
             last.wait(user)
-        cu.cuMemFreeAsync(ptr, last.handle)
+        self._context.call(cu.cuMemFreeAsync, ptr, last.handle)
         return True
 
     def _empty_bins(self, here: Queue) -> None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import collections
 import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from dnnbind._backends.base import Marker
-from dnnbind._core.buffer import Queue
+from dnnbind._backends.cuda.backlog import Backlog
+from dnnbind._core.buffer import Buffer, Queue
+from dnnbind._core.recording import Recording, not_capturable
 from dnnbind.bindings import cuda
 from dnnbind.bindings.cuda._driver import Context, cu, driver_version, require_gpu
 
@@ -20,15 +22,21 @@ _CONTEXT_EVENTS = 12050
 
 
 class Queues:
-    """The streams that a GPU's work has gone to, and what must outlive that work."""
+    """The streams that a GPU's work has gone to, and what must outlive that work.
 
-    def __init__(self, context: Context) -> None:
+    `recording_of` takes the handle of a stream that is being captured.
+    """
+
+    def __init__(self, context: Context, recording_of: Callable[[int], Recording]) -> None:
         self.context = context
+        self.recording_of = recording_of
         self.default = CudaQueue(self, 0, owner=context)
         self.everyone = CudaQueue(self, 0, owner=None)
+        #: Stands for the unknown streams on which someone else launches a graph.
+        self.launcher = CudaQueue(self, 0, owner=None)
         self._known: weakref.WeakValueDictionary[int, CudaQueue] = weakref.WeakValueDictionary()
         self._spare_events: list[cuda.Event] = []
-        self._retained: collections.deque[tuple[cuda.Event, list[Any]]] = collections.deque()
+        self._backlogs: dict[int, Backlog] = {}
         self._lock = threading.RLock()
 
     def create(self) -> CudaQueue:
@@ -66,19 +74,31 @@ class Queues:
             cu.cuStreamWaitEvent(later.handle, event.ptr, 0)
         self._spare_events.append(event)
 
-    def retain(self, queue: CudaQueue, owners: list[Any]) -> None:
+    def retain(self, queue: CudaQueue, buffers: list[Buffer]) -> None:
         self.let_go()
         event = self._event()
         cu.cuEventRecord(event.ptr, queue.handle)
-        self._retained.append((event, owners))
+        with self._lock:
+            backlog = self._backlogs.get(queue.handle) or Backlog()
+            self._backlogs[queue.handle] = backlog
+            backlog.append(event, buffers)
+        while overdue := self._overdue(backlog):
+            overdue.synchronize()
+            self.let_go()
+
+    def _overdue(self, backlog: Backlog) -> cuda.Event | None:
+        with self._lock:
+            return backlog.overdue()
 
     def let_go(self) -> None:
-        """Drop the owners whose work has finished."""
+        """Drop the borrowed memory whose work has finished."""
         finished = []  # dropped after the lock, since that runs other people's code
         with self._lock:
-            while self._retained and self._retained[0][0].is_done():
-                finished.append(self._retained.popleft())
-                self._spare_events.append(finished[-1][0])
+            for handle, backlog in list(self._backlogs.items()):
+                finished += backlog.take_finished()
+                if not backlog:
+                    self._backlogs.pop(handle, None)
+        self._spare_events += [event for event, _ in finished]
 
     def _event(self) -> cuda.Event:
         try:
@@ -89,6 +109,8 @@ class Queues:
 
 class CudaQueue(Queue):
     """A CUDA stream. One that came as a bare handle may be destroyed without our knowing."""
+
+    on_gpu = True
 
     def __init__(self, queues: Queues, handle: int, owner: Any) -> None:
         self._queues = queues
@@ -109,19 +131,30 @@ class CudaQueue(Queue):
         self._call(self._queues.order, self, other)
 
     def synchronize(self) -> None:
+        if self.recording():
+            raise not_capturable("waiting for a stream")
         self._call(cu.cuStreamSynchronize, self.handle)
         self._queues.let_go()
 
-    def is_capturing(self) -> bool:
+    def recording(self) -> Recording | None:
+        if not self.handle:
+            return None
         require_gpu()
         # Unlike the default stream, this one knows its context: none need be current.
-        return bool(self.handle and cu.cuStreamIsCapturing(self.handle))
+        return (
+            self._queues.recording_of(self.handle) if cu.cuStreamIsCapturing(self.handle) else None
+        )
 
-    def retain(self, owners: list[Any]) -> None:
-        self._call(self._queues.retain, self, owners)
+    def retain(self, buffers: list[Buffer]) -> None:
+        self._call(self._queues.retain, self, buffers)
 
     def everyone(self) -> Queue:
         return self._queues.everyone
+
+
+def is_being_captured(queue: Queue) -> bool:
+    """Tell whether waiting for `queue`, or freeing on it, would become part of a capture."""
+    return bool(queue.anchored and queue.handle and cu.cuStreamIsCapturing(queue.handle))
 
 
 class CudaMarker(Marker):

@@ -8,13 +8,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 
-from dnnbind._core.buffer import Queue
+from dnnbind._backends.base import Scalars
 from dnnbind.bindings import cuda
 from dnnbind.bindings.cuda._driver import Context, cu
 from dnnbind.errors import NativeError
 
 #: Queues the work on these addresses to a stream, with its GPU current.
-Launch = Callable[[tuple[int, ...], int], None]
+Launch = Callable[[tuple[int, ...], int, Scalars], None]
+_Call = tuple[tuple[int, ...], Scalars]
 
 # A capture costs about what 25 replays save.
 CALLS_BEFORE_CAPTURE = 32
@@ -27,32 +28,33 @@ class Replayer:
     def __init__(self, context: Context, launch: Launch) -> None:
         self._call = context.call
         self._launch = launch
-        self._calls: dict[tuple[int, ...], int] = {}
-        self._graphs: dict[tuple[int, ...], cuda.Graph] = {}
+        self._counts: dict[_Call, int] = {}
+        self._graphs: dict[_Call, cuda.Graph] = {}
 
-    def run(self, addresses: tuple[int, ...], queue: Queue) -> None:
-        graph = self._graphs.get(addresses)
-        if graph is not None and not (queue.handle and queue.is_capturing()):
-            self._call(cu.cuGraphLaunch, graph._native, queue.handle)
+    def run(self, addresses: tuple[int, ...], stream: int, scalars: Scalars) -> None:
+        """Queue the work on a stream that is not being captured."""
+        call = addresses, scalars
+        if graph := self._graphs.get(call):
+            self._call(cu.cuGraphLaunch, graph._native, stream)
             return
-        self._call(self._launch, addresses, queue.handle)
-        if len(self._calls) > _MOST_ADDRESS_SETS:
-            self._calls.clear()
-        calls = self._calls[addresses] = self._calls.get(addresses, 0) + 1
-        if calls == CALLS_BEFORE_CAPTURE and _is_only_thread() and not queue.is_capturing():
-            self._call(self._capture, addresses)
+        self._call(self._launch, addresses, stream, scalars)
+        if len(self._counts) > _MOST_ADDRESS_SETS:
+            self._counts.clear()
+        count = self._counts[call] = self._counts.get(call, 0) + 1
+        if count == CALLS_BEFORE_CAPTURE and _is_only_thread():
+            self._call(self._capture, addresses, scalars)
 
-    def _capture(self, addresses: tuple[int, ...]) -> None:
+    def _capture(self, addresses: tuple[int, ...], scalars: Scalars) -> None:
         try:
             with cuda.Stream() as stream:
-                graph = cuda.Graph(lambda: self._launch(addresses, stream.ptr), stream)
+                graph = cuda.Graph(lambda: self._launch(addresses, stream.ptr, scalars), stream)
         except NativeError:  # the direct launch goes on, and reports whatever is really wrong
             return
         # Copy and fill nodes are tied to an allocation, which an address may outlive.
         if graph._kernels_only:
             if len(self._graphs) >= _MOST_ADDRESS_SETS:
                 del self._graphs[next(iter(self._graphs))]
-            self._graphs[addresses] = graph
+            self._graphs[addresses, scalars] = graph
 
 
 def _is_only_thread() -> bool:

@@ -27,22 +27,25 @@ class Report:
         return refused + [f"faster: {advice}" for advice in self._advice()]
 
     def _advice(self) -> Iterator[str]:
-        x, w = self._problem.x, self._problem.w
+        problem, first, w = self._problem, self._problem.first, self._problem.w
         reasons = " ".join(reason for _, reason in self._refusals)
-        tensor_cores = is_half(x.dtype) or (x.dtype == FLOAT32 and self._policy.tf32)
+        tensor_cores = is_half(w.dtype) or (w.dtype == FLOAT32 and self._policy.tf32)
         if "TF32" in reasons:
             yield "options(tf32=True) allows tensor cores, which keep 10 bits of each input"
         if "workspace_limit" in reasons:
             yield "a larger workspace_limit allows an engine that cuDNN ranks higher"
-        if tensor_cores and not x.channels_last:
-            yield "tensor cores read channels last; use x.to(layout='NHWC'), and the same for w"
-        elif not w.is_packed(x.channels_last):
-            layout = "NHWC" if x.channels_last else "NCHW"
-            yield f"w is repacked at every call; convert it once with w.to(layout='{layout}')"
-        multiple = FULL_ALIGNMENT // x.dtype.itemsize
+        second = problem.direction.inputs[1]
+        names = [problem.label(name) for name in problem.direction.inputs]
+        if tensor_cores and not first.channels_last:
+            yield f"tensor cores read channels last; convert {' and '.join(names)} to layout='NHWC'"
+        elif not problem.operands[second].is_packed(first.channels_last):
+            layout = "NHWC" if first.channels_last else "NCHW"
+            yield f"{names[1]} is repacked at every call; convert it once to layout='{layout}'"
+        multiple = FULL_ALIGNMENT // w.dtype.itemsize
         ragged = w.shape[0] % multiple or w.shape[1] % multiple
-        if tensor_cores and ragged and not self._problem.is_depthwise:
+        if tensor_cores and ragged and not problem.is_depthwise:
             yield f"tensor cores work on channel counts that are multiples of {multiple}"
-        for name, spec in self._problem.operands.items():
+        for name, spec in problem.operands.items():
             if spec.alignment < FULL_ALIGNMENT:
-                yield f"{name} is repacked at every call, as it is not 16-byte aligned"
+                label = problem.label(name)
+                yield f"{label} is repacked at every call, as it is not 16-byte aligned"

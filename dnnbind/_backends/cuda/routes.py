@@ -5,15 +5,15 @@ from __future__ import annotations
 import dataclasses
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from dnnbind._backends.cuda.arrangement import Arrangement, Form, is_pitched
-from dnnbind._backends.cuda.conv import Pass, Program
-from dnnbind._backends.cuda.launch import Compiler
+from dnnbind._backends.cuda.conv import Execute, Pass, Program
 from dnnbind._backends.cuda.report import Report
 from dnnbind._backends.cuda.split import split
-from dnnbind._core.conv import ConvProblem
+from dnnbind._backends.cuda.steps import Steps
+from dnnbind._core.conv import ConvProblem, Direction
 from dnnbind._core.dtypes import FLOAT32, is_half
 from dnnbind._core.options import Policy
 from dnnbind.bindings.cudnn._generated import NumericalNote as Note
@@ -50,9 +50,12 @@ class Candidate(NamedTuple):
 class Planner:
     """Plans for the GPU that `target` stands for. Only one thread may use it at a time."""
 
-    def __init__(self, target: Handle | Descriptor, compiler: Compiler) -> None:
+    def __init__(
+        self, target: Handle | Descriptor, new_steps: Callable[[], Steps], execute: Execute
+    ) -> None:
         self._target = target
-        self._compiler = compiler
+        self._new_steps = new_steps
+        self._execute = execute
 
     def plan(self, problem: ConvProblem, policy: Policy) -> Program:
         """Return the passes that solve `problem`: one, unless it is too large for cuDNN."""
@@ -63,11 +66,12 @@ class Planner:
         report = Report(problem, policy)
         passes: dict[ConvProblem, Pass] = {}
         pieces = list(split(problem))
-        for piece, _ in pieces:
-            if piece not in passes:
-                passes[piece] = self._choose(piece, policy, report)
-        program = Program([(passes[piece], offsets) for piece, offsets in pieces], report)
-        _log.debug("planned x %s, w %s: %s", problem.x, problem.w, program.engine)
+        for piece in pieces:
+            if piece.problem not in passes:
+                choice = self._choose(piece.problem, policy, report)
+                passes[piece.problem] = Pass(*choice, self._new_steps(), self._execute)
+        program = Program([(passes[piece.problem], piece) for piece in pieces], report)
+        _log.debug("planned %s: %s", problem, program.engine)
         return program
 
     def candidates(self, problem: ConvProblem, report: Report) -> Iterator[Candidate]:
@@ -97,28 +101,30 @@ class Planner:
             return f"needs {plan.workspace_bytes:,} bytes, more than workspace_limit"
         return plan
 
-    def _choose(self, problem: ConvProblem, policy: Policy, report: Report) -> Pass:
-        if not (problem.x.size and problem.result.size):
-            arrangement = Arrangement(problem, Form(problem.x.channels_last))
-            return Pass("direct, with nothing to multiply", arrangement, None, self._compiler)
+    def _choose(
+        self, problem: ConvProblem, policy: Policy, report: Report
+    ) -> tuple[str, Arrangement, ExecutionPlan | None]:
+        if not problem.has_products:
+            return "direct, with nothing to multiply", Arrangement(problem, Form(False)), None
         for candidate in self.candidates(problem, report):
             plan = self.build(candidate, policy)
             if isinstance(plan, ExecutionPlan):
-                return Pass(str(candidate), candidate.arrangement, plan, self._compiler)
+                return str(candidate), candidate.arrangement, plan
             report.refuse(str(candidate), plan)
-        lines = [f"cuDNN has no engine for x {problem.x} with w {problem.w}", *report.lines()]
+        lines = [f"cuDNN has no engine for {problem}", *report.lines()]
         raise NotSupportedError("\n".join(lines))
 
 
 def _forms(problem: ConvProblem) -> Iterator[tuple[Form, bool, bool]]:
     """Yield (form, whether it is optional, whether to ask for fallback engines), best first."""
-    plain = Form(problem.x.channels_last)
-    readings = [dataclasses.replace(plain, pitched=True)] if is_pitched(problem.x) else []
-    if _is_fusable(problem):
-        for form in (*readings, plain):
-            yield dataclasses.replace(form, fused=True), True, False
-    for form in readings:
-        yield form, True, False
+    plain = Form(problem.first.channels_last)
+    if problem.direction is Direction.FORWARD:
+        readings = [dataclasses.replace(plain, pitched=True)] if is_pitched(problem.x) else []
+        if _is_fusable(problem):
+            for form in (*readings, plain):
+                yield dataclasses.replace(form, fused=True), True, False
+        for form in readings:
+            yield form, True, False
     required = [plain, Form(not plain.channels_last)]
     if any(map(any, problem.geometry.padding)):
         required += [dataclasses.replace(form, padded=True) for form in required]
@@ -135,7 +141,8 @@ def _ranked(engines: list[Engine], problem: ConvProblem) -> list[Engine]:
     """
     _, channels, *taps = problem.w.shape
     long_sums = math.prod(taps) > 1 and channels * math.prod(taps) >= _LONG_SUM
-    if long_sums and is_half(problem.x.dtype) and problem.geometry.groups == 1:
+    plain = problem.direction is Direction.FORWARD and problem.geometry.groups == 1
+    if long_sums and plain and is_half(problem.x.dtype):
         for engine in engines[:_NEAR_THE_TOP]:
             if engine.uses_clusters:
                 return [engine, *(other for other in engines if other is not engine)]
@@ -154,7 +161,7 @@ def _objection(candidate: Candidate, policy: Policy) -> str | None:
     notes, dtype = candidate.engine.notes, problem.x.dtype
     if candidate.optional and candidate.engine.index == _GENERIC_ENGINE:
         return "the generic engine, which is slower than the next form"
-    products = problem.result.size * math.prod(problem.w.shape[1:])
+    products = problem.y.size * math.prod(problem.w.shape[1:])
     if products < _WORTH_COMPILING and candidate.engine.compiles_at_run_time:
         return "compiles a kernel for each shape, which so little work cannot repay"
     if Note.DOWN_CONVERT_INPUTS in notes:

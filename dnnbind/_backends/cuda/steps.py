@@ -13,7 +13,8 @@ from dnnbind._core.spec import Spec, packed_spec
 from dnnbind._core.view import View
 
 SCRATCH_ALIGNMENT = 256
-_WORKSPACE = -1
+#: The slot of the scratch memory, which comes after the operands'.
+WORKSPACE = -1
 
 #: Takes addresses, a stream and numbers, and queues work on the current GPU.
 Work = Callable[[Sequence[int], int, Scalars], None]
@@ -59,7 +60,7 @@ class Steps(Route):
 
     def scratch(self, spec: Spec) -> Place:
         """Reserve room for a dense tensor."""
-        place = Place(_WORKSPACE, spec, self.workspace_bytes)
+        place = Place(WORKSPACE, spec, self.workspace_bytes)
         self.workspace_bytes += aligned(spec.nbytes)
         return place
 
@@ -83,10 +84,9 @@ class Steps(Route):
         self.add(fill_kernel(self.compiler, dst.spec), dst)
 
     def run(self, views: Sequence[View], queue: Queue, workspace: int, scalars: Scalars) -> None:
-        self._on_gpu(
-            self._launch, [view.ptr for view in views] + [workspace], queue.handle, scalars
-        )
+        self._on_gpu(self.launch, [view.ptr for view in views] + [workspace], queue.handle, scalars)
 
-    def _launch(self, slots: list[int], stream: int, scalars: Scalars) -> None:
+    def launch(self, slots: Sequence[int], stream: int, scalars: Scalars) -> None:
+        """Queue the steps on these addresses, with their GPU current."""
         for work, places, wanted in self._steps:
             work([slots[slot] + offset for slot, _, offset in places], stream, scalars[wanted])

@@ -1,20 +1,22 @@
-"""The NumPy back end. Its work is done when a call returns, so its one queue has nothing to do."""
+"""The NumPy back end."""
 
 from __future__ import annotations
 
-import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from dnnbind._backends.base import Backend, Marker, MemoryInfo, Route
+from dnnbind._backends.host.queues import Clock, HostQueue, Tape
 from dnnbind._backends.host.solvers import route_for
 from dnnbind._core.buffer import Buffer, Queue
 from dnnbind._core.device import CPU
 from dnnbind._core.dtypes import Array, convert
-from dnnbind._core.options import Policy
+from dnnbind._core.options import Allocator, Policy
 from dnnbind._core.problems import Problem
+from dnnbind._core.recording import Replay
 from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
 from dnnbind.bindings import cuda
@@ -22,48 +24,11 @@ from dnnbind.bindings._owner import release_deferred
 from dnnbind.errors import OutOfMemoryError
 
 
-class _HostQueue(Queue):
-    handle = 0
-
-    @property
-    def anchored(self) -> bool:
-        return True
-
-    def wait(self, other: Queue) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
-
-    def is_capturing(self) -> bool:
-        return False
-
-    def retain(self, owners: list[Any]) -> None:
-        pass
-
-    def everyone(self) -> Queue:
-        return self
-
-
-class _Clock(Marker):
-    def record(self, queue: Queue) -> None:
-        self.seconds = time.perf_counter()
-
-    def hold_back(self, queue: Queue) -> None:
-        pass
-
-    def synchronize(self) -> None:
-        pass
-
-    def elapsed_ms(self, end: _Clock) -> float:
-        return (end.seconds - self.seconds) * 1e3
-
-
 class HostBackend(Backend):
     """The CPU."""
 
     device = CPU
-    default_queue = _HostQueue()
+    default_queue = HostQueue()
 
     def __init__(self) -> None:
         self._blocks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
@@ -75,12 +40,21 @@ class HostBackend(Backend):
         return self.default_queue
 
     def new_marker(self) -> Marker:
-        return _Clock()
+        return Clock()
 
     def synchronize(self) -> None:
         pass
 
-    def allocate(self, spec: Spec, queue: Queue) -> View:
+    def capture(self, record: Callable[[Queue], object]) -> Replay:
+        queue = HostQueue()
+        queue.tape = tape = Tape(self)
+        try:
+            record(queue)
+        finally:
+            queue.tape = None
+        return Replay(tape.play, (), ())
+
+    def allocate(self, spec: Spec, queue: Queue, allocator: Allocator | None = None) -> View:
         try:
             block = np.empty(spec.nbytes, np.uint8)
         except (MemoryError, ValueError):  # the second: more than an address can count

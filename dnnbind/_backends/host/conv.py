@@ -7,7 +7,6 @@ each row multiplies the same matrix, shifted, and the products are added.
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 import operator
 from collections.abc import Sequence
@@ -16,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from dnnbind._backends.base import Route, Scalars
-from dnnbind._backends.host.elementwise import ACTIVATIONS
+from dnnbind._backends.host.tiles import ENOUGH_CHANNELS, Tiles, padded_patch, store
 from dnnbind._core.arguments import Shape
 from dnnbind._core.buffer import Queue
 from dnnbind._core.conv import ConvProblem
@@ -27,8 +26,6 @@ from dnnbind._core.view import View
 _CACHED_BYTES = 2 << 20
 _MOST_BYTES = 32 << 20
 _ENOUGH_COLUMNS = 8192
-# With fewer adjacent channels than this, unfolding along rows copies longer runs.
-_ENOUGH_CHANNELS = 16
 
 
 class HostConv(Route):
@@ -39,54 +36,36 @@ class HostConv(Route):
     def __init__(self, problem: ConvProblem) -> None:
         self._problem = problem
         self._dtype = compute_dtype(problem.x.dtype)
-        self._channels_last = problem.x.channels_last and problem.w.shape[1] >= _ENOUGH_CHANNELS
+        self._channels_last = problem.x.channels_last and problem.w.shape[1] >= ENOUGH_CHANNELS
         filters, channels, rows, *taps = problem.w.shape
         pays = filters // problem.geometry.groups <= channels * math.prod(taps)
         self._shifts = rows if pays and problem.geometry.stride[0] == 1 else 1
-        self._positions = (problem.result.shape[0], *problem.result.shape[2:])
-        self._tile = self._choose_tile()
+        self._tiles = Tiles(problem.y.shape, self._fits)
 
     def explain(self) -> list[str]:
-        return [f"route: NumPy, as {self._dtype} matrix products over output tiles of {self._tile}"]
+        return [f"route: NumPy, as {self._dtype} matrix products over tiles of {self._tiles.size}"]
 
-    def _choose_tile(self) -> Shape:
-        """Halve the outermost axis of (batch, *spatial) until a tile is small enough."""
-        problem, tile = self._problem, [max(n, 1) for n in self._positions]
+    def _fits(self, tile: Shape) -> bool:
+        problem, columns = self._problem, math.prod(tile)
         window, taps = problem.geometry.window(problem.w.shape[2:]), math.prod(problem.w.shape[2:])
-        while (columns := math.prod(tile)) > 1:
-            axes = zip(tile[1:], problem.geometry.stride, window, strict=True)
-            patch = tile[0] * math.prod((n - 1) * s + k for n, s, k in axes)
-            halo = window[0] - 1 if self._shifts > 1 else 0
-            unfolded = columns // tile[1] * (tile[1] + halo) * taps // self._shifts
-            items = problem.x.shape[1] * (patch + unfolded) + 2 * problem.w.shape[0] * columns
-            limit = _CACHED_BYTES if columns > _ENOUGH_COLUMNS else _MOST_BYTES
-            if items * self._dtype.itemsize <= limit:
-                break
-            axis = next(axis for axis, n in enumerate(tile) if n > 1)
-            tile[axis] = -(-tile[axis] // 2)
-        return tuple(tile)
+        axes = zip(tile[1:], problem.geometry.stride, window, strict=True)
+        patch = tile[0] * math.prod((n - 1) * s + k for n, s, k in axes)
+        halo = window[0] - 1 if self._shifts > 1 else 0
+        unfolded = columns // tile[1] * (tile[1] + halo) * taps // self._shifts
+        items = problem.x.shape[1] * (patch + unfolded) + 2 * problem.w.shape[0] * columns
+        limit = _CACHED_BYTES if columns > _ENOUGH_COLUMNS else _MOST_BYTES
+        return items * self._dtype.itemsize <= limit
 
     def run(self, views: Sequence[View], queue: Queue, workspace: int, scalars: Scalars) -> None:
         problem = self._problem
-        if not problem.result.size:
+        if not problem.y.size:
             return
         arrays = dict(zip(problem.operands, (view.numpy() for view in views), strict=True))
         filters = self._filter_matrices(arrays["w"])
-        cuts = [
-            [slice(start, min(start + step, size)) for start in range(0, size, step)]
-            for size, step in zip(self._positions, self._tile, strict=True)
-        ]
         with np.errstate(all="ignore"):
-            for images, *box in itertools.product(*cuts):
-                where = (images, slice(None), *box)
-                values = self._correlate(self._patch(arrays["x"][images], tuple(box)), filters)
-                if problem.bias:
-                    values += arrays["bias"].astype(self._dtype).reshape(-1, *[1] * len(box))
-                if problem.residual:
-                    values += arrays["residual"][where].astype(self._dtype, copy=False)
-                if problem.activation:
-                    values = ACTIVATIONS[problem.activation](values)
-                _assign(arrays["result"][where], values)
+            for box in self._tiles:
+                patch = padded_patch(problem, arrays["x"], box, self._channels_last)
+                store(problem, arrays, box, self._correlate(patch, filters), scalars)
 
     def _filter_matrices(self, w: Array) -> Array:
         """Return (shifts, groups, filters per group, inputs each), in `_unfold`'s order."""
@@ -98,19 +77,6 @@ class HostConv(Route):
         groups = self._problem.geometry.groups
         shape = (len(w), groups, w.shape[1] // groups, math.prod(w.shape[2:]))
         return np.require(w, self._dtype, ["C", "A"]).reshape(shape)
-
-    def _patch(self, x: Array, box: tuple[slice, ...]) -> Array:
-        """Return the padded input that a box of outputs reads, as (N, C, ...)."""
-        inputs, geometry = self._problem.geometry.crop(box, x.shape[2:], self._problem.w.shape[2:])
-        source = x[:, :, *inputs]
-        size = geometry.padded(source.shape[2:])
-        if self._channels_last:
-            patch = np.moveaxis(np.zeros((len(x), *size, x.shape[1]), self._dtype), -1, 1)
-        else:
-            patch = np.zeros((*x.shape[:2], *size), self._dtype)
-        axes = zip(geometry.padding, source.shape[2:], strict=True)
-        patch[:, :, *(slice(before, before + n) for (before, _), n in axes)] = source
-        return patch
 
     def _unfold(self, patch: Array) -> tuple[Array, Shape]:
         """Return (groups, inputs, positions), and the positions' shape: (rows, N, ...)."""
@@ -142,12 +108,3 @@ class HostConv(Route):
         multiply = (lambda w, x: (x.mT @ w.mT).mT) if self._channels_last else np.matmul
         sums: Array = functools.reduce(operator.iadd, map(multiply, filters, shifted))
         return np.moveaxis(sums.reshape(self._problem.w.shape[0], -1, *inner), 2, 0)
-
-
-def _assign(target: Array, values: Array) -> None:
-    if target.shape[1] >= _ENOUGH_CHANNELS:
-        target[...] = values
-        return
-    # NumPy's inner loop follows the target, which may be only a few channels long.
-    for channel in range(target.shape[1]):
-        target[:, channel] = values[:, channel]

@@ -10,9 +10,10 @@ import numpy as np
 from dnnbind._backends.base import Route, Scalars
 from dnnbind._backends.host import blas, boxes, elementwise, rearrange, reduce, softmax, sort
 from dnnbind._backends.host.conv import HostConv
+from dnnbind._backends.host.conv_gradients import HostGradient
 from dnnbind._core import problems
 from dnnbind._core.buffer import Queue
-from dnnbind._core.conv import ConvProblem
+from dnnbind._core.conv import ConvProblem, Direction
 from dnnbind._core.view import View
 
 _SOLVERS: dict[type[problems.Problem], Callable[[Any, Sequence[View], Scalars], None]] = {
@@ -48,4 +49,6 @@ class _Call(Route):
 
 def route_for(problem: problems.Problem) -> Route:
     """Return the one route that the host has for a problem."""
-    return HostConv(problem) if isinstance(problem, ConvProblem) else _Call(problem)
+    if not isinstance(problem, ConvProblem):
+        return _Call(problem)
+    return HostConv(problem) if problem.direction is Direction.FORWARD else HostGradient(problem)

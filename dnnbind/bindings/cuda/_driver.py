@@ -138,6 +138,15 @@ class Context:
         finally:
             cu.cuCtxPopCurrent()
 
+    def relaxed(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Like `call`, for what CUDA forbids beside a capture although it does that no harm."""
+        exchange = self.bound(cu.cuThreadExchangeStreamCaptureMode)
+        mode = exchange(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            return self.call(function, *args)
+        finally:
+            exchange(mode)
+
     def bound(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return `function`, made to run with this GPU current."""
         return functools.partial(self.call, function)

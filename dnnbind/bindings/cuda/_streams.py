@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -98,7 +99,8 @@ class Graph(Owner):
         graph = cu.cuStreamEndCapture(handle)
         try:
             self._native = cu.cuGraphInstantiate(graph, _AUTO_FREE_ON_LAUNCH)
-            self._own(int(self._native), self._context.bound(cu.cuGraphExecDestroy))
+            destroy = functools.partial(self._context.relaxed, cu.cuGraphExecDestroy)
+            self._own(int(self._native), destroy)
             nodes, _ = cu.cuGraphGetNodes(graph, cu.cuGraphGetNodes(graph)[1])
             self._kernels_only = all(cu.cuGraphNodeGetType(node) == _KERNEL_NODE for node in nodes)
         finally:

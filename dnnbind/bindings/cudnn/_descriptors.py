@@ -9,8 +9,8 @@ from typing import Any, Self
 import numpy as np
 
 from dnnbind._core.arguments import Shape, flag, integer, integers
-from dnnbind._core.conv import Conv2dParam
 from dnnbind._core.dtypes import DType, as_dtype, compute_dtype, is_half
+from dnnbind._core.geometry import Conv2dParam
 from dnnbind._core.layout import Layout, is_channels_last, layout_strides
 from dnnbind.bindings._library import create_handle
 from dnnbind.bindings._owner import Owner

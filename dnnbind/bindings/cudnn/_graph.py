@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dnnbind._core.conv import Geometry
+from dnnbind._core.conv import Direction
 from dnnbind._core.dtypes import DType, compute_dtype
+from dnnbind._core.geometry import Geometry
 from dnnbind._core.spec import Spec
 from dnnbind.bindings._library import create_handle
 from dnnbind.bindings._owner import Owner
@@ -30,6 +31,37 @@ _C_TYPES: dict[int, Any] = {
     c.CUDNN_TYPE_INT64: ctypes.c_int64,
     c.CUDNN_TYPE_VOID_PTR: ctypes.c_void_p,
 }  # every other type is an enum
+
+# The kind of operation, then its attributes for x, w, y, the geometry, alpha and beta.
+_CONVOLUTIONS = {
+    Direction.FORWARD: (
+        c.CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
+        c.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X,
+        c.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W,
+        c.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y,
+        c.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC,
+        c.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
+        c.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA,
+    ),
+    Direction.DATA: (
+        c.CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
+        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX,
+        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W,
+        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY,
+        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC,
+        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA,
+        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA,
+    ),
+    Direction.FILTER: (
+        c.CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
+        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X,
+        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW,
+        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY,
+        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC,
+        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA,
+        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA,
+    ),
+}
 
 
 class Descriptor(Owner):
@@ -105,8 +137,10 @@ class Graph:
         """Declare the result of the next operation, which never reaches memory."""
         return _tensor(like, self._compute, 100 + len(self._operations), virtual=True)
 
-    def convolve(self, x: Descriptor, w: Descriptor, y: Descriptor, geometry: Geometry) -> None:
-        """Add ``y = conv(x, w)``. cuDNN infers the groups from the channels."""
+    def convolve(
+        self, direction: Direction, tensors: Mapping[str, Descriptor], geometry: Geometry
+    ) -> None:
+        """Add a convolution among the tensors x, w and y. cuDNN infers the groups from them."""
         mode = c.CUDNN_CONVOLUTION if geometry.flip else c.CUDNN_CROSS_CORRELATION
         before, after = zip(*geometry.padding, strict=True)
         convolution = (
@@ -121,14 +155,15 @@ class Graph:
             .finalize()
         )
         scalar = c.CUDNN_TYPE_DOUBLE if self._compute == c.CUDNN_DATA_DOUBLE else c.CUDNN_TYPE_FLOAT
+        kind, x, w, y, window, alpha, beta = _CONVOLUTIONS[direction]
         self._operations.append(
-            Descriptor(c.CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR)
-            .link(c.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X, x)
-            .link(c.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W, w)
-            .link(c.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y, y)
-            .link(c.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC, convolution)
-            .set(c.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA, scalar, 1)
-            .set(c.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA, scalar, 0)
+            Descriptor(kind)
+            .link(x, tensors["x"])
+            .link(w, tensors["w"])
+            .link(y, tensors["y"])
+            .link(window, convolution)
+            .set(alpha, scalar, 1)
+            .set(beta, scalar, 0)
             .finalize()
         )
 

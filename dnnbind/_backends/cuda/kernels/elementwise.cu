@@ -94,6 +94,13 @@ template <class Activation, class Real> struct sum_then {
   }
 };
 
+// A gradient's epilogue. The constant is beta, a double.
+struct accumulate {
+  template <class T, class... Terms> __device__ static T apply(uint64 bits, T old, Terms... terms) {
+    return ((T(__longlong_as_double(bits)) * old) + ... + terms);
+  }
+};
+
 // ---- The loop.
 
 // How a thread's consecutive elements of an operand lie in memory.

@@ -1,0 +1,166 @@
+"""Stream captures: dnnbind's own, and other people's that its calls find themselves in.
+
+A graph gets ordinary memory, taken on a side stream, so it has no allocation nodes. What dies
+during the capture is used again by later calls in it. That is safe because they form one chain,
+even where they are on several streams.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from dnnbind._backends.cuda.queues import Queues
+from dnnbind._core.buffer import Buffer, Queue
+from dnnbind._core.options import Allocator
+from dnnbind._core.recording import Buffers, Recording, Replay
+from dnnbind._core.spec import Spec
+from dnnbind._core.view import View
+from dnnbind.bindings import cuda
+from dnnbind.bindings.cuda._driver import cu
+from dnnbind.bindings.cuda._watch import GraphWatch
+from dnnbind.errors import NotSupportedError
+
+#: Returns memory that is ready for use on any stream, without disturbing a capture.
+Source = Callable[[Spec, Allocator | None], View]
+
+_ACTIVE = 1
+# A block is used again for a request of no less than this share of its size.
+_LEAST_FILL = 1 / 4
+
+
+class _Slot(Buffer):
+    """One use of a graph's block.
+
+    In someone else's graph it is shared with the `launcher`, so every use of it outside the graph
+    is ordered against all streams.
+    """
+
+    __slots__ = ("__weakref__", "_launcher", "_spare", "block")
+
+    def __init__(
+        self, queue: Queue, block: View, spare: list[View], launcher: Queue | None
+    ) -> None:
+        super().__init__(queue)
+        self.block = block
+        self.shared = (launcher,) if launcher else ()
+        self._spare = spare
+        self._launcher = launcher
+
+    def __del__(self) -> None:
+        exported = [queue for queue in self.shared if queue is not self._launcher]
+        later = exported if self._launcher else [*self.users, *exported]
+        self.block.buffer.users = tuple(dict.fromkeys([*self.block.buffer.users, *later]))
+        if set(exported) <= set(self.users):
+            self._spare.append(self.block)
+
+
+class _Capture(Recording):
+    """What one graph uses. `launcher` is given if the graph is someone else's."""
+
+    def __init__(self, source: Source, launcher: Queue | None) -> None:
+        self._source = source
+        self._launcher = launcher
+        self._blocks: list[View] = []
+        self._spare: list[View] = []
+        self._slots: weakref.WeakSet[_Slot] = weakref.WeakSet()
+        self._reads: set[Buffer] = set()
+        self._writes: set[Buffer] = set()
+        self._works: set[Callable[..., None]] = set()
+        self._last: Queue | None = None
+
+    def allocate(self, spec: Spec, queue: Queue, allocator: Allocator | None) -> View:
+        if not spec.size:
+            return View(Buffer(queue), 0, spec)
+        fitting = [b for b in self._spare if _LEAST_FILL <= spec.nbytes / b.spec.nbytes <= 1]
+        if fitting:
+            self._spare.remove(block := min(fitting, key=lambda each: each.spec.nbytes))
+        else:
+            self._blocks.append(block := self._source(spec, allocator))
+        self._slots.add(slot := _Slot(queue, block, self._spare, self._launcher))
+        return View(slot, block.ptr, spec)
+
+    def add(
+        self, queue: Queue, reads: Buffers, writes: Buffers, work: Callable[..., None], *args: Any
+    ) -> None:
+        sharing = {other for buffer in (*reads, *writes) for other in buffer.shared} - {queue}
+        theirs = [other for other in sharing if other.anchored and other.recording() is self]
+        for other in {*theirs, self._last or queue} - {queue}:
+            queue.wait(other)
+        self._last = queue
+        work(*args)
+        for other in theirs:
+            other.wait(queue)
+        self._works.add(
+            work
+        )  # and with it a route's cuDNN plan, whose code and data the graph uses
+        self._reads.update(filter(self._must_keep, reads))
+        self._writes.update(filter(self._must_keep, writes))
+
+    def _must_keep(self, buffer: Buffer) -> bool:
+        # A framework that captures looks after its own arrays, and reuses them within its graph.
+        return buffer not in self._slots and not (self._launcher and buffer.owner is not None)
+
+    def replay(self, graph: cuda.Graph) -> Replay:
+        """Return the finished graph. A block that a tensor still holds is ordered through that."""
+        held = list(self._slots)
+        hidden = {block.buffer for block in self._blocks} - {slot.block.buffer for slot in held}
+        launch = functools.partial(self._launch, graph)
+        return Replay(launch, list(self._reads - self._writes), [*self._writes, *held, *hidden])
+
+    def _launch(self, graph: cuda.Graph, queue: Queue) -> None:
+        graph._context.call(cu.cuGraphLaunch, graph._native, queue.handle)
+
+
+class Captures:
+    """One GPU's captures by their ids, for as long as they are open or their graphs are foreign."""
+
+    def __init__(self, queues: Queues, source: Source) -> None:
+        self._queues = queues
+        self._source = source
+        self._captures: dict[int, _Capture] = {}
+        self._watches: dict[int, GraphWatch] = {}
+        self._lock = threading.Lock()
+
+    def make(self, queue: Queue, record: Callable[[Queue], object]) -> Replay:
+        """Capture what `record` sends to `queue`."""
+        capture = _Capture(self._source, None)
+
+        def registered() -> None:
+            key, _ = _identify(queue.handle)
+            self._captures[key] = capture
+            try:
+                record(queue)
+            finally:
+                del self._captures[key]
+
+        return capture.replay(self._queues.context.call(cuda.Graph, registered, queue.handle))
+
+    def of(self, stream: int) -> Recording:
+        """Return the capture that a stream is in."""
+        key, graph = _identify(stream)
+        if key not in self._captures:
+            self._queues.context.relaxed(self.let_go)
+            self._captures[key] = _Capture(self._source, self._queues.launcher)
+            self._watches[key] = self._queues.context.call(GraphWatch, graph)
+        return self._captures[key]
+
+    def let_go(self) -> None:
+        """Drop what was kept for foreign graphs that are gone."""
+        gone = []  # dropped after the lock, since that runs other people's code
+        with self._lock:
+            for key, watch in list(self._watches.items()):
+                if watch.is_gone():
+                    gone.append(self._captures.pop(key))
+                    del self._watches[key]
+
+
+def _identify(stream: int) -> tuple[int, Any]:
+    """Return the id of a stream's capture, and its graph."""
+    status, key, graph, *_ = cu.cuStreamGetCaptureInfo(stream)
+    if status != _ACTIVE:
+        raise NotSupportedError("an earlier call has spoilt this stream's capture; start it again")
+    return int(key), graph
