@@ -1,0 +1,1 @@
+"""dnnbind inside a framework. Each module is imported by name, and needs its framework."""

@@ -1,0 +1,138 @@
+"""CuPy's memory pool for dnnbind, and the convolutions that CuPy 14 dropped with ``cupyx.cudnn``.
+
+They write in place, on CuPy's current stream, with scratch memory from its pool. `pad`, `stride`
+and `dilation` have one entry per spatial axis. A layout is 0 for channels first, or 1 for arrays
+that are shaped (N, ..., C) and filters that are shaped (K, ..., C / groups).
+
+`auto_tune` and `tensor_core` change nothing. Half types always use tensor cores,
+and float32 only under ``options(tf32=True)``.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import dnnbind as db
+
+__all__ = [
+    "allocator",
+    "convolution_backward_data",
+    "convolution_backward_filter",
+    "convolution_forward",
+]
+
+_FORWARD: dict[int, Any] = {3: db.conv1d, 4: db.conv2d, 5: db.conv3d}
+
+
+def allocator(nbytes: int, device_index: int, stream_ptr: int) -> tuple[int, Any]:
+    """Take GPU memory from CuPy's current allocator. For ``options(allocator=allocator)``."""
+    import cupy  # noqa: PLC0415 - the convolutions also take NumPy's arrays, without a GPU
+
+    with cupy.cuda.Device(device_index):
+        scope = contextlib.nullcontext()
+        if stream_ptr != cupy.cuda.get_current_stream().ptr:
+            stream = types.SimpleNamespace(__cuda_stream__=lambda: (0, stream_ptr))
+            scope = cupy.cuda.Stream.from_external(stream) if stream_ptr else cupy.cuda.Stream.null
+        with scope:
+            block = cupy.cuda.alloc(nbytes)
+    return block.ptr, block
+
+
+def convolution_forward(
+    x: Any,
+    W: Any,
+    b: Any,
+    y: Any,
+    pad: Sequence[int],
+    stride: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    *,
+    auto_tune: bool,
+    tensor_core: str,
+    d_layout: int = 0,
+    w_layout: int = 0,
+) -> None:
+    """Write ``conv(x, W) + b`` to `y`. `b` may be ``None``."""
+    if x.ndim not in _FORWARD:
+        raise ValueError(f"x must have 3 to 5 axes, as in (N, C, H, W), not shape {x.shape}")
+    x, y = _logical("d_layout", d_layout, x, y)
+    (W,) = _logical("w_layout", w_layout, W)
+    window = {"padding": pad, "stride": stride, "dilation": dilation, "groups": groups}
+    with _options(False, tensor_core):
+        _FORWARD[x.ndim](x, W, bias=None if b is None else b.reshape(-1), out=y, **window)
+
+
+def convolution_backward_data(
+    W: Any,
+    x: Any,
+    b: Any,
+    y: Any,
+    pad: Sequence[int],
+    stride: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    *,
+    deterministic: bool,
+    auto_tune: bool,
+    tensor_core: str,
+    d_layout: int = 0,
+    w_layout: int = 0,
+) -> None:
+    """Write the input's gradient, plus `b` unless that is ``None``, to `y`.
+
+    `x` is the incoming gradient. This is also the transposed convolution of `x`.
+    """
+    x, y = _logical("d_layout", d_layout, x, y)
+    (W,) = _logical("w_layout", w_layout, W)
+    window: Any = {"padding": pad, "stride": stride, "dilation": dilation, "groups": groups}
+    with _options(deterministic, tensor_core):
+        if b is None:
+            db.conv_backward_data(x, W, y.shape, out=y, **window)
+            return
+        axes = zip(y.shape[2:], x.shape[2:], W.shape[2:], pad, stride, dilation, strict=False)
+        extra = [max(m + 2 * p - (n - 1) * s - (k - 1) * d - 1, 0) for m, n, k, p, s, d in axes]
+        db.conv_transpose(x, W, output_padding=extra, bias=b.reshape(-1), out=y, **window)
+
+
+def convolution_backward_filter(
+    x: Any,
+    gy: Any,
+    gW: Any,
+    pad: Sequence[int],
+    stride: Sequence[int],
+    dilation: Sequence[int],
+    groups: int,
+    *,
+    deterministic: bool,
+    auto_tune: bool,
+    tensor_core: str,
+    d_layout: int = 0,
+    w_layout: int = 0,
+) -> None:
+    """Write the filter's gradient to `gW`. `gy` is the incoming gradient."""
+    x, gy = _logical("d_layout", d_layout, x, gy)
+    (gW,) = _logical("w_layout", w_layout, gW)
+    window: Any = {"padding": pad, "stride": stride, "dilation": dilation, "groups": groups}
+    with _options(deterministic, tensor_core):
+        db.conv_backward_filter(x, gy, gW.shape, out=gW, **window)
+
+
+def _logical(name: str, layout: int, *arrays: Any) -> Sequence[Any]:
+    """Return views whose shapes have the channels second."""
+    if layout not in (0, 1):
+        raise ValueError(f"{name} must be 0 for NCHW or 1 for NHWC, not {layout!r}")
+    return [a.transpose(0, -1, *range(1, a.ndim - 1)) for a in arrays] if layout else arrays
+
+
+def _options(deterministic: bool, tensor_core: str) -> contextlib.AbstractContextManager[object]:
+    if tensor_core not in ("always", "auto", "never"):
+        raise ValueError(f"tensor_core must be 'always', 'auto' or 'never', not {tensor_core!r}")
+    with db.options() as current:
+        return db.options(
+            allocator=current["allocator"] or allocator,
+            deterministic=current["deterministic"] or bool(deterministic),
+        )
