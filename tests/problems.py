@@ -1,7 +1,24 @@
 """Seeded random convolutions."""
 
+from typing import NamedTuple
+
 import numpy as np
-from support import ACTIVATIONS, FLOATS, random_array
+from support import (
+    ACTIVATIONS,
+    CONVOLUTIONS,
+    FLOATS,
+    as_float64,
+    assert_sums,
+    padding_pairs,
+    random_array,
+    reference_conv,
+    reference_gradients,
+    torch_transpose,
+)
+
+import dnnbind as db
+
+KINDS = ("forward", "data", "filter", "transpose")
 
 
 def random_problem(seed):
@@ -39,6 +56,61 @@ def random_problem(seed):
     if rng.random() < 0.3:
         keywords["residual"] = random_array(rng, (len(x), len(w), *out), dtype)
     return rng, x, w, keywords
+
+
+class Call(NamedTuple):
+    """A call of a convolution or a gradient on NumPy operands, and PyTorch's answer."""
+
+    rng: np.random.Generator
+    operation: object
+    arrays: dict
+    keywords: dict
+    #: What `out` holds beforehand.
+    start: np.ndarray
+    expected: np.ndarray
+    scale: float
+
+    def check(self, result, note=""):
+        assert_sums(result, self.expected, self.start.dtype, self.scale, note)
+
+
+def random_call(kind, seed):
+    """Return a call of one of the `KINDS`. Some gradients have a `beta`, and so need `start`."""
+    rng, x, w, keywords = random_problem(seed)
+    extras = {name: keywords.pop(name) for name in ("bias", "residual") if name in keywords}
+    expected, scale = reference_conv(x, w, **keywords, **extras)
+    operation, arrays = CONVOLUTIONS[x.ndim - 2], {"x": x, "w": w, **extras}
+    dy = random_array(rng, expected.shape, x.dtype.name)
+    if kind == "transpose":
+        operation, arrays = db.conv_transpose, {"x": dy, "w": w}
+        if "bias" in extras:
+            arrays["bias"] = random_array(rng, x.shape[1], extras["bias"].dtype.name)
+        keywords["output_padding"] = _output_padding(rng, dy, w, **keywords)
+        expected, scale = reference_conv(**arrays, **keywords, by=torch_transpose)
+    elif kind != "forward":
+        del keywords["activation"]
+        dx, dw = reference_gradients(x, w, dy, **keywords)
+        operation, arrays, expected, name = {
+            "data": (db.conv_backward_data, {"dy": dy, "w": w}, dx, "x_shape"),
+            "filter": (db.conv_backward_filter, {"x": x, "dy": dy}, dw, "w_shape"),
+        }[kind]
+        keywords |= {name: expected.shape, "beta": float(rng.choice([0, 0, 0, 1, -0.75]))}
+        scale = max(1.0, np.abs(expected).max())
+    start = np.full(expected.shape, np.nan, x.dtype)
+    if beta := keywords.get("beta"):
+        start = random_array(rng, expected.shape, x.dtype.name)
+        expected, scale = expected + beta * as_float64(start), scale + 4
+    return Call(rng, operation, arrays, keywords, start, expected, scale)
+
+
+def _output_padding(rng, x, w, stride, padding, dilation, **_):
+    """Return any that is allowed, and that leaves the result a cell."""
+    extras = []
+    for axis, pair in enumerate(padding_pairs(padding, len(stride))):
+        s, d = stride[axis], dilation[axis]
+        size = (x.shape[2 + axis] - 1) * s + (w.shape[2 + axis] - 1) * d + 1 - sum(pair)
+        extras.append(max(int(rng.integers(max(s, d))), 1 - size))
+    return extras
 
 
 _PER_AXIS = (1, 2, 3, 3, 5), (1, 1, 1, 2, 3), (1, 1, 1, 2)

@@ -105,43 +105,58 @@ def as_float64(array):
     return np.asarray(array).astype(np.float64)
 
 
-def reference_conv(
-    x,
-    w,
-    *,
-    stride=1,
-    padding=0,
-    dilation=1,
-    groups=1,
-    flip=False,
-    bias=None,
-    residual=None,
-    activation=None,
-):
-    """Return PyTorch's result in float64, and the size of the terms that it was summed from."""
-    x, w = (torch.from_numpy(as_float64(array)) for array in (x, w))
-    rank = x.ndim - 2
-    if flip:
-        w = w.flip(list(range(2, w.ndim)))
+def padding_pairs(padding, rank):
     pairs = [padding] * rank if isinstance(padding, int) else padding
-    pairs = [(pair, pair) if isinstance(pair, int) else pair for pair in pairs]
-    x = functional.pad(x, [cells for pair in reversed(pairs) for cells in pair])
-    convolve = getattr(functional, f"conv{rank}d")
-    terms = [convolve(x, w, stride=stride, dilation=dilation, groups=groups)]
+    return [(pair, pair) if isinstance(pair, int) else pair for pair in pairs]
+
+
+def torch_conv(x, w, *, padding=0, flip=False, **window):
+    """Convolve PyTorch's tensors, with dnnbind's keywords."""
+    rank = x.ndim - 2
+    x = functional.pad(x, [n for pair in reversed(padding_pairs(padding, rank)) for n in pair])
+    w = w.flip(list(range(2, w.ndim))) if flip else w
+    return getattr(functional, f"conv{rank}d")(x, w, **window)
+
+
+def torch_transpose(x, w, *, padding=0, output_padding=None, flip=False, **window):
+    """Like `torch_conv`, transposed. PyTorch cuts off equal padding only, so it cuts none."""
+    rank = x.ndim - 2
+    w = w.flip(list(range(2, w.ndim))) if flip else w
+    whole = getattr(functional, f"conv_transpose{rank}d")(x, w, **window)
+    whole = functional.pad(whole, [n for e in reversed(output_padding or []) for n in (0, e)])
+    axes = zip(padding_pairs(padding, rank), whole.shape[2:], strict=True)
+    return whole[:, :, *(slice(before, n - after) for (before, after), n in axes)]
+
+
+def reference_conv(x, w, *, bias=None, residual=None, activation=None, by=torch_conv, **window):
+    """Return PyTorch's result in float64, and the size of the terms that it was summed from."""
+    terms = [by(*(torch.from_numpy(as_float64(array)) for array in (x, w)), **window)]
     if bias is not None:
-        terms.append(torch.from_numpy(as_float64(bias)).reshape(-1, *[1] * rank))
+        terms.append(torch.from_numpy(as_float64(bias)).reshape(-1, *[1] * (x.ndim - 2)))
     if residual is not None:
         terms.append(torch.from_numpy(as_float64(residual)))
     scale = max(1.0, *(float(term.abs().max()) for term in terms))
     return ACTIVATIONS[activation](sum(terms)).numpy(), scale
 
 
+def reference_gradients(x, w, dy, **window):
+    """Return autograd's gradients of `x` and `w`, in float64."""
+    x, w, dy = (torch.from_numpy(as_float64(array)) for array in (x, w, dy))
+    y = torch_conv(x.requires_grad_(), w.requires_grad_(), **window)
+    return [gradient.numpy() for gradient in torch.autograd.grad(y, (x, w), dy)]
+
+
+def assert_sums(result, expected, dtype, scale, note=""):
+    """Compare with float64 values, to the dtype's share of `scale`."""
+    actual = np.asarray(result)
+    assert (actual.shape, actual.dtype) == (expected.shape, dtype)
+    atol = TOLERANCE[dtype.name] * scale
+    np.testing.assert_allclose(as_float64(actual), expected, rtol=0, atol=atol, err_msg=note)
+
+
 def assert_conv(result, x, w, note="", **keywords):
     expected, scale = reference_conv(x, w, **keywords)
-    actual = np.asarray(result)
-    assert (actual.shape, actual.dtype) == (expected.shape, x.dtype)
-    atol = TOLERANCE[x.dtype.name] * scale
-    np.testing.assert_allclose(as_float64(actual), expected, rtol=0, atol=atol, err_msg=note)
+    assert_sums(result, expected, x.dtype, scale, note)
 
 
 def awkward_view(rng, values, kind):
@@ -224,6 +239,22 @@ def _spinner():
 def hold_up(stream):
     """Keep a stream busy for about a tenth of a second."""
     _spinner()(1, 1, np.int64(200_000_000), stream=stream)
+
+
+def every_operation(x, picks):
+    """Return the results of all operations that need not wait, for an (N, 4) array."""
+    return [
+        2 ** (x + x[0]),
+        db.gemv(x, x[0]),
+        db.matmul(x.T, x, bias=x[1]),
+        db.concat(db.split(db.tile(x, 2), sizes=(3, 5), axis=1)[::-1], 1),
+        db.take(x, picks, mode="clip"),
+        db.mean(x, 0),
+        *db.max_argmax(x, 1),
+        *db.sort(x.T),
+        db.softmax(x, 0),
+        db.boxes.iou(x[:9], db.boxes.decode(x, x, input_size=(2, 2), image_size=(9, 9))),
+    ]
 
 
 def problem_of(operation, *args, **keywords):

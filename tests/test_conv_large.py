@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from problems import random_problem
-from support import CONVOLUTIONS, assert_conv, awkward_view
+from problems import KINDS, random_call, random_problem
+from support import awkward_view
 
 import dnnbind as db
 from dnnbind._backends.cuda import split
@@ -24,14 +24,30 @@ def test_one_huge_image(width, layout):
     assert y[:-1].min() == y[:-1].max() == 3
 
 
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_the_gradients_of_one_huge_image(layout):
+    shape, keywords = (1, 2, 32768, 16385), {"dtype": "float16", "device": "cuda"}
+    dy = db.zeros((1, 1, *shape[2:]), layout=layout, **keywords)
+    dy[0, 0, 0, 0], dy[0, 0, -1, -1] = 1, 10
+    w = np.array([1, 2], "float16").reshape(1, 2, 1, 1)
+    dx = db.conv_backward_data(dy, w, shape, out=db.full(shape, np.nan, layout=layout, **keywords))
+    assert dx[0, :, ::32767, ::16384].tolist() == [[[1, 0], [0, 10]], [[2, 0], [0, 20]]]
+    assert db.sum(dx).item() == 33
+    assert db.conv_backward_filter(dx, dy, w.shape).reshape(-1).tolist() == [101, 202]
+    del dx, dy
+    db.release_memory()
+
+
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(40))
-def test_pieces_join_without_seams(seed, monkeypatch):
-    rng, x, w, keywords = random_problem(seed)
+def test_pieces_join_without_seams(seed, kind, monkeypatch):
+    _, x, w, _ = random_problem(seed)
+    call, layout = random_call(kind, seed), ("NCHW", "NHWC")[seed % 2]
     monkeypatch.setattr(split, "LARGEST_TENSOR", max(x.nbytes // 3, 8 * w.nbytes))
     plan_cache().cache_clear()
     with db.options(device="cuda"):
-        y = CONVOLUTIONS[x.ndim - 2](
-            awkward_view(rng, x, ("NCHW", "NHWC")[seed % 2]), w, **keywords
-        )
+        arrays = call.arrays | {"out": call.start}
+        placed = {name: awkward_view(call.rng, a, layout) for name, a in arrays.items()}
+        result = call.operation(**placed, **call.keywords)
     plan_cache().cache_clear()
-    assert_conv(y, x, w, **keywords)
+    call.check(result)

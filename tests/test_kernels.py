@@ -73,6 +73,8 @@ def kernels():
                 )
     for dtype in FLOATS:
         elementwise.epilogue_kernel(note, spec(dtype), [], None)
+        for terms in ([], [spec(dtype)]):
+            elementwise.accumulate_kernel(note, spec(dtype), terms)
         for activation in ACTIVATIONS:
             terms = [spec(dtype), spec("float32", (1, 0))]
             elementwise.epilogue_kernel(note, spec(dtype), terms, activation)

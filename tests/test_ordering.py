@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from support import hold_up
+from support import every_operation, hold_up
 
 import dnnbind as db
 from dnnbind.bindings import cuda
@@ -235,22 +235,6 @@ def test_each_array_of_a_pair_is_ordered(w):
     hold_up(slow)
     db.sort(x, out=out, stream=slow)
     assert db.asarray(out[1], copy=True, stream=db.Stream()).tolist() == [1, 0]
-
-
-def every_operation(x, picks):
-    """Return the results of all operations that need not wait, for an (N, 4) array."""
-    return [
-        2 ** (x + x[0]),
-        db.gemv(x, x[0]),
-        db.matmul(x.T, x, bias=x[1]),
-        db.concat(db.split(db.tile(x, 2), sizes=(3, 5), axis=1)[::-1], 1),
-        db.take(x, picks, mode="clip"),
-        db.mean(x, 0),
-        *db.max_argmax(x, 1),
-        *db.sort(x.T),
-        db.softmax(x, 0),
-        db.boxes.iou(x[:9], db.boxes.decode(x, x, input_size=(2, 2), image_size=(9, 9))),
-    ]
 
 
 def test_operations_neither_wait_nor_download(w):

@@ -5,11 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from problems import random_problem
-from support import FLOATS, needs_cudnn
+from numpy.lib.stride_tricks import as_strided
+from problems import KINDS, random_call
+from support import FLOATS, needs_cudnn, problem_of
 
 import dnnbind as db
 from dnnbind._backends.cuda import routes
+from dnnbind._backends.cuda import split as cutting
 from dnnbind._backends.cuda.split import split
 from dnnbind._backends.cuda.steps import Steps
 from dnnbind._core.dtypes import as_dtype
@@ -52,15 +54,21 @@ def route(*args, **keywords):
 X, W = (32, 64, 56, 56), (64, 64, 3, 3)
 
 
-@pytest.mark.parametrize("seed", range(150))
-def test_every_random_problem_has_a_plan(seed):
-    _, x, w, keywords = random_problem(seed)
-    layout = ("NCHW", "NHWC")[seed % 2]
-    arrays = {"x": x, "w": w} | {k: v for k, v in keywords.items() if isinstance(v, np.ndarray)}
-    specs = {name: spec(a.shape, a.dtype, layout) for name, a in arrays.items()}
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("seed", range(100))
+def test_every_random_problem_has_a_plan(seed, kind):
+    call, layout = random_call(kind, seed), ("NCHW", "NHWC")[seed % 2]
+    specs = {
+        name: db.TensorSpec(a.shape, a.dtype, layout if a.ndim > 1 else None)
+        for name, a in (call.arrays | {"out": call.start}).items()
+    }
     policy = Policy(workspace_limit=(0, 1 << 30)[seed % 3 > 0], deterministic=seed % 5 == 0)
-    program = planner().plan(describe(**keywords | specs), policy)
-    assert program.engine.startswith("cudnn")
+    problem = problem_of(call.operation, **specs, **call.keywords)
+    program, busy = (
+        planner().plan(problem, policy),
+        (p.problem.has_products for p in split(problem)),
+    )
+    assert program.engine.startswith("cudnn" if any(busy) else "direct")
     assert program.cudnn_bytes <= policy.workspace_limit
 
 
@@ -70,6 +78,19 @@ def test_a_packed_layer_runs_as_it_is(dtype, layout):
     line = route(spec(X, dtype, layout), spec(W, dtype, layout))
     assert line.endswith(layout)
     assert "then" not in line
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_packed_layers_gradients_run_as_they_are(dtype, layout):
+    x, w = (db.TensorSpec(shape, dtype, layout) for shape in (X, W))
+    for gradient, *arguments in (
+        (db.conv_backward_data, x, w, X),
+        (db.conv_backward_filter, x, x, W),
+    ):
+        program = planner().plan(problem_of(gradient, *arguments, padding=1), Policy())
+        assert program.explain()[0] == f"route: {program.engine}"
+        assert program.engine.endswith(layout)
 
 
 @pytest.mark.parametrize("residual", [None, spec(X)])
@@ -141,6 +162,24 @@ def test_huge_tensors_are_split(batch):
     assert sum(piece.result.size for piece in pieces) == problem.result.size
     assert max(piece.x.nbytes for piece in pieces) < 2**31
     assert f"{len(pieces)} pieces" in "\n".join(planner().plan(problem, Policy()).explain())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("seed", range(60))
+def test_pieces_cover_the_result_once(seed, kind, monkeypatch):
+    call = random_call(kind, seed)
+    problem = problem_of(call.operation, **call.arrays, out=call.start, **call.keywords)
+    monkeypatch.setattr(cutting, "LARGEST_TENSOR", max(problem.x.nbytes // 3, 8 * problem.w.nbytes))
+    name = "x" if kind in ("data", "transpose") else "y"
+    whole, slot = problem.operands[name], list(problem.operands).index(name)
+    counts = np.zeros(whole.size, "int64")
+    for part, offsets, _ in split(problem):
+        spec = part.operands[name]
+        start = counts[offsets[slot] // spec.dtype.itemsize :]
+        as_strided(start, spec.shape, np.multiply(spec.strides, 8))[...] += 1
+        expected = part.geometry.output_shape(part.x.shape, part.w.shape)
+        assert part.y.shape == expected or not part.has_products
+    assert set(counts) == {1}
 
 
 def test_no_engine_lists_the_refusals(monkeypatch):

@@ -85,9 +85,11 @@ class Geometry:
         for axis, (box, window) in enumerate(zip(inputs, self.window(filter_size), strict=True)):
             stride, length = self.stride[axis], box.stop - box.start
             first = box.start + self.padding[axis][0]
+            start = max((first - window) // stride + 1, 0)
+            stop = min((first + length - 1) // stride + 1, output_size[axis])
             # If the box begins between two windows, the earlier one counts: padding is positive.
-            start = max(min((first - window) // stride + 1, first // stride), 0)
-            stop = max(min((first + length - 1) // stride + 1, output_size[axis]), start)
+            last = first // stride
+            start, stop = (min(start, last), stop) if start < stop else (last, last)
             before, reach = first - start * stride, (stop - start - 1) * stride + window
             outputs.append(slice(start, stop))
             padding.append((before, max(reach - before - length, 0)))

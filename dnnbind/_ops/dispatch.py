@@ -163,7 +163,9 @@ class Plan:
             arrays = self._bind(arrays, named)
         views, specs, targets, context = gather(key.names, arrays, out, stream, self._device)
         plan = self if specs == key.specs else self._reading(specs, context)
-        if out is None and plan._key.outs:
+        if out is None:
+            if self._problem.accumulates:
+                raise ValueError("this plan has a beta, which scales out; pass out")
             plan = plan._own()
         allocator = options.allocator if self._allocator is None else self._allocator
         return plan._run(views, targets, context, out, stream, workspace, self._scalars, allocator)

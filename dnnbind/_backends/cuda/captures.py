@@ -94,9 +94,8 @@ class _Capture(Recording):
         work(*args)
         for other in theirs:
             other.wait(queue)
-        self._works.add(
-            work
-        )  # and with it a route's cuDNN plan, whose code and data the graph uses
+        # This keeps a route's cuDNN plan, whose code and data the graph uses.
+        self._works.add(work)
         self._reads.update(filter(self._must_keep, reads))
         self._writes.update(filter(self._must_keep, writes))
 

@@ -23,6 +23,8 @@ from dnnbind.bindings.cuda._driver import Context
 from dnnbind.bindings.cudnn._graph import ExecutionPlan
 from dnnbind.bindings.cudnn._library import lib
 
+#: The engine of a pass whose sums are all empty.
+IDLE = "direct, with nothing to multiply"
 #: `Executor.execute`.
 Execute = Callable[[ExecutionPlan, Sequence[int], int, Scalars], None]
 
@@ -79,7 +81,7 @@ class Program:
     """The passes of one problem, which take turns with the same workspace."""
 
     def __init__(self, passes: list[tuple[Pass, Piece]], report: Report) -> None:
-        self.engine = passes[0][0].engine
+        self.engine = min((each.engine for each, _ in passes), key=lambda name: name == IDLE)
         self.workspace_bytes = max(each.workspace_bytes for each, _ in passes)
         self.cudnn_bytes = max(each.cudnn_bytes for each, _ in passes)
         whole = len(passes) == 1 and not any(passes[0][1].offsets)

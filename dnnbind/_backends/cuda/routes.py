@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from dnnbind._backends.cuda.arrangement import Arrangement, Form, is_pitched
-from dnnbind._backends.cuda.conv import Execute, Pass, Program
+from dnnbind._backends.cuda.conv import IDLE, Execute, Pass, Program
 from dnnbind._backends.cuda.report import Report
 from dnnbind._backends.cuda.split import split
 from dnnbind._backends.cuda.steps import Steps
@@ -33,6 +33,7 @@ _NEAR_THE_TOP = 5
 # Categories of status with which cuDNN declines a graph or an engine. The others mean that the
 # library or the GPU is in trouble, which no other engine would mend.
 _DECLINED = (2, 3, 4)
+_OVER_THE_LIMIT = "needs more than workspace_limit, with its repacked tensors"
 
 
 class Candidate(NamedTuple):
@@ -105,12 +106,19 @@ class Planner:
         self, problem: ConvProblem, policy: Policy, report: Report
     ) -> tuple[str, Arrangement, ExecutionPlan | None]:
         if not problem.has_products:
-            return "direct, with nothing to multiply", Arrangement(problem, Form(False)), None
+            return IDLE, Arrangement(problem, Form(False)), None
+        last_resort = None  # for operands that every form must repack, whatever the limit is
         for candidate in self.candidates(problem, report):
-            plan = self.build(candidate, policy)
+            room = policy.workspace_limit - candidate.arrangement.staging_bytes
+            plan = _OVER_THE_LIMIT if last_resort and room < 0 else self.build(candidate, policy)
             if isinstance(plan, ExecutionPlan):
-                return str(candidate), candidate.arrangement, plan
+                choice = str(candidate), candidate.arrangement, plan
+                if plan.workspace_bytes <= room:
+                    return choice
+                last_resort, plan = last_resort or choice, _OVER_THE_LIMIT
             report.refuse(str(candidate), plan)
+        if last_resort:
+            return last_resort
         lines = [f"cuDNN has no engine for {problem}", *report.lines()]
         raise NotSupportedError("\n".join(lines))
 

@@ -76,9 +76,10 @@ def _pieces(problem: ConvProblem, box: _Box) -> Iterator[Piece]:
 
 def _end_of_reach(problem: ConvProblem) -> tuple[int, int]:
     """Return an axis of the box along which `x` goes on past the last window, and where."""
-    size, outputs = problem.x.shape[2:], tuple(slice(0, n) for n in problem.y.shape[2:])
-    read, _ = problem.geometry.crop(outputs, size, problem.w.shape[2:])
-    return next((1 + axis, cut.stop) for axis, cut in enumerate(read) if cut.stop < size[axis])
+    size, taps, outputs = problem.x.shape[2:], problem.w.shape[2:], problem.y.shape[2:]
+    read, _ = problem.geometry.crop(tuple(slice(0, n) for n in outputs), size, taps)
+    room = problem.geometry.output_size(size, taps)
+    return next((1 + axis, cut.stop) for axis, cut in enumerate(read) if room[axis] > outputs[axis])
 
 
 def _piece(problem: ConvProblem, box: _Box) -> Piece:
