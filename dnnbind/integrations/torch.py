@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 import dnnbind as db
 
@@ -49,7 +50,7 @@ def conv2d(
 
     dnnbind's options apply, and the backward pass reuses those of the forward pass. So float32 is
     not TF32 unless ``tf32=True``, whatever PyTorch's flags say. Either library's ``deterministic``
-    setting is obeyed. Gradients of any order work.
+    setting is obeyed. Gradients of any order work, in reverse mode.
 
     >>> x = torch.tensor([[[[1.0, 2.0, 3.0]]]], requires_grad=True)
     >>> conv2d(x, torch.tensor([[[[1.0, 10.0]]]])).sum().backward()
@@ -63,9 +64,9 @@ def conv2d(
             "conv2d takes input as (N, C, H, W) or (C, H, W) and weight as (K, C / groups, R, S), "
             f"not shapes {tuple(input.shape)} and {tuple(weight.shape)}"
         )
-    for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is not None and tensor.device != input.device:
-            raise ValueError(f"{name} is on {tensor.device}, but input is on {input.device}")
+    for name, tensor in (("input", input), ("weight", weight), ("bias", bias)):
+        if tensor is not None:
+            _check(name, tensor, input.device)
     kind = input.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind):
         input, weight = _autocast(input, kind), _autocast(weight, kind)
@@ -92,6 +93,14 @@ class Conv2d(torch.nn.Conv2d):
 
 
 # Arguments. A *window* is 2 strides, 2 (before, after) pairs of padding, 2 dilations and groups.
+
+
+def _check(name: str, tensor: torch.Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but input is on {device}")
+    # A custom operator would drop the tangent without a word.
+    if unpack_dual(tensor).tangent is not None:
+        raise NotImplementedError(f"{name} has a tangent, but conv2d has no forward-mode autograd")
 
 
 def _autocast(tensor: torch.Tensor, kind: str) -> torch.Tensor:
