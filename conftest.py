@@ -1,9 +1,12 @@
+import os
+
 import numpy as np
 import pytest
 
 import dnnbind as db
 
 pytest.register_assert_rewrite("support")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_addoption(parser):

@@ -9,6 +9,7 @@ from benchmarks import arrays, calls, cpu, layers, startup
 
 GPU_SUITES = {
     "forward": layers.forward,
+    "gradients": layers.gradients,
     "fused": layers.fused,
     "calls": calls.run,
     "strided": arrays.strided,

@@ -1,47 +1,104 @@
-"""Host time of one small convolution, with its result allocated and dropped."""
+"""Host time of one small convolution."""
 
+import contextlib
 import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 import dnnbind as db
-from benchmarks.measure import best_seconds, check, heading, line, verdict
+from benchmarks.measure import Work, best_seconds, check, heading, line, verdict
+from dnnbind.integrations.torch import conv2d as differentiable
 
 _CALLS = 400
+
+#: Takes PyTorch's x and w, and returns a function that makes one call.
+Case = Callable[[torch.Tensor, torch.Tensor], Work]
 
 
 def run() -> None:
     """Time queueing calls, without waiting for the GPU."""
     heading("Host time of a 3x3 call, float16 NHWC (µs)", "dnnbind", "PyTorch", "ratio")
-    ratios = _time("64 x 14 x 14", 64, 14), _time("8 x 8 x 8", 8, 8)
-    _time("on a stream", 64, 15, stream=db.Stream())
-    _time("torch tensors", 64, 16, foreign=True)
-    # Calls are not replayed as graphs beside another thread, even an idle one.
-    done = threading.Event()
-    threading.Thread(target=done.wait, daemon=True).start()
-    _time("beside a thread", 64, 17)
-    done.set()
+    ratios = _time("64 x 14 x 14", _call(), 14), _time("8 x 8 x 8", _call(), 8, channels=8)
+    _time("on a stream", _call(stream=db.Stream()), 15)
+    _time("torch tensors", _call(foreign=True), 16)
+    with _second_thread():
+        _time("beside a thread", _call(), 17)
+    _time("integrations.torch.conv2d", _differentiable, 18)
     verdict("small Tensors", min(ratios), 1.4)
 
+    heading("Host time of its plan, with out (µs)", "dnnbind", "PyTorch", "ratio")
+    own = _time("64 x 14 x 14", _plan(), 14), _time("8 x 8 x 8", _plan(), 8, channels=8)
+    foreign = _time("torch tensors", _plan(foreign=True), 16)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        _time("torch tensors on a stream", _plan(foreign=True), 19)
+    with _second_thread():
+        _time("beside a thread", _plan(), 20)
+        _time("torch tensors beside a thread", _plan(foreign=True), 21)
+    _time("as a captured graph", _graph, 14)
+    verdict("Tensors", min(own), 1.7)
+    verdict("PyTorch's tensors", foreign, 1.2)
 
-def _time(name: str, channels: int, size: int, stream: Any = None, foreign: bool = False) -> float:
+
+@contextlib.contextmanager
+def _second_thread() -> Iterator[None]:
+    """Calls are not replayed as graphs beside another thread, even an idle one."""
+    done = threading.Event()
+    thread = threading.Thread(target=done.wait, daemon=True)
+    thread.start()
+    yield
+    done.set()
+    thread.join()
+
+
+def _operands(foreign: bool, *tensors: torch.Tensor) -> list[Any]:
+    return [each if foreign else db.asarray(each, copy=True) for each in tensors]
+
+
+def _call(stream: Any = None, foreign: bool = False) -> Case:
+    """Plain calls, whose results are allocated and dropped."""
+
+    def prepare(x: Any, w: Any) -> Work:
+        x, w = _operands(foreign, x, w)
+        return lambda: db.conv2d(x, w, padding=1, stream=stream)
+
+    return prepare
+
+
+def _plan(foreign: bool = False) -> Case:
+    def prepare(x: Any, w: Any) -> Work:
+        x, w, out = _operands(foreign, x, w, torch.empty_like(x))
+        plan = db.plan(db.conv2d, x, w, padding=1)
+        return lambda: plan(x, w, out=out)
+
+    return prepare
+
+
+def _graph(x: torch.Tensor, w: torch.Tensor) -> Work:
+    return db.capture(lambda x, w: db.conv2d(x, w, padding=1), x, w)
+
+
+def _differentiable(x: torch.Tensor, w: torch.Tensor) -> Work:
+    return lambda: differentiable(x, w, padding=1)
+
+
+def _time(name: str, case: Case, size: int, channels: int = 64) -> float:
     x, w = (
         torch.randn(shape, device="cuda").to(torch.float16, memory_format=torch.channels_last)
         for shape in ((1, channels, size, size), (channels, channels, 3, 3))
     )
-    our_x, our_w = (t if foreign else db.asarray(t, copy=True) for t in (x, w))
-
-    def ours() -> None:
-        for _ in range(_CALLS):
-            db.conv2d(our_x, our_w, padding=1, stream=stream)
-
-    def theirs() -> None:
-        for _ in range(_CALLS):
-            torch.nn.functional.conv2d(x, w, padding=1)
-
-    seconds = best_seconds([ours, theirs], 40, between=torch.cuda.synchronize)
-    result = torch.from_dlpack(db.conv2d(our_x, our_w, padding=1, stream=stream))
-    check(result, torch.conv2d(x.double(), w.double(), padding=1))
+    ours = case(x, w)
+    works = [_repeated(ours), _repeated(lambda: torch.nn.functional.conv2d(x, w, padding=1))]
+    seconds = best_seconds(works, 40, between=torch.cuda.synchronize)
+    check(torch.from_dlpack(ours()), torch.conv2d(x.double(), w.double(), padding=1))
     line(name, *(each * 1e6 / _CALLS for each in seconds), seconds[1] / seconds[0])
     return seconds[1] / seconds[0]
+
+
+def _repeated(work: Work) -> Work:
+    def calls() -> None:
+        for _ in range(_CALLS):
+            work()
+
+    return calls

@@ -1,8 +1,10 @@
 """GPU time of layers from common networks."""
 
+import functools
 import statistics
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -52,18 +54,24 @@ class Layer(NamedTuple):
     def ours(
         self, exact: torch.Tensor, activation: str | None = None, **operands: torch.Tensor
     ) -> torch.cuda.CUDAGraph:
-        """Return dnnbind's graph, having checked what a replay writes."""
-        plan = db.plan(
-            db.conv2d, self.x, self.w, activation=activation, **operands, **self.keywords
-        )
-        out = torch.from_dlpack(plan(self.x, self.w, **operands))
-        workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
-        graph = capture(lambda: plan(self.x, self.w, out=out, workspace=workspace, **operands))
-        graph.memory = plan, out, workspace
-        out.fill_(torch.nan)
-        graph.replay()
-        check(out, exact)
-        return graph
+        """Return dnnbind's graph of the forward pass."""
+        arrays = {"x": self.x, "w": self.w, **operands}
+        return planned(db.conv2d, arrays, exact, activation=activation, **self.keywords)
+
+
+def planned(
+    operation: Callable[..., Any], arrays: dict[str, Any], exact: torch.Tensor, **keywords: Any
+) -> torch.cuda.CUDAGraph:
+    """Return a graph of an operation's plan, having checked what a replay writes."""
+    plan = db.plan(operation, **arrays, **keywords)
+    out = torch.from_dlpack(plan(**arrays))
+    workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
+    graph = capture(lambda: plan(**arrays, out=out, workspace=workspace))
+    graph.memory = plan, arrays, out, workspace
+    out.fill_(torch.nan)
+    graph.replay()
+    check(out, exact)
+    return graph
 
 
 def pytorch(work: Work) -> list[torch.cuda.CUDAGraph]:
@@ -81,22 +89,53 @@ def pytorch(work: Work) -> list[torch.cuda.CUDAGraph]:
 
 def forward() -> None:
     """Time plain convolutions, in every dtype and layout."""
+    _tables("Forward", _forward)
+
+
+def gradients() -> None:
+    """Time both gradients, in every dtype and layout."""
+    _tables("Input's gradient", functools.partial(_gradient, 0))
+    _tables("Filter's gradient", functools.partial(_gradient, 1))
+
+
+def _tables(title: str, graphs: Callable[[Layer], list[torch.cuda.CUDAGraph]]) -> None:
     for dtype in ("float16", "bfloat16", "float32"):
         for layout in _FORMATS:
-            heading(f"Forward, {dtype} {layout} (µs)", "dnnbind", "PyTorch", "tuned", "ratio")
-            rows = [_forward(name, Layer.make(name, dtype, layout)) for name in LAYERS]
+            heading(f"{title}, {dtype} {layout} (µs)", "dnnbind", "PyTorch", "tuned", "ratio")
+            rows = []
+            for name in LAYERS:
+                layer = Layer.make(name, dtype, layout)
+                ours, default, tuned = gpu_microseconds(graphs(layer))
+                rows.append((ours, default, tuned, min(default, tuned) / ours))
+                line(name, *rows[-1])
             means = [statistics.geometric_mean(column) for column in zip(*rows, strict=True)]
             line("geometric mean", *means)
             verdict("mean, against the better mode", means[-1], 0.97)
             verdict("worst layer", min(row[-1] for row in rows), 0.85)
 
 
-def _forward(name: str, layer: Layer) -> tuple[float, ...]:
+def _forward(layer: Layer) -> list[torch.cuda.CUDAGraph]:
     theirs = pytorch(lambda: torch.conv2d(layer.x, layer.w, **layer.keywords))
-    ours, default, tuned = gpu_microseconds([layer.ours(layer.exact()), *theirs])
-    row = ours, default, tuned, min(default, tuned) / ours
-    line(name, *row)
-    return row
+    return [layer.ours(layer.exact()), *theirs]
+
+
+def _gradient(which: int, layer: Layer) -> list[torch.cuda.CUDAGraph]:
+    x, w, _, keywords = layer
+    dy = torch.randn_like(torch.conv2d(x, w, **keywords))
+    stride, padding = ([keywords[name]] * 2 for name in ("stride", "padding"))
+    window = stride, padding, [1, 1], False, [0, 0], keywords["groups"]
+
+    def backward(*tensors: torch.Tensor) -> torch.Tensor:
+        wanted = [which == 0, which == 1, False]
+        return torch.ops.aten.convolution_backward(*tensors, None, *window, wanted)[which]
+
+    exact = backward(dy.double(), x.double(), w.double())
+    operation, arrays, shape = (
+        (db.conv_backward_data, {"dy": dy, "w": w}, {"x_shape": x.shape}),
+        (db.conv_backward_filter, {"x": x, "dy": dy}, {"w_shape": w.shape}),
+    )[which]
+    ours = planned(operation, arrays, exact, **shape, **keywords)
+    return [ours, *pytorch(lambda: backward(dy, x, w))]
 
 
 def fused() -> None:

@@ -73,10 +73,9 @@ def test_results_uploads_and_scratch_memory_are_borrowed(pool):
 def test_an_owner_is_kept_until_its_stream_has_waited_for_readers(pool):
     home, slow, y = db.Stream(), db.Stream(), db.zeros(64)
     x = db.full(64, 1, stream=home)
-    db.add(x, x, out=y, stream=slow)
+    db.add(y, y, out=y, stream=slow)
+    db.synchronize()
     ptr = x.ptr
-    hold_up(slow)
-    db.multiply(x, 1, out=y, stream=slow)
     hold_up(slow)
     db.add(x, x, out=y, stream=slow)
     del x

@@ -1,7 +1,6 @@
 """DLPack and __cuda_array_interface__, in and out."""
 
 import gc
-import os
 import weakref
 
 import numpy as np
@@ -10,8 +9,6 @@ import torch
 from support import FLOATS, assert_conv, random_array, row
 
 import dnnbind as db
-
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 class OnlyDLPack:

@@ -28,7 +28,8 @@ def test_public_names():
         "laplacian_filter load_text matmul max_argmax mean memory_info multiply options plan power "
         "release_memory save_text softmax sort split subtract sum synchronize take tile zeros"
     )
-    assert {name for name in vars(db) if not name.startswith("_")} == set(db.__all__)
+    public = {name for name in vars(db) if not name.startswith("_")}
+    assert public - {"integrations"} == set(db.__all__)
 
 
 def test_importing_loads_nothing_heavy():

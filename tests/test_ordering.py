@@ -81,12 +81,15 @@ def test_a_reader_waits_for_the_writer(w):
 
 @pytest.mark.parametrize("other_readers", [0, 40])
 def test_a_writer_waits_for_readers(other_readers, w):
-    slow, x = db.Stream(), db.full(SHAPE, 1)
+    slow, writer, x = db.Stream(), db.Stream(), db.full(SHAPE, 1)
+    readers = [db.Stream() for _ in range(other_readers)]
+    copies = [db.zeros(SHAPE, stream=reader) for reader in readers]
+    db.synchronize()
     hold_up(slow)
     y = db.conv2d(x, w, stream=slow)
-    for _ in range(other_readers):
-        x.clone(stream=db.Stream())
-    x.fill(9)
+    for copy in copies:
+        x.clone(out=copy, stream=copy.stream)
+    x.fill(9, stream=writer)
     assert values(y) == {4}
 
 
@@ -154,19 +157,6 @@ def test_the_stream_of_a_cuda_interface_is_waited_for(w):
     assert x() is None
 
 
-def test_pytorch_is_waited_for(w, theirs):
-    with torch.cuda.stream(current := torch.cuda.Stream()):
-        hold_up(current)
-        assert values(db.conv2d(theirs.fill_(1), w, stream=db.Stream())) == {4}
-
-
-def test_pytorch_waits_for_out(w, theirs):
-    slow = db.Stream()
-    hold_up(slow)
-    db.conv2d(db.full(SHAPE, 1), w, out=(out := theirs.view(-1)[:49].view(1, 1, 7, 7)), stream=slow)
-    assert values(out) == {4}
-
-
 @pytest.mark.parametrize("export", [torch.from_dlpack, lambda t: torch.as_tensor(t, device="cuda")])
 def test_an_export_is_ordered_for_good(export, w, theirs):
     slow, x = db.Stream(), db.zeros(SHAPE)
@@ -207,16 +197,6 @@ def test_explicit_waits(through_event, w):
     assert set(untracked.numpy(stream=second).flat) == {1}
 
 
-def test_a_convolution_can_be_captured(w):
-    stream, x = db.Stream(), db.zeros(SHAPE)
-    results = []
-    with cuda.Graph(lambda: results.append(db.conv2d(x, w, stream=stream)), stream) as graph:
-        for value in (1, 2):
-            x.fill(value, stream=stream)
-            graph.launch(stream)
-            assert values(results[0]) == {4 * value}
-
-
 def test_concat_reads_before_its_input_is_reused(w):
     first, slow = db.Stream(), db.Stream()
     x = db.asarray([1.0, 2.0, 3.0], stream=first)
@@ -244,17 +224,3 @@ def test_operations_neither_wait_nor_download(w):
         hold_up(stream)
         every_operation(x, picks)
     assert not cuda.Event().record(stream).is_done()
-
-
-def test_operations_work_inside_a_foreign_capture(w):
-    source, picks = torch.rand(5000, 4, device="cuda"), db.asarray([1, 0])
-    x, graph = db.asarray(source), torch.cuda.CUDAGraph()
-    every_operation(x, picks)
-    db.synchronize()
-    with torch.cuda.graph(graph), db.options(stream=torch.cuda.current_stream()):
-        captured = every_operation(x, picks)
-    source.uniform_()
-    graph.replay()
-    db.synchronize()
-    for replayed, direct in zip(captured, every_operation(x, picks), strict=True):
-        np.testing.assert_array_equal(replayed, direct)

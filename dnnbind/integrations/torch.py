@@ -99,7 +99,7 @@ def _check(name: str, tensor: torch.Tensor, device: torch.device) -> None:
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but input is on {device}")
     # A custom operator would drop the tangent without a word.
-    if unpack_dual(tensor).tangent is not None:
+    if unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
         raise NotImplementedError(f"{name} has a tangent, but conv2d has no forward-mode autograd")
 
 
