@@ -25,6 +25,8 @@ LAYERS = {
     "unet": ((2, 320, 64, 64), (320, 320, 3, 3), 1, 1),
     "batch 1": ((1, 128, 28, 28), (128, 128, 3, 3), 1, 1),
 }
+# Both libraries may use Winograd or FFT engines for a float32 gradient.
+_GRADIENT_TOLERANCE = 1e-4
 _FORMATS = {"NHWC": torch.channels_last, "NCHW": torch.contiguous_format}
 
 
@@ -70,7 +72,7 @@ def planned(
     graph.memory = plan, arrays, out, workspace
     out.fill_(torch.nan)
     graph.replay()
-    check(out, exact)
+    check(out, exact, 0 if operation is db.conv2d else _GRADIENT_TOLERANCE)
     return graph
 
 

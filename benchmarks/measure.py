@@ -12,10 +12,10 @@ _CALLS_PER_GRAPH = 20
 _TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-5, torch.int64: 0}
 
 
-def check(actual: torch.Tensor, exact: torch.Tensor) -> None:
-    """Stop unless a result is as close to a float64 one as its dtype allows."""
+def check(actual: torch.Tensor, exact: torch.Tensor, at_least: float = 0) -> None:
+    """Stop unless a result is as close to a float64 one as its dtype, or `at_least`, allows."""
     error = float((actual.double() - exact).abs().max() / exact.abs().max())
-    if not error <= _TOLERANCE[actual.dtype]:
+    if not error <= max(_TOLERANCE[actual.dtype], at_least):
         raise SystemExit(f"wrong result: off by {error:.1e} of the largest value")
 
 

@@ -125,6 +125,8 @@ def test_other_arrays_are_refused_before_anything_is_written():
     for bad in (np.zeros(3, "float32"), np.zeros(2, "float64"), np.float32(1)):
         with pytest.raises(ValueError, match="captured as"):
             g([7.0, 7.0], bad)
+    with pytest.raises(ValueError, match="captured as"):
+        db.capture(lambda x: x, [1, 2])([1.5, 2.5])
     with pytest.raises(ValueError, match="2 arrays or none"):
         g([7.0, 7.0])
     with pytest.raises(TypeError, match="function"):

@@ -34,13 +34,13 @@ def run_on_views(kind, seed, kinds):
         np.testing.assert_array_equal(placed[name].numpy(), values)
 
 
-def assert_gradients(x, w, dy, layout="NCHW", **window):
+def assert_gradients(x, w, dy, layout="NCHW", slack=1, **window):
     ours_x, ours_w, ours_dy = (db.asarray(a).to(layout=layout) for a in (x, w, dy))
     dx = db.conv_backward_data(ours_dy, ours_w, x.shape, **window)
     dw = db.conv_backward_filter(ours_x, ours_dy, w.shape, **window)
     for actual, expected in zip((dx, dw), reference_gradients(x, w, dy, **window), strict=True):
         assert actual.layout == layout
-        assert_sums(actual, expected, x.dtype, np.abs(expected).max())
+        assert_sums(actual, expected, x.dtype, slack * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("kind", BACKWARD)
@@ -62,7 +62,21 @@ def test_a_network_layer(groups, stride, dtype, layout):
     rng = np.random.default_rng(0)
     shapes = (3, 64, 28, 30), (64, 64 // groups, 3, 3), (3, 64, 28 // stride, 30 // stride)
     arrays = (random_array(rng, shape, dtype) for shape in shapes)
-    assert_gradients(*arrays, layout, padding=1, stride=stride, groups=groups)
+    # So much work in float32 may go to a Winograd or FFT engine. TF32 would need a slack of 60.
+    slack = 10 if (groups, stride, dtype) == (1, 1, "float32") else 1
+    assert_gradients(*arrays, layout, slack, padding=1, stride=stride, groups=groups)
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_small_gradients_and_large_transposes_of_integers_are_exact(layout):
+    rng = np.random.default_rng(0)
+    x, w, dy = (
+        rng.integers(-9, 9, shape).astype("float32")
+        for shape in ((8, 64, 28, 30), (64, 64, 3, 3), (8, 64, 28, 30))
+    )
+    assert_gradients(x[:2], w, dy[:2], layout, slack=0, padding=1)
+    y = db.conv_transpose(db.asarray(dy).to(layout=layout), w, padding=1)
+    np.testing.assert_array_equal(y, reference_gradients(x, w, dy, padding=1)[0])
 
 
 @pytest.mark.parametrize(("stride", "dilation", "extra"), [(2, 1, 1), (1, 3, 2), (2, 5, (4, 3))])
@@ -143,7 +157,7 @@ def test_beta_adds_to_a_host_array_and_to_an_operand():
 
 def test_a_plan_keeps_its_own_beta():
     x, dy, out = row([1, 2, 3]), row([1, 10]), db.asarray(row([4, 8]))
-    plans = [db.plan(db.conv_backward_filter, x, dy, out.shape, beta=b, out=out) for b in (2, -1)]
+    plans = [db.plan(db.conv_backward_filter, x, dy, out.shape, beta=b) for b in (2, -1)]
     assert [p(x, dy, out=out).tolist() for p in plans] == [[[[[29, 48]]]], [[[[-8, -16]]]]]
     with pytest.raises(ValueError, match=r"beta.*out"):
         plans[0](x, dy)
@@ -191,6 +205,7 @@ X, W, DY = (np.ones(shape, "float32") for shape in ((1, 2, 5, 5), (3, 2, 3, 3), 
         (db.conv_backward_data, (DY, W, (1, 4, 5, 5)), {}, ValueError, "groups=2"),
         (db.conv_backward_data, (DY, W, (2, 5, 5)), {}, ValueError, "4 axes"),
         (db.conv_backward_data, (DY, W, (1, 2, 5.0, 5)), {}, TypeError, "x_shape"),
+        (db.conv_backward_data, (DY, W, X), {}, TypeError, "x_shape"),
         (db.conv_backward_data, (DY, W, X.shape), {"beta": 1}, ValueError, "out"),
         (db.conv_backward_data, (DY.astype("f8"), W, X.shape), {}, TypeError, "dtype"),
         (db.conv_backward_filter, (X, DY, (4, 2, 3, 3)), {}, ValueError, "dy has shape"),

@@ -49,7 +49,6 @@ def test_operations_work_inside_a_foreign_capture():
         captured = every_operation(x, picks)
     source.uniform_()
     graph.replay()
-    db.synchronize()
     for replayed, direct in zip(captured, every_operation(x, picks), strict=True):
         np.testing.assert_array_equal(replayed, direct)
 
@@ -89,6 +88,40 @@ def test_results_pass_to_pytorch_and_back(w):
             assert values(result) == {128 * (value + 1)}
 
 
+@pytest.mark.parametrize("named", [False, True])
+def test_later_calls_follow_the_first_into_the_capture(named, w):
+    x, graph, side = torch.zeros(SHAPE, device="cuda"), torch.cuda.CUDAGraph(), db.Stream()
+    y, one = db.zeros((1, 1, 7, 7), stream=side), db.full(1, 1, stream=side)
+    doubling = db.capture(lambda y: y + y, y)
+
+    def step():
+        with db.options(stream=side if named else None):
+            db.conv2d(x, w, out=y)
+            return doubling(db.add(one, y.clone())).clone()
+
+    step()
+    with torch.cuda.graph(graph):
+        result = step()
+    for value in (1, 2):
+        x.fill_(value)
+        graph.replay()
+        assert values(result) == {8 * value + 2}
+    assert values(one + one) == {2}
+
+
+def test_tensors_from_outside_are_ordered_against_replays(w):
+    side, launcher, graph = db.Stream(), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    x, y = db.zeros(SHAPE, stream=side), db.zeros((1, 1, 7, 7), stream=side)
+    with torch.cuda.graph(graph):
+        db.conv2d(x, w, out=y, stream=torch.cuda.current_stream())
+    for value, slow in enumerate((side, side, launcher), 1):
+        hold_up(slow)
+        x.fill(value)
+        with torch.cuda.stream(launcher):
+            graph.replay()
+        assert set(y.numpy().flat) == {4 * value}
+
+
 def test_cupys_capture(w):
     cupy = pytest.importorskip("cupy")
     with cupy.cuda.Stream(non_blocking=True) as stream:
@@ -124,6 +157,7 @@ def test_memory_lasts_as_long_as_the_graph(w):
         if db.memory_info().used <= before:
             break
     assert db.memory_info().used <= before
+    assert not w._view.buffer.shared
 
 
 def test_a_call_that_waits_raises_and_spoils_nothing(w):

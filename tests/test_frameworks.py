@@ -247,6 +247,17 @@ def test_a_host_that_runs_ahead_keeps_few_arrays(monkeypatch):
     assert sum(array() is not None for array in alive) <= 6
 
 
+def test_a_large_array_that_stays_in_use_holds_no_call_back(monkeypatch):
+    cupy = pytest.importorskip("cupy")
+    monkeypatch.setattr(backlog, "MOST_BYTES", 1 << 10)
+    x, w = cupy.ones((1, 1, 1 << 18), "float32"), cupy.ones((1, 1, 1), "float32")
+    db.conv1d(x, w)
+    hold_up(None)
+    for _ in range(10):
+        db.conv1d(x, w)
+    assert not cuda.Event().record().is_done()
+
+
 def test_the_callers_context_is_left_as_it_was():
     def work():
         theirs = cu.cuCtxCreate(None, 0, cu.cuDeviceGet(0))

@@ -144,6 +144,13 @@ def test_what_cudnn_cannot_take_is_repacked():
     assert "repack w" in route(x, spec(W, layout="NCHW"))
 
 
+@pytest.mark.parametrize(("padding", "padded"), [([1, (0, 2)], True), ([(1, 0), 1], False)])
+def test_a_filters_gradient_hides_uneven_padding_from_cudnn(padding, padded):
+    x, dy = (db.TensorSpec((2, 8, n, n), "float32") for n in (8, 4))
+    problem = problem_of(db.conv_backward_filter, x, dy, (8, 8, 3, 3), stride=2, padding=padding)
+    assert planner().plan(problem, Policy()).engine.endswith("padded") == padded
+
+
 def test_a_crop_is_read_in_place():
     crop, _ = spec(X).part((32, 64, 40, 40), 0)
     assert route(crop, spec(W)).endswith("NHWC pitched")

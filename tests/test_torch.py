@@ -1,6 +1,7 @@
 """`integrations.torch`, against PyTorch's own convolution, on every device."""
 
 import copy
+import functools
 import pickle
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from support import TOLERANCE, hold_up, script_output
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import dnnbind as db
 from dnnbind.integrations import torch as ours
@@ -109,6 +111,16 @@ def test_only_what_is_trained_gets_a_gradient(trained, device):
     assert_near(*(torch.autograd.grad(result, leaf)[0] for result in results))
 
 
+@pytest.mark.parametrize("x_format", FORMATS)
+@pytest.mark.parametrize("w_format", FORMATS)
+@pytest.mark.parametrize("taps", [1, 3])
+def test_one_channel_keeps_its_format(taps, w_format, x_format, device):
+    x = torch.empty((2, 1, 5, 5), device=device, memory_format=x_format).normal_()
+    w = torch.empty((4, 1, taps, taps), device=device, memory_format=w_format).normal_()
+    last = x_format == torch.channels_last or (w_format == torch.channels_last and taps > 1)
+    assert ours.conv2d(x, w).is_contiguous(memory_format=FORMATS[last])
+
+
 def test_an_empty_batch(device):
     x, w = leaves(device, (0, 2, 4, 4), (3, 2, 3, 3))
     y = ours.conv2d(x, w)
@@ -127,17 +139,22 @@ def test_an_empty_batch(device):
     ],
 )
 def test_a_network_trains_to_the_same_losses(autocast, compiled, device):
+    # Inductor's C++ for the CPU takes a minute to build, and is none of dnnbind's concern.
+    compiler = "aot_eager" if device == "cpu" else "inductor"
     expected = losses(network(nn.Conv2d, device), device, autocast)
     model = network(ours.Conv2d, device)
-    actual = losses(torch.compile(model, fullgraph=True) if compiled else model, device, autocast)
+    model = torch.compile(model, fullgraph=True, backend=compiler) if compiled else model
+    actual = losses(model, device, autocast)
     assert expected[-1] < 0.7 * expected[0]
     np.testing.assert_allclose(actual, expected, atol=0.03 if autocast else 1e-4)
 
 
-def test_compiled_code_takes_any_size(device):
+@pytest.mark.parametrize("layout", FORMATS)
+def test_compiled_code_takes_any_size(layout, device):
     conv = torch.compile(ours.conv2d, fullgraph=True, dynamic=True, backend="aot_eager")
     for size in (6, 9, 14):
         x, w = leaves(device, (size - 3, 2, size, size + 1), (3, 2, 3, 3))
+        x = x.to(memory_format=layout)
         results = [each(x, w, None, 2, 1) for each in (conv, functional.conv2d)]
         assert_near(*results)
         assert_near(*(torch.autograd.grad(y.square().sum(), x)[0] for y in results))
@@ -157,8 +174,15 @@ def test_autocast_chooses_the_dtype(device):
         assert ours.conv2d(x.double(), w.double()).dtype == torch.float64
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_backward_reuses_the_options_of_forward(compiled, device, monkeypatch):
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda conv: conv,
+        functools.partial(torch.compile, backend="aot_eager"),
+        lambda conv: functools.partial(checkpoint, conv, use_reentrant=False),
+    ],
+)
+def test_backward_reuses_the_options_of_forward(wrap, device, monkeypatch):
     seen, backward = [], db.conv_backward_filter
 
     def spy(*args, **keywords):
@@ -167,7 +191,7 @@ def test_backward_reuses_the_options_of_forward(compiled, device, monkeypatch):
         return backward(*args, **keywords)
 
     monkeypatch.setattr(db, "conv_backward_filter", spy)
-    conv = torch.compile(ours.conv2d, backend="aot_eager") if compiled else ours.conv2d
+    conv = wrap(ours.conv2d)
     x, w = leaves(device, (1, 2, 4, 4), (3, 2, 3, 3), dtype=torch.float32)
     with db.options(tf32=True):
         first = conv(x, w)
@@ -203,6 +227,8 @@ def test_the_module_is_a_conv2d(device):
         ((4, 4), (3, 2, 3, 3), {}, ValueError, r"\(C, H, W\)"),
         ((1, 6, 4, 4), (4, 3, 1, 1), {}, ValueError, "groups=2"),
         ((1, 2, 2, 2), (3, 2, 3, 3), {}, ValueError, "spans more"),
+        ((1, 2, 4, 4), (3, 2, 3, 3), {"padding": None}, TypeError, "padding"),
+        ((1, 2, 4, 4), (3, 2, 3, 3), {"groups": 1.0}, TypeError, "groups"),
         ((1, 2, 4, 4), (3, 2, 3, 3), {"stride": 0}, ValueError, "stride"),
         ((1, 2, 4, 4), (3, 2, 3, 3), {"padding": "same", "stride": 2}, ValueError, "stride 1"),
         ((1, 2, 4, 4), (3, 2, 3, 3), {"bias": torch.ones(2)}, ValueError, "bias"),
@@ -213,6 +239,12 @@ def test_the_module_is_a_conv2d(device):
 def test_bad_arguments(x, w, keywords, error, message):
     with pytest.raises(error, match=message):
         ours.conv2d(torch.ones(x), torch.ones(w), **keywords)
+
+
+def test_dnnbinds_own_capture_is_refused(device):
+    x, w = leaves(device, (1, 2, 4, 4), (3, 2, 3, 3))
+    with pytest.raises(db.NotSupportedError, match=r"torch\.cuda\.graph"):
+        db.capture(lambda: ours.conv2d(x, w))
 
 
 def test_what_it_cannot_differentiate_raises():

@@ -101,6 +101,13 @@ class Backend(abc.ABC):
     def capture(self, record: Callable[[Queue], object]) -> Replay:
         """Call `record` with a new queue, and capture the work that it sends there."""
 
+    def divert(self, queue: Queue, current: Queue | None) -> Queue:
+        """Return where work for `queue` must go, so that someone else's capture does not miss it.
+
+        `current` is the stream of a framework whose arrays the work uses.
+        """
+        return queue
+
     @abc.abstractmethod
     def allocate(self, spec: Spec, queue: Queue, allocator: Allocator | None) -> View:
         """Return uninitialised memory for a dense spec, valid from here on in `queue`.

@@ -26,6 +26,8 @@ def integer(name: str, value: Any, minimum: int | None = None, maximum: int | No
 
 def integers(name: str, values: Any, minimum: int | None = None) -> tuple[int, ...]:
     """Return one integer, or an iterable of them, as a tuple."""
+    if getattr(values, "ndim", 1) > 1:
+        raise TypeError(f"{name} must be integers, not an array of shape {tuple(values.shape)}")
     if not np.iterable(values):
         values = (values,)
     return tuple(integer(f"each entry of {name}", value, minimum) for value in values)

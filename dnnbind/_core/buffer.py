@@ -87,6 +87,17 @@ class Buffer:
             if queue.lasting() not in self.shared:
                 self.shared = _adding(queue.lasting(), self.shared)
 
+    def expose(self, queue: Queue) -> None:
+        """Like `share`, without a wait, and only until `conceal`."""
+        with _lock:
+            if queue not in self.shared:
+                self.shared += (queue,)
+
+    def conceal(self, queue: Queue) -> None:
+        """Note that `queue` has finished with this memory."""
+        with _lock:
+            self.shared = tuple(other for other in self.shared if other is not queue)
+
 
 def borrowed(owner: Any, queue: Queue, extent: tuple[int, int], readonly: bool = False) -> Buffer:
     """Return a buffer for GPU memory that its library uses on `queue`."""

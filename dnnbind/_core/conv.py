@@ -45,6 +45,8 @@ class ConvProblem(Problem):
     residual: Spec | None = None
     activation: str | None = None
     has_beta: bool = False
+    #: Whether it serves training, where speed counts for more than the last bits do.
+    is_gradient: bool = False
 
     def __str__(self) -> str:
         return f"{self.direction.target} among x {self.x}, w {self.w} and y {self.y}"

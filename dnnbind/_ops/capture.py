@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 
 from dnnbind._backends import backend_for
 from dnnbind._core.buffer import Queue
+from dnnbind._core.dtypes import FLOAT32
 from dnnbind._core.options import capturing
 from dnnbind._core.recording import Replay, refuse_in_capture, submit
 from dnnbind._core.view import View
@@ -15,6 +16,7 @@ from dnnbind._ops.operands import common_device
 from dnnbind._runtime import transfer
 from dnnbind._runtime.devices import default_device
 from dnnbind._runtime.streams import Stream, choose_queue
+from dnnbind._tensor.literals import is_literal, literal_dtype
 from dnnbind._tensor.tensor import Tensor, as_operand
 
 
@@ -91,7 +93,11 @@ class Graph:
             )
         sources, current = [], None
         for i, (array, own) in enumerate(zip(arrays, self._views, strict=False)):
-            source = as_operand(array, own.spec.dtype)
+            dtype = own.spec.dtype
+            would_round = (
+                dtype.kind in "biu" and is_literal(array) and literal_dtype(array) == FLOAT32
+            )
+            source = as_operand(array, None if would_round else dtype)
             spec = source.view.spec
             if spec.shape != own.spec.shape or spec.dtype != own.spec.dtype:
                 raise ValueError(

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from dnnbind._core.arguments import integers
+from dnnbind._core.arguments import integers, real
 from dnnbind._core.conv import ConvProblem, Direction
 from dnnbind._core.geometry import Conv2dParam, Window
 from dnnbind._core.spec import Spec
 from dnnbind._ops.checks import check_beta, check_floats, layout_spec
 from dnnbind._ops.conv_arguments import ONE, ZERO, Padding, PerAxis, check_ranks, window_fields
-from dnnbind._ops.dispatch import dispatch
+from dnnbind._ops.dispatch import PLAN_ONLY, dispatch
 
 
 def conv_backward_data(
@@ -38,7 +38,7 @@ def conv_backward_data(
     >>> db.conv_backward_data([[[1.0, 2.0]]], [[[1.0, 10.0]]], (1, 1, 3)).tolist()
     [[[1.0, 12.0, 20.0]]]
     """
-    beta = check_beta(beta, out)
+    beta = _beta(beta, out, stream)
     window = window_fields(param, stride, padding, dilation, groups, flip)
     arguments = Direction.DATA, integers("x_shape", x_shape, 0), window, bool(beta)
     return dispatch(_describe, {"dy": dy, "w": w}, arguments, out, stream, (beta,) if beta else ())
@@ -67,10 +67,15 @@ def conv_backward_filter(
     >>> db.conv_backward_filter([[[1.0, 2.0, 3.0]]], [[[1.0, 10.0]]], (1, 1, 2)).tolist()
     [[[21.0, 32.0]]]
     """
-    beta = check_beta(beta, out)
+    beta = _beta(beta, out, stream)
     window = window_fields(param, stride, padding, dilation, groups, flip)
     arguments = Direction.FILTER, integers("w_shape", w_shape, 0), window, bool(beta)
     return dispatch(_describe, {"x": x, "dy": dy}, arguments, out, stream, (beta,) if beta else ())
+
+
+def _beta(beta: Any, out: Any, stream: Any) -> float:
+    """A plan may get its `out` when it is called."""
+    return real("beta", beta) if stream is PLAN_ONLY else check_beta(beta, out)
 
 
 def _describe(specs: dict[str, Spec], arguments: tuple[Any, ...]) -> ConvProblem:
@@ -86,4 +91,4 @@ def _describe(specs: dict[str, Spec], arguments: tuple[Any, ...]) -> ConvProblem
             f"dy has shape {dy.shape}, but convolving x of {x.shape} with w of {w.shape} gives "
             f"{expected}; pass the stride, padding and dilation of the forward call"
         )
-    return ConvProblem(direction, x, w, dy, geometry, has_beta=has_beta)
+    return ConvProblem(direction, x, w, dy, geometry, has_beta=has_beta, is_gradient=True)

@@ -26,7 +26,7 @@ from dnnbind._ops.results import check_apart, check_form, planned_for
 from dnnbind._ops.workspace import ALIGNMENT, borrow_workspace
 from dnnbind._runtime import transfer
 from dnnbind._runtime.streams import as_queue
-from dnnbind._tensor.foreign import note_write
+from dnnbind._tensor.pytorch import note_write
 from dnnbind._tensor.tensor import Tensor
 
 Describe = Callable[[dict[str, Spec], Any], Problem]
@@ -242,10 +242,7 @@ class Plan:
         allocator: Allocator | None,
     ) -> Any:
         if stream is not None:
-            queue, current = as_queue(self._backend, stream), context.queue
-            # A framework's capture would miss work on a stream that is no part of it.
-            if current and current is not queue and current.recording() and not queue.recording():
-                queue = current
+            queue = as_queue(self._backend, stream)
         elif context.queue and self._result.on_gpu:
             queue = context.queue
         elif self._resident is not None:
@@ -254,7 +251,7 @@ class Plan:
             queue = targets[0].buffer.users[0]
         else:
             queue = self._backend.default_queue
-        scratch = None
+        queue, scratch = self._backend.divert(queue, context.queue), None
         if workspace is not None and (nbytes := self._workspace_bytes + self._detour_bytes):
             scratch = borrow_workspace(workspace, nbytes, self._backend.device, queue)
             if scratch and any(map(scratch.overlaps, views + targets)):
@@ -279,10 +276,12 @@ class Plan:
         return out
 
     def _can_write(self, target: View, views: list[View]) -> bool:
-        for view in views:
-            if target.overlaps(view) and not (
-                self._problem.works_in_place and target.coincides(view)
-            ):
+        low, high = target.spec.reach
+        low, high = target.ptr + low, target.ptr + high
+        for view in views:  # `View.overlaps`, without the cost of a call
+            start, end = view.spec.reach
+            overlaps = view.ptr + start < high and low < view.ptr + end
+            if overlaps and not (self._problem.works_in_place and target.coincides(view)):
                 return False
         return target.spec.on_gpu == self._result.on_gpu
 

@@ -71,19 +71,18 @@ def gather(
 
     `Tensor`s, and PyTorch's tensors on their current stream, take a short cut.
     """
-    views, specs, glanced = [], [], None
+    views, specs, queue = [], [], None
     for array in arrays if out is None else (*arrays, out):
         if type(array) is Tensor:
-            view = array._view
+            if (view := array._view) is None:
+                break
+        elif (glance := GLANCES.get(type(array))) and (view := glance(array, queue)):
+            queue = view.buffer.users[0]
         else:
-            glance = GLANCES.get(type(array))
-            view = glanced = glance(array) if glance else None
-        if view is None:
             break
         views.append(view)
         specs.append(view.spec)
     else:
-        queue = glanced.buffer.users[0] if glanced else None
         if queue is None or stream is None or stream_handle(stream) == queue.handle:
             context = _on_queue(queue)
             if out is None:

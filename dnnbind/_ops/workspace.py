@@ -30,7 +30,7 @@ def _view(workspace: Any, device: Device, queue: Queue) -> View:
     if type(workspace) is Tensor:
         return workspace._open()
     glance = GLANCES.get(type(workspace))
-    if glance and (view := glance(workspace)) and view.buffer.users[0] is queue:
+    if glance and (view := glance(workspace, None)) and view.buffer.users[0] is queue:
         return view
     if isinstance(workspace, cuda.Memory):
         place = device if cuda.is_device_pointer(workspace) else "cpu"

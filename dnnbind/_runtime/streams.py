@@ -141,6 +141,5 @@ def choose_queue(backend: Backend, stream: Any, implied: Queue | None = None) ->
     options = current_options()
     if stream is None or options.capturing:
         stream = options.stream
-    if stream is None:
-        return implied or backend.default_queue
-    return as_queue(backend, stream)
+    queue = (implied or backend.default_queue) if stream is None else as_queue(backend, stream)
+    return backend.divert(queue, implied if implied and implied.anchored else None)

@@ -66,15 +66,6 @@ def import_array(obj: Any, dtype: DType | None = None) -> Imported:
     return _from_numpy(values) if in_place else _from_numpy(values)._replace(copied=True, raw=None)
 
 
-def note_write(out: Any) -> None:
-    """Tell the framework of an array, or of each in a tuple, that it was written to."""
-    if type(out) in pytorch.GLANCES or is_instance(out, "torch", "Tensor"):
-        pytorch.note_write(out)
-    elif isinstance(out, tuple):
-        for each in out:
-            note_write(each)
-
-
 def _from_numpy(values: Array) -> Imported:
     if is_instance(values, "numpy.ma", "MaskedArray") and np.ma.is_masked(values):
         raise TypeError("a masked array would lose its mask; pass its .filled(value)")

@@ -13,18 +13,21 @@ from collections.abc import Callable
 from typing import Any
 
 from dnnbind._backends import HOST, backend_for
-from dnnbind._core.buffer import Buffer, borrowed
+from dnnbind._core.buffer import Buffer, Queue, borrowed
 from dnnbind._core.device import gpu
 from dnnbind._core.dtypes import DType, as_dtype
 from dnnbind._core.spec import FULL_ALIGNMENT, make_spec
 from dnnbind._core.view import View
-from dnnbind._tensor.frameworks import torch_queue, torch_streams
+from dnnbind._tensor.frameworks import is_instance, torch_queue, torch_streams
 
+_VIEWS = "_dnnbind_views"
 _VIEWS_PER_STORAGE = 1024
 
-#: By the type of a plain tensor, once one has been on a GPU: a quick way to view it, or `None`.
-#: Such a view keeps nothing alive. It serves one call, on the queue that its buffer names.
-GLANCES: dict[type, Callable[[Any], View | None]] = {}
+#: A quick way to view a tensor, or `None`. It is told the current stream, if an earlier operand has
+#: shown that. Such a view keeps nothing alive. It serves one call, on the queue that it names.
+Glance = Callable[[Any, Queue | None], View | None]
+#: By the type of a plain tensor, once one has been on a GPU.
+GLANCES: dict[type, Glance] = {}
 
 
 def view_tensor(tensor: Any) -> View:
@@ -65,9 +68,13 @@ def view_tensor(tensor: Any) -> View:
     return View(buffer, ptr, spec)
 
 
-def note_write(tensor: Any) -> None:
-    """Let autograd know that a tensor was written to, so that it notices stale values."""
-    sys.modules["torch"].autograd.graph.increment_version(tensor)
+def note_write(out: Any) -> None:
+    """Tell autograd that `out` was written to, if that is a tensor or a tuple with some."""
+    if type(out) in GLANCES or is_instance(out, "torch", "Tensor"):
+        sys.modules["torch"].autograd.graph.increment_version(out)
+    elif isinstance(out, tuple):
+        for each in out:
+            note_write(each)
 
 
 @functools.cache
@@ -84,28 +91,31 @@ def _has_caching_allocator() -> bool:
     return True
 
 
-def _glancer(torch: Any) -> Callable[[Any], View | None]:
+def _glancer(torch: Any) -> Glance:
     current_stream, is_grad_enabled = torch._C._cuda_getCurrentRawStream, torch.is_grad_enabled
 
-    def glance(tensor: Any) -> View | None:
-        if not tensor.is_cuda or tensor.is_neg() or (tensor.requires_grad and is_grad_enabled()):
+    def glance(tensor: Any, queue: Queue | None) -> View | None:
+        if tensor.is_neg() or (tensor.requires_grad and is_grad_enabled()):
+            return None
+        if queue is None and not tensor.is_cuda:
             return None
         try:
+            stream = queue.handle if queue else current_stream(tensor.get_device())
+            key = stream, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
             # The views are kept on the storage, and so end with the block that was recorded.
-            known = tensor.untyped_storage().__dict__
-            stream = current_stream(tensor.get_device())
-            key = tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, stream
+            views: dict[Any, View] | None = getattr(tensor.untyped_storage(), _VIEWS, None)
         except RuntimeError:
             return None
-        views: dict[Any, View] = known.get("_dnnbind_views") or {}
-        if view := views.get(key):
-            return view
-        view = view_tensor(tensor)
-        if view.buffer.fragile:
-            return None
-        view.buffer.owner = None
-        known["_dnnbind_views"] = views = views if len(views) < _VIEWS_PER_STORAGE else {}
-        views[key] = view
-        return view
+        return (views and views.get(key)) or _remember(tensor, key, views)
 
     return glance
+
+
+def _remember(tensor: Any, key: tuple[Any, ...], views: dict[Any, View] | None) -> View | None:
+    view = view_tensor(tensor)
+    if view.buffer.fragile or not view.spec.on_gpu or view.buffer.users[0].handle != key[0]:
+        return None
+    if views is None or len(views) >= _VIEWS_PER_STORAGE:
+        setattr(view.buffer.owner, _VIEWS, views := {})
+    views[key], view.buffer.owner = view, None
+    return view

@@ -19,8 +19,9 @@ from dnnbind._core.view import View, resolve_shape
 from dnnbind._runtime import transfer
 from dnnbind._runtime.streams import Stream, choose_queue
 from dnnbind._tensor import conversion, export, output, printing
-from dnnbind._tensor.foreign import Imported, import_array, note_write
+from dnnbind._tensor.foreign import Imported, import_array
 from dnnbind._tensor.operators import Operators
+from dnnbind._tensor.pytorch import note_write
 
 
 class Tensor(Operators):

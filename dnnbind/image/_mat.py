@@ -11,8 +11,9 @@ from dnnbind._ops.elementwise import differs
 from dnnbind._ops.reduce import max_argmax
 from dnnbind._tensor import conversion, output
 from dnnbind._tensor.creation import asarray, zeros
-from dnnbind._tensor.foreign import Imported, note_write
+from dnnbind._tensor.foreign import Imported
 from dnnbind._tensor.literals import is_literal
+from dnnbind._tensor.pytorch import note_write
 from dnnbind._tensor.tensor import Tensor, TensorBacked, as_operand, as_output
 
 _DTYPES = ("uint8", "int16", "uint16", "int32", "float32", "float64")

@@ -6,16 +6,20 @@ The work goes to PyTorch's current stream, and the memory comes from its allocat
 from __future__ import annotations
 
 import contextlib
+import functools
+import numbers
 import threading
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd import forward_ad
 
 import dnnbind as db
 
 __all__ = ["Conv2d", "allocator", "conv2d"]
+
+_INTEGERS = (int, numbers.Integral, torch.SymInt)
 
 # The sets of options that forward passes have run under. A backward pass runs on another thread,
 # perhaps inside compiled code, so it gets its place in this list as a tensor: the *token*.
@@ -50,7 +54,7 @@ def conv2d(
 
     dnnbind's options apply, and the backward pass reuses those of the forward pass. So float32 is
     not TF32 unless ``tf32=True``, whatever PyTorch's flags say. Either library's ``deterministic``
-    setting is obeyed. Gradients of any order work, in reverse mode.
+    setting is obeyed. Gradients of any order work; forward mode and ``torch.func.grad`` raise.
 
     >>> x = torch.tensor([[[[1.0, 2.0, 3.0]]]], requires_grad=True)
     >>> conv2d(x, torch.tensor([[[[1.0, 10.0]]]])).sum().backward()
@@ -64,9 +68,11 @@ def conv2d(
             "conv2d takes input as (N, C, H, W) or (C, H, W) and weight as (K, C / groups, R, S), "
             f"not shapes {tuple(input.shape)} and {tuple(weight.shape)}"
         )
-    for name, tensor in (("input", input), ("weight", weight), ("bias", bias)):
-        if tensor is not None:
-            _check(name, tensor, input.device)
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None and tensor.device != input.device:
+            raise ValueError(f"{name} is on {tensor.device}, but input is on {input.device}")
+    if not isinstance(groups, _INTEGERS):
+        raise TypeError(f"groups must be an integer, not {groups!r}")
     kind = input.device.type
     if kind != "meta" and torch.is_autocast_enabled(kind):
         input, weight = _autocast(input, kind), _autocast(weight, kind)
@@ -95,14 +101,6 @@ class Conv2d(torch.nn.Conv2d):
 # Arguments. A *window* is 2 strides, 2 (before, after) pairs of padding, 2 dilations and groups.
 
 
-def _check(name: str, tensor: torch.Tensor, device: torch.device) -> None:
-    if tensor.device != device:
-        raise ValueError(f"{name} is on {tensor.device}, but input is on {device}")
-    # A custom operator would drop the tangent without a word.
-    if unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
-        raise NotImplementedError(f"{name} has a tangent, but conv2d has no forward-mode autograd")
-
-
 def _autocast(tensor: torch.Tensor, kind: str) -> torch.Tensor:
     eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
     return tensor.to(torch.get_autocast_dtype(kind)) if eligible else tensor
@@ -110,6 +108,8 @@ def _autocast(tensor: torch.Tensor, kind: str) -> torch.Tensor:
 
 def _pair(name: str, value: Any, minimum: int) -> list[int]:
     values = list(value) if isinstance(value, tuple | list) else [value]
+    if not all(isinstance(each, _INTEGERS) for each in values):
+        raise TypeError(f"{name} must be one or two integers, not {value!r}")
     if len(values) not in (1, 2) or min(values) < minimum:
         raise ValueError(f"{name} must be one or two integers of {minimum} or more, not {value}")
     return [values[0], values[-1]]
@@ -133,7 +133,9 @@ def _keywords(window: list[int]) -> dict[str, Any]:
 
 
 def _is_channels_last(tensor: torch.Tensor) -> bool:
-    return 0 < tensor.stride(1) < tensor.stride(3)
+    if 0 < tensor.stride(1) < tensor.stride(2):  # noqa: SIM103 - decides a symbolic condition
+        return True
+    return False
 
 
 def _format(channels_last: bool) -> torch.memory_format:
@@ -143,7 +145,7 @@ def _format(channels_last: bool) -> torch.memory_format:
 def _in_format(tensor: torch.Tensor, channels_last: bool) -> torch.Tensor:
     if _is_channels_last(tensor) == channels_last:
         return tensor
-    return tensor.contiguous(memory_format=_format(channels_last))
+    return tensor.to(memory_format=_format(channels_last))
 
 
 def _empty(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
@@ -169,6 +171,10 @@ def _note_options() -> int:
     """Return the place in `_settings` of the options that are in force."""
     with db.options(device="cpu", stream=None) as settings:  # GPU tensors bring their own of both
         settings["allocator"] = settings["allocator"] or allocator
+    if settings["stream"] is not None:
+        raise db.NotSupportedError(
+            "dnnbind.capture would miss PyTorch's part of the work; use torch.cuda.graph"
+        )
     if torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled():
         settings["deterministic"] = True
     with _settings_lock:
@@ -177,10 +183,23 @@ def _note_options() -> int:
         return _settings.index(settings)
 
 
+def _noted(place: int) -> contextlib.AbstractContextManager[object]:
+    """Return the scope of those options, for an operator to run in."""
+    # A custom operator would drop the tangents without a word.
+    if forward_ad._current_level >= 0:
+        raise NotImplementedError("dnnbind's conv2d has no forward-mode autograd")
+    return db.options(**_settings[place])
+
+
 # Operators. Each is linear in both of its tensors, so its gradients are the other two.
 
+# The token is on the CPU, so torch.compile must leave them out of its CUDA graphs.
+_operator = functools.partial(
+    torch.library.custom_op, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
+)
 
-@torch.library.custom_op("dnnbind::conv2d", mutates_args=())
+
+@_operator("dnnbind::conv2d")
 def _forward(
     x: torch.Tensor,
     w: torch.Tensor,
@@ -189,27 +208,27 @@ def _forward(
     token: torch.Tensor | None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     place, y = _note_options() if token is None else int(token), _empty_result(x, w, window)
-    with db.options(**_settings[place]):
+    with _noted(place):
         db.conv2d(x, w, bias=bias, out=y, **_keywords(window))
     return y, torch.full((), place, device="cpu")
 
 
-@torch.library.custom_op("dnnbind::conv2d_backward_data", mutates_args=())
+@_operator("dnnbind::conv2d_backward_data")
 def _data(
     dy: torch.Tensor, w: torch.Tensor, shape: list[int], window: list[int], token: torch.Tensor
 ) -> torch.Tensor:
     dx = _empty(shape, dy)
-    with db.options(**_settings[int(token)]):
+    with _noted(int(token)):
         db.conv_backward_data(dy, w, shape, out=dx, **_keywords(window))
     return dx
 
 
-@torch.library.custom_op("dnnbind::conv2d_backward_filter", mutates_args=())
+@_operator("dnnbind::conv2d_backward_filter")
 def _filter(
     x: torch.Tensor, dy: torch.Tensor, shape: list[int], window: list[int], token: torch.Tensor
 ) -> torch.Tensor:
     dw = _empty(shape, x)
-    with db.options(**_settings[int(token)]):
+    with _noted(int(token)):
         db.conv_backward_filter(x, dy, shape, out=dw, **_keywords(window))
     return dw
 
@@ -224,17 +243,18 @@ def _fake_gradient(first: Any, second: Any, shape: list[int], window: Any, token
 
 
 def _save_forward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, Any]) -> None:
-    ctx.window = inputs[3]
-    ctx.save_for_backward(inputs[0], inputs[1], output[1])
+    # A saved tensor might be recomputed, under other options.
+    ctx.window, ctx.token = inputs[3], output[1]
+    ctx.save_for_backward(*inputs[:2])
 
 
 def _save_gradient(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.window = inputs[3]
-    ctx.save_for_backward(inputs[0], inputs[1], inputs[4])
+    ctx.window, ctx.token = inputs[3:]
+    ctx.save_for_backward(*inputs[:2])
 
 
 def _differentiate_forward(ctx: Any, dy: torch.Tensor, _: Any) -> tuple[Any, ...]:
-    (x, w, token), needed = ctx.saved_tensors, ctx.needs_input_grad
+    (x, w), token, needed = ctx.saved_tensors, ctx.token, ctx.needs_input_grad
     dy = _in_format(dy, _is_channels_last(x))
     dx = _data(dy, w, list(x.shape), ctx.window, token) if needed[0] else None
     dw = _filter(x, dy, list(w.shape), ctx.window, token) if needed[1] else None
@@ -242,14 +262,14 @@ def _differentiate_forward(ctx: Any, dy: torch.Tensor, _: Any) -> tuple[Any, ...
 
 
 def _differentiate_data(ctx: Any, x: torch.Tensor) -> tuple[Any, ...]:
-    (dy, w, token), needed = ctx.saved_tensors, ctx.needs_input_grad
+    (dy, w), token, needed = ctx.saved_tensors, ctx.token, ctx.needs_input_grad
     ddy = _forward(x, w, None, ctx.window, token)[0] if needed[0] else None
     dw = _filter(x, dy, list(w.shape), ctx.window, token) if needed[1] else None
     return ddy, dw, None, None, None
 
 
 def _differentiate_filter(ctx: Any, w: torch.Tensor) -> tuple[Any, ...]:
-    (x, dy, token), needed = ctx.saved_tensors, ctx.needs_input_grad
+    (x, dy), token, needed = ctx.saved_tensors, ctx.token, ctx.needs_input_grad
     dx = _data(dy, w, list(x.shape), ctx.window, token) if needed[0] else None
     ddy = _forward(x, w, None, ctx.window, token)[0] if needed[1] else None
     return dx, ddy, None, None, None

@@ -64,7 +64,7 @@ class Arrangement:
         self.before: list[Step] = []
         self.after: list[Step] = []
         self.tensors: dict[str, Place] = {}
-        self.geometry = _even_out(problem)
+        self.geometry = even_out(problem)
         self._given = {
             name: Place(slot, spec) for slot, (name, spec) in enumerate(problem.operands.items())
         }
@@ -221,7 +221,7 @@ def _copy(label: str, dst: Place, src: Place) -> Step:
     return Step(label, functools.partial(copy_kernel, dst=dst.spec, src=src.spec), (dst, src))
 
 
-def _even_out(problem: ConvProblem) -> Geometry:
+def even_out(problem: ConvProblem) -> Geometry:
     """Return the geometry, with equal padding on both sides where that reads the same cells."""
     geometry = problem.geometry
     even = dataclasses.replace(geometry, padding=tuple((p, p) for p, _ in geometry.padding))

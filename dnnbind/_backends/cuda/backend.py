@@ -44,11 +44,11 @@ class CudaBackend(Backend):
         self.device = gpu(index)
         self._context = primary_context(index)
         self._call = self._context.call
-        self._queues = Queues(self._context, self._recording_of)
+        self._loans = Loans(index)
+        self._queues = Queues(self._context, self._recording_of, self._loans.settle)
         self._captures = Captures(self._queues, self._allocate_aside)
         self.default_queue = self._queues.default
         self._pool = Pool(self._context, self.default_queue)
-        self._loans = Loans(index)
         self._compile = functools.cache(self._context.bound(_load_kernel))
         cached = functools.lru_cache(_CACHED_LAUNCHES)
         self._copy_kernel = cached(functools.partial(copy_kernel, self._compile))
@@ -79,6 +79,12 @@ class CudaBackend(Backend):
 
     def capture(self, record: Callable[[Queue], object]) -> Replay:
         return self._captures.make(self.new_queue(), record)
+
+    def divert(self, queue: Queue, current: Queue | None) -> Queue:
+        if current and current is not queue and current.recording():
+            return queue if queue.recording() else current
+        joined = self._captures.thread.joined and self._captures.joined()
+        return joined if joined and not queue.recording() else queue
 
     def _recording_of(self, stream: int) -> Recording:
         return self._captures.of(stream)

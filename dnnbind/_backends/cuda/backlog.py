@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import collections
+import itertools
 from typing import Any
 
 from dnnbind._core.buffer import Buffer
 from dnnbind.bindings import cuda
 
 # A host that runs far ahead of its GPU would keep every temporary array of a loop from being
-# reused. Past both figures it waits instead, while the GPU still has that much to do.
+# reused. It waits instead if it keeps more than this, besides the arrays of the newest calls.
 MOST_BYTES = 1 << 30
-_FEWEST_CALLS = 4
+_NEWEST_CALLS = 4
 
 _Extent = tuple[int, int]
 
@@ -33,7 +34,11 @@ class Backlog:
 
     def overdue(self) -> cuda.Event | None:
         """Return the event to wait for, if too much is being kept."""
-        too_much = self._bytes > MOST_BYTES and len(self._calls) > _FEWEST_CALLS
+        if self._bytes <= MOST_BYTES:
+            return None
+        newest = itertools.islice(reversed(self._calls), _NEWEST_CALLS)
+        in_use = {buffer.extent for _, buffers in newest for buffer in buffers}
+        too_much = self._bytes - sum(size for _, size in in_use) > MOST_BYTES
         return self._calls[0][0] if too_much else None
 
     def take_finished(self) -> list[tuple[cuda.Event, Any]]:

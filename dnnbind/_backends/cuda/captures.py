@@ -3,6 +3,9 @@
 A graph gets ordinary memory, taken on a side stream, so it has no allocation nodes. What dies
 during the capture is used again by later calls in it. That is safe because they form one chain,
 even where they are on several streams.
+
+Someone else launches their graph on streams that dnnbind never learns of. So all that it uses is
+shared with the *launcher*, which orders every other use against all streams.
 """
 
 from __future__ import annotations
@@ -33,54 +36,60 @@ _LEAST_FILL = 1 / 4
 
 
 class _Slot(Buffer):
-    """One use of a graph's block.
+    """One use of a graph's block."""
 
-    In someone else's graph it is shared with the `launcher`, so every use of it outside the graph
-    is ordered against all streams.
-    """
+    __slots__ = ("__weakref__", "_capture", "_launcher", "block")
 
-    __slots__ = ("__weakref__", "_launcher", "_spare", "block")
-
-    def __init__(
-        self, queue: Queue, block: View, spare: list[View], launcher: Queue | None
-    ) -> None:
+    def __init__(self, queue: Queue, block: View, capture: _Capture) -> None:
         super().__init__(queue)
         self.block = block
-        self.shared = (launcher,) if launcher else ()
-        self._spare = spare
-        self._launcher = launcher
+        self.shared = (capture.launcher,) if capture.launcher else ()
+        self._launcher = capture.launcher
+        # A result that outlives its graph must not keep the graph's other blocks.
+        self._capture = weakref.ref(capture)
 
     def __del__(self) -> None:
         exported = [queue for queue in self.shared if queue is not self._launcher]
         later = exported if self._launcher else [*self.users, *exported]
         self.block.buffer.users = tuple(dict.fromkeys([*self.block.buffer.users, *later]))
-        if set(exported) <= set(self.users):
-            self._spare.append(self.block)
+        if (capture := self._capture()) and set(exported) <= set(self.users):
+            capture.spare.append(self.block)
+
+
+class _Thread(threading.local):
+    #: The foreign capture that this thread last added to, and on which stream.
+    joined: tuple[Queue, weakref.ref[_Capture]] | None = None
 
 
 class _Capture(Recording):
     """What one graph uses. `launcher` is given if the graph is someone else's."""
 
-    def __init__(self, source: Source, launcher: Queue | None) -> None:
+    def __init__(self, source: Source, thread: _Thread, launcher: Queue | None) -> None:
+        self.launcher = launcher
+        self.spare: list[View] = []
         self._source = source
-        self._launcher = launcher
+        self._thread = thread
         self._blocks: list[View] = []
-        self._spare: list[View] = []
         self._slots: weakref.WeakSet[_Slot] = weakref.WeakSet()
         self._reads: set[Buffer] = set()
         self._writes: set[Buffer] = set()
         self._works: set[Callable[..., None]] = set()
         self._last: Queue | None = None
 
+    @property
+    def kept(self) -> set[Buffer]:
+        """The memory from outside the graph that it uses."""
+        return self._reads | self._writes
+
     def allocate(self, spec: Spec, queue: Queue, allocator: Allocator | None) -> View:
         if not spec.size:
             return View(Buffer(queue), 0, spec)
-        fitting = [b for b in self._spare if _LEAST_FILL <= spec.nbytes / b.spec.nbytes <= 1]
+        fitting = [b for b in self.spare if _LEAST_FILL <= spec.nbytes / b.spec.nbytes <= 1]
         if fitting:
-            self._spare.remove(block := min(fitting, key=lambda each: each.spec.nbytes))
+            self.spare.remove(block := min(fitting, key=lambda each: each.spec.nbytes))
         else:
             self._blocks.append(block := self._source(spec, allocator))
-        self._slots.add(slot := _Slot(queue, block, self._spare, self._launcher))
+        self._slots.add(slot := _Slot(queue, block, self))
         return View(slot, block.ptr, spec)
 
     def add(
@@ -98,10 +107,15 @@ class _Capture(Recording):
         self._works.add(work)
         self._reads.update(filter(self._must_keep, reads))
         self._writes.update(filter(self._must_keep, writes))
+        if self.launcher:
+            for buffer in filter(self._must_keep, (*reads, *writes)):
+                buffer.expose(self.launcher)
+            if queue.anchored:
+                self._thread.joined = queue, weakref.ref(self)
 
     def _must_keep(self, buffer: Buffer) -> bool:
         # A framework that captures looks after its own arrays, and reuses them within its graph.
-        return buffer not in self._slots and not (self._launcher and buffer.owner is not None)
+        return buffer not in self._slots and not (self.launcher and buffer.owner is not None)
 
     def replay(self, graph: cuda.Graph) -> Replay:
         """Return the finished graph. A block that a tensor still holds is ordered through that."""
@@ -111,13 +125,14 @@ class _Capture(Recording):
         return Replay(launch, list(self._reads - self._writes), [*self._writes, *held, *hidden])
 
     def _launch(self, graph: cuda.Graph, queue: Queue) -> None:
-        graph._context.call(cu.cuGraphLaunch, graph._native, queue.handle)
+        graph.launch(queue.handle)
 
 
 class Captures:
     """One GPU's captures by their ids, for as long as they are open or their graphs are foreign."""
 
     def __init__(self, queues: Queues, source: Source) -> None:
+        self.thread = _Thread()
         self._queues = queues
         self._source = source
         self._captures: dict[int, _Capture] = {}
@@ -126,7 +141,7 @@ class Captures:
 
     def make(self, queue: Queue, record: Callable[[Queue], object]) -> Replay:
         """Capture what `record` sends to `queue`."""
-        capture = _Capture(self._source, None)
+        capture = _Capture(self._source, self.thread, None)
 
         def registered() -> None:
             key, _ = _identify(queue.handle)
@@ -143,9 +158,18 @@ class Captures:
         key, graph = _identify(stream)
         if key not in self._captures:
             self._queues.context.relaxed(self.let_go)
-            self._captures[key] = _Capture(self._source, self._queues.launcher)
+            self._captures[key] = _Capture(self._source, self.thread, self._queues.launcher)
             self._watches[key] = self._queues.context.call(GraphWatch, graph)
         return self._captures[key]
+
+    def joined(self) -> Queue | None:
+        """Return the stream of the open foreign capture that this thread has added to."""
+        if self.thread.joined:
+            queue, capture = self.thread.joined
+            if queue.anchored and (recording := queue.recording()) and recording is capture():
+                return queue
+            self.thread.joined = None
+        return None
 
     def let_go(self) -> None:
         """Drop what was kept for foreign graphs that are gone."""
@@ -155,6 +179,10 @@ class Captures:
                 if watch.is_gone():
                     gone.append(self._captures.pop(key))
                     del self._watches[key]
+            if gone:
+                live = [self._captures[key].kept for key in list(self._watches)]
+                for buffer in set().union(*(each.kept for each in gone)).difference(*live):
+                    buffer.conceal(self._queues.launcher)
 
 
 def _identify(stream: int) -> tuple[int, Any]:

@@ -24,10 +24,17 @@ _CONTEXT_EVENTS = 12050
 class Queues:
     """The streams that a GPU's work has gone to, and what must outlive that work.
 
-    `recording_of` takes the handle of a stream that is being captured.
+    `recording_of` takes the handle of a stream that is being captured. `after_wait` is called when
+    the host has waited for a stream.
     """
 
-    def __init__(self, context: Context, recording_of: Callable[[int], Recording]) -> None:
+    def __init__(
+        self,
+        context: Context,
+        recording_of: Callable[[int], Recording],
+        after_wait: Callable[[], None],
+    ) -> None:
+        self.after_wait = after_wait
         self.context = context
         self.recording_of = recording_of
         self.default = CudaQueue(self, 0, owner=context)
@@ -135,6 +142,7 @@ class CudaQueue(Queue):
             raise not_capturable("waiting for a stream")
         self._call(cu.cuStreamSynchronize, self.handle)
         self._queues.let_go()
+        self._queues.after_wait()
 
     def recording(self) -> Recording | None:
         if not self.handle:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from dnnbind._backends.cuda.arrangement import Arrangement, Form, is_pitched
+from dnnbind._backends.cuda.arrangement import Arrangement, Form, even_out, is_pitched
 from dnnbind._backends.cuda.conv import IDLE, Execute, Pass, Program
 from dnnbind._backends.cuda.report import Report
 from dnnbind._backends.cuda.split import split
@@ -28,6 +28,9 @@ _GENERIC_ENGINE = 0
 # Compiling takes a quarter of a second. Below this many products, even the generic engine is done
 # in the time that a launch takes.
 _WORTH_COMPILING = 1 << 20
+_TRANSFORMS = frozenset(note for note in Note if note.name.startswith(("FFT", "WINOGRAD")))
+# From here on, they take half the time of plain float32 sums or less.
+_WORTH_TRANSFORMING = 1 << 26
 _LONG_SUM = 768
 _NEAR_THE_TOP = 5
 # Categories of status with which cuDNN declines a graph or an engine. The others mean that the
@@ -135,10 +138,17 @@ def _forms(problem: ConvProblem) -> Iterator[tuple[Form, bool, bool]]:
             yield form, True, False
     required = [plain, Form(not plain.channels_last)]
     if any(map(any, problem.geometry.padding)):
-        required += [dataclasses.replace(form, padded=True) for form in required]
+        padded = [dataclasses.replace(form, padded=True) for form in required]
+        required = padded if _needs_border(problem) else required + padded
     for fallback in (False, True):
         for form in required:
             yield form, False, fallback
+
+
+def _needs_border(problem: ConvProblem) -> bool:
+    """Some of cuDNN's engines take a filter's gradient with uneven padding, and get it wrong."""
+    uneven = any(before != after for before, after in even_out(problem).padding)
+    return uneven and problem.direction is Direction.FILTER
 
 
 def _ranked(engines: list[Engine], problem: ConvProblem) -> list[Engine]:
@@ -147,10 +157,9 @@ def _ranked(engines: list[Engine], problem: ConvProblem) -> list[Engine]:
     There it puts older engines first. But for long sums over a window, the best cluster engine
     near the top was never slower on an H100, and up to 1.3 times as fast.
     """
-    _, channels, *taps = problem.w.shape
-    long_sums = math.prod(taps) > 1 and channels * math.prod(taps) >= _LONG_SUM
-    plain = problem.direction is Direction.FORWARD and problem.geometry.groups == 1
-    if long_sums and plain and is_half(problem.x.dtype):
+    terms = problem.y.size * math.prod(problem.w.shape[1:]) // problem.result.size
+    long_sums = math.prod(problem.w.shape[2:]) > 1 and terms >= _LONG_SUM
+    if long_sums and problem.geometry.groups == 1 and is_half(problem.x.dtype):
         for engine in engines[:_NEAR_THE_TOP]:
             if engine.uses_clusters:
                 return [engine, *(other for other in engines if other is not engine)]
@@ -178,7 +187,8 @@ def _objection(candidate: Candidate, policy: Policy) -> str | None:
         return "computes in TF32"
     if Note.REDUCED_PRECISION_REDUCTION in notes and not is_half(dtype):
         return "sums in reduced precision"
-    if Note.FFT in notes or Note.WINOGRAD in notes:
+    may_transform = problem.is_gradient and dtype == FLOAT32 and products >= _WORTH_TRANSFORMING
+    if notes & _TRANSFORMS and not may_transform:
         return "works on transformed data, which rounds even where the sums are exact"
     if Note.NONDETERMINISTIC in notes and policy.deterministic:
         return "is not deterministic"

@@ -122,14 +122,17 @@ class Context:
         self._device = cu.cuDeviceGet(index)
         self.native = cu.cuDevicePrimaryCtxRetain(self._device)
         self.handle = int(self.native)
+        # Unchecked, for speed. If it fails, the checked call follows.
+        self._get_current = cu.cuCtxGetCurrent.__wrapped__
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function` with this GPU current, and leave the caller's device as it was."""
         require_gpu()
-        current = int(cu.cuCtxGetCurrent())
-        if current == self.handle:
+        if int(self._get_current()[1] or 0) == self.handle:
             return function(*args)
-        if not current and not self.index:  # a thread without a context is on the first GPU
+        if (
+            not int(cu.cuCtxGetCurrent()) and not self.index
+        ):  # a thread without a context is on the first GPU
             cu.cuCtxSetCurrent(self.native)
             return function(*args)
         cu.cuCtxPushCurrent(self.native)

@@ -15,6 +15,7 @@ from dnnbind.errors import CudaError, check_cuda
 _NON_BLOCKING = 1
 _DISABLE_TIMING = 2
 _AUTO_FREE_ON_LAUNCH = 1
+_SET_DEPENDENCIES = 1
 _KERNEL_NODE = 0
 _NOT_READY = 600
 
@@ -96,16 +97,33 @@ class Graph(Owner):
             with contextlib.suppress(CudaError):  # the failure has often spoilt the capture
                 cu.cuGraphDestroy(cu.cuStreamEndCapture(handle))
             raise
-        graph = cu.cuStreamEndCapture(handle)
+        self._graph = graph = cu.cuStreamEndCapture(handle)
         try:
             self._native = cu.cuGraphInstantiate(graph, _AUTO_FREE_ON_LAUNCH)
-            destroy = functools.partial(self._context.relaxed, cu.cuGraphExecDestroy)
-            self._own(int(self._native), destroy)
-            nodes, _ = cu.cuGraphGetNodes(graph, cu.cuGraphGetNodes(graph)[1])
-            self._kernels_only = all(cu.cuGraphNodeGetType(node) == _KERNEL_NODE for node in nodes)
-        finally:
+        except CudaError:
             cu.cuGraphDestroy(graph)
+            raise
+        self._own(int(self._native), functools.partial(self._context.relaxed, _destroy, graph))
+        nodes, _ = cu.cuGraphGetNodes(graph, cu.cuGraphGetNodes(graph)[1])
+        self._kernels_only = all(cu.cuGraphNodeGetType(node) == _KERNEL_NODE for node in nodes)
 
     def launch(self, stream: Any = None) -> None:
-        """Queue the captured work on `stream`."""
-        self._context.call(cu.cuGraphLaunch, self.ptr, stream_handle(stream))
+        """Queue the captured work on `stream`, or add it to the capture that `stream` is in."""
+        ptr, handle = self.ptr, stream_handle(stream)
+        if handle and self._context.call(cu.cuStreamIsCapturing, handle):
+            self._context.call(self._embed, handle)
+        else:
+            self._context.call(cu.cuGraphLaunch, ptr, handle)
+
+    def _embed(self, stream: int) -> None:
+        """A launch cannot be captured, so the graph becomes a node of the other."""
+        _, _, parent, last, *_ = cu.cuStreamGetCaptureInfo(stream)
+        node = cu.cuGraphAddChildGraphNode(parent, last, len(last), self._graph)
+        # CUDA 13 gave this name to what was the second version.
+        update = getattr(cu, "cuStreamUpdateCaptureDependencies_v2", None)
+        (update or cu.cuStreamUpdateCaptureDependencies)(stream, [node], None, 1, _SET_DEPENDENCIES)
+
+
+def _destroy(graph: Any, instance: int) -> None:
+    cu.cuGraphExecDestroy(instance)
+    cu.cuGraphDestroy(graph)
