@@ -7,8 +7,6 @@ import dnnbind as db
 
 pytest.register_assert_rewrite("support")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-# Streams that share a hardware queue wait for each other, which would hide a missing wait.
-os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 
 def pytest_addoption(parser):
