@@ -1,8 +1,9 @@
 """Every engine that the planner would accept gives the right answer, not only its first choice."""
 
+import numpy as np
 import pytest
 from problems import KINDS, random_call
-from support import awkward_view
+from support import awkward_view, reference_conv, reference_gradients
 
 import dnnbind as db
 from dnnbind._backends.cuda.routes import Planner
@@ -11,31 +12,64 @@ from dnnbind._ops.dispatch import plan_cache
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("seed", range(1000, 1060))
-def test_every_acceptable_engine_agrees(seed, kind, monkeypatch):
-    call = random_call(kind, seed)
+@pytest.fixture
+def plans(monkeypatch):
+    """Return a function that yields a plan for each engine and form in turn."""
     tried, offered = [], Planner.candidates
 
     def untried(*args):
         return (each for each in offered(*args) if str(each) not in tried)
 
+    def each_plan(*args, **keywords):
+        # A plan that multiplies only padding has no engine to strike off.
+        while not tried or tried[-1].startswith("cudnn"):
+            plan_cache().cache_clear()
+            try:
+                plan = db.plan(*args, **keywords)
+            except db.NotSupportedError:
+                break
+            tried.append(plan.engine)
+            yield plan
+            plan._route = None  # or the next plan would share it
+        plan_cache().cache_clear()
+        assert tried
+
     monkeypatch.setattr(Planner, "candidates", untried)
+    return each_plan
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("seed", range(1000, 1060))
+def test_every_acceptable_engine_agrees(seed, kind, plans):
+    call = random_call(kind, seed)
     first, values = next(iter(call.arrays.items()))
     with db.options(device="cuda"):
         view = awkward_view(call.rng, values, ("NCHW", "NHWC", "cropped")[seed % 3])
         out = db.empty(call.start.shape, dtype=view.dtype, layout=view.layout)
     arrays = call.arrays | {first: view, "out": out}
-    while True:
-        plan_cache().cache_clear()
-        try:
-            plan = db.plan(call.operation, **arrays, **call.keywords)
-        except db.NotSupportedError:
-            break
-        tried.append(plan.engine)
+    for plan in plans(call.operation, **arrays, **call.keywords):
         out.fill(call.start)
         call.check(plan(**arrays), note=plan.engine)
-        if not plan.engine.startswith("cudnn"):  # it multiplies only padding
-            break
-        del plan  # or its route would be shared
-    assert tried
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("taps", [3, 5])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_no_acceptable_engine_rounds_sums_of_integers(dtype, taps, kind, plans):
+    """These are the filters that Winograd engines take. Only large gradients may use one."""
+    batch, window = 1 if kind in ("data", "filter") else 8, {"padding": taps // 2}
+    rng = np.random.default_rng(0)
+    x, w, dy = (
+        rng.integers(-1, 2, shape).astype(dtype)
+        for shape in ((batch, 64, 24, 24), (64, 64, taps, taps), (batch, 64, 24, 24))
+    )
+    dx, dw = reference_gradients(x, w, dy, **window)
+    operation, arrays, shape, expected = {
+        "forward": (db.conv2d, (x, w), (), reference_conv(x, w, **window)[0]),
+        "transpose": (db.conv_transpose, (dy, w), (), dx),
+        "data": (db.conv_backward_data, (dy, w), (x.shape,), dx),
+        "filter": (db.conv_backward_filter, (x, dy), (w.shape,), dw),
+    }[kind]
+    arrays = [db.asarray(array, device="cuda") for array in arrays]
+    for plan in plans(operation, *arrays, *shape, **window):
+        np.testing.assert_array_equal(plan(*arrays), expected, plan.engine)

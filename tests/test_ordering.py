@@ -200,11 +200,13 @@ def test_explicit_waits(through_event, w):
 def test_concat_reads_before_its_input_is_reused(w):
     first, slow = db.Stream(), db.Stream()
     x = db.asarray([1.0, 2.0, 3.0], stream=first)
-    db.concat([x, x]).tolist()
+    db.concat([db.zeros(3)] * 2, stream=slow).tolist()
+    db.full(3, 9, stream=first).tolist()
     hold_up(slow)
     y = db.concat([x, x], stream=slow)
     del x
-    db.full(3, 9, stream=first)
+    reused = [db.full(3, 9, stream=first) for _ in range(4)]
+    assert reused[0].tolist() == [9, 9, 9]
     assert y.tolist() == [1, 2, 3, 1, 2, 3]
 
 

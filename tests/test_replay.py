@@ -40,7 +40,7 @@ def test_a_replay_follows_the_stream_and_can_be_captured():
     y, workspace = plan(x, w), db.empty(plan.workspace_bytes, dtype="uint8")
     for _ in range(OFTEN):
         plan(x, w, out=y, workspace=workspace)
-    assert plan._route._replayer._graphs
+    assert plan._route._graphs
     hold_up(stream)
     plan(x.fill(2, stream=stream), w, out=y, workspace=workspace)
     assert np.unique(y).tolist() == [128]

@@ -7,7 +7,7 @@ allocates a result, reads an option, or orders one stream against another unaske
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any, NamedTuple
 
 from dnnbind._core.buffer import Queue
@@ -80,6 +80,8 @@ class Backend(abc.ABC):
 
     device: Device
     default_queue: Queue
+    #: Other people's graphs that hold work of ours.
+    foreign_graphs: Sized = ()
 
     @abc.abstractmethod
     def new_queue(self) -> Queue:

@@ -251,7 +251,9 @@ class Plan:
             queue = targets[0].buffer.users[0]
         else:
             queue = self._backend.default_queue
-        queue, scratch = self._backend.divert(queue, context.queue), None
+        if self._backend.foreign_graphs or (stream is not None and context.queue):
+            queue = self._backend.divert(queue, context.queue)
+        scratch = None
         if workspace is not None and (nbytes := self._workspace_bytes + self._detour_bytes):
             scratch = borrow_workspace(workspace, nbytes, self._backend.device, queue)
             if scratch and any(map(scratch.overlaps, views + targets)):

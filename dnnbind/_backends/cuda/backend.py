@@ -47,6 +47,7 @@ class CudaBackend(Backend):
         self._loans = Loans(index)
         self._queues = Queues(self._context, self._recording_of, self._loans.settle)
         self._captures = Captures(self._queues, self._allocate_aside)
+        self.foreign_graphs = self._captures.watches
         self.default_queue = self._queues.default
         self._pool = Pool(self._context, self.default_queue)
         self._compile = functools.cache(self._context.bound(_load_kernel))
@@ -83,7 +84,7 @@ class CudaBackend(Backend):
     def divert(self, queue: Queue, current: Queue | None) -> Queue:
         if current and current is not queue and current.recording():
             return queue if queue.recording() else current
-        joined = self._captures.thread.joined and self._captures.joined()
+        joined = self._captures.joined()
         return joined if joined and not queue.recording() else queue
 
     def _recording_of(self, stream: int) -> Recording:

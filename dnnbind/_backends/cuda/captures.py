@@ -132,16 +132,16 @@ class Captures:
     """One GPU's captures by their ids, for as long as they are open or their graphs are foreign."""
 
     def __init__(self, queues: Queues, source: Source) -> None:
-        self.thread = _Thread()
+        self._thread = _Thread()
         self._queues = queues
         self._source = source
         self._captures: dict[int, _Capture] = {}
-        self._watches: dict[int, GraphWatch] = {}
+        self.watches: dict[int, GraphWatch] = {}
         self._lock = threading.Lock()
 
     def make(self, queue: Queue, record: Callable[[Queue], object]) -> Replay:
         """Capture what `record` sends to `queue`."""
-        capture = _Capture(self._source, self.thread, None)
+        capture = _Capture(self._source, self._thread, None)
 
         def registered() -> None:
             key, _ = _identify(queue.handle)
@@ -158,29 +158,29 @@ class Captures:
         key, graph = _identify(stream)
         if key not in self._captures:
             self._queues.context.relaxed(self.let_go)
-            self._captures[key] = _Capture(self._source, self.thread, self._queues.launcher)
-            self._watches[key] = self._queues.context.call(GraphWatch, graph)
+            self._captures[key] = _Capture(self._source, self._thread, self._queues.launcher)
+            self.watches[key] = self._queues.context.call(GraphWatch, graph)
         return self._captures[key]
 
     def joined(self) -> Queue | None:
         """Return the stream of the open foreign capture that this thread has added to."""
-        if self.thread.joined:
-            queue, capture = self.thread.joined
+        if self._thread.joined:
+            queue, capture = self._thread.joined
             if queue.anchored and (recording := queue.recording()) and recording is capture():
                 return queue
-            self.thread.joined = None
+            self._thread.joined = None
         return None
 
     def let_go(self) -> None:
         """Drop what was kept for foreign graphs that are gone."""
         gone = []  # dropped after the lock, since that runs other people's code
         with self._lock:
-            for key, watch in list(self._watches.items()):
+            for key, watch in list(self.watches.items()):
                 if watch.is_gone():
                     gone.append(self._captures.pop(key))
-                    del self._watches[key]
+                    del self.watches[key]
             if gone:
-                live = [self._captures[key].kept for key in list(self._watches)]
+                live = [self._captures[key].kept for key in list(self.watches)]
                 for buffer in set().union(*(each.kept for each in gone)).difference(*live):
                     buffer.conceal(self._queues.launcher)
 

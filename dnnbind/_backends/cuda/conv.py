@@ -7,17 +7,15 @@ import operator
 import threading
 from collections.abc import Callable, Sequence
 
-from dnnbind._backends.base import Route, Scalars
+from dnnbind._backends.base import Scalars
 from dnnbind._backends.cuda.arrangement import Arrangement
 from dnnbind._backends.cuda.replay import Replayer
 from dnnbind._backends.cuda.report import Report
 from dnnbind._backends.cuda.split import Piece
 from dnnbind._backends.cuda.steps import WORKSPACE, Place, Steps
-from dnnbind._core.buffer import Queue
 from dnnbind._core.dtypes import UINT8
 from dnnbind._core.options import Policy
 from dnnbind._core.spec import packed_spec
-from dnnbind._core.view import View
 from dnnbind.bindings import cudnn
 from dnnbind.bindings.cuda._driver import Context
 from dnnbind.bindings.cudnn._graph import ExecutionPlan
@@ -105,24 +103,16 @@ def _launch_all(
         each.launch(moved, stream, (1.0,) if piece.adds else scalars)
 
 
-class CudaConv(Route):
+class CudaConv(Replayer):
     """A program on a GPU."""
 
     def __init__(self, program: Program, policy: Policy, context: Context) -> None:
+        super().__init__(context, program.launch)
         self.engine = program.engine
         self.workspace_bytes = program.workspace_bytes
         if program.workspace_bytes > policy.workspace_limit:
             self.excess_bytes = program.workspace_bytes - program.cudnn_bytes
         self._program = program
-        self._call = context.call
-        self._replayer = Replayer(context, program.launch)
-
-    def run(self, views: Sequence[View], queue: Queue, workspace: int, scalars: Scalars) -> None:
-        self._replayer.run((*[view.ptr for view in views], workspace), queue.handle, scalars)
-
-    def record(self, views: Sequence[View], queue: Queue, workspace: int, scalars: Scalars) -> None:
-        slots = [view.ptr for view in views] + [workspace]
-        self._call(self._program.launch, slots, queue.handle, scalars)
 
     def explain(self) -> list[str]:
         return self._program.explain()

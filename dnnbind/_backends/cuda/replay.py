@@ -6,11 +6,13 @@ A loop's calls come back to the same addresses, because the pool hands out the s
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from dnnbind._backends.base import Scalars
+from dnnbind._backends.base import Route, Scalars
+from dnnbind._core.buffer import Queue
+from dnnbind._core.view import View
 from dnnbind.bindings import cuda
-from dnnbind.bindings.cuda._driver import Context, cu
+from dnnbind.bindings.cuda._driver import Context
 from dnnbind.errors import NativeError
 
 #: Queues the work on these addresses to a stream, with its GPU current.
@@ -22,7 +24,7 @@ CALLS_BEFORE_CAPTURE = 32
 _MOST_ADDRESS_SETS = 16
 
 
-class Replayer:
+class Replayer(Route):
     """Runs one `Launch`: directly, or through a graph once a set of addresses keeps recurring."""
 
     def __init__(self, context: Context, launch: Launch) -> None:
@@ -31,11 +33,11 @@ class Replayer:
         self._counts: dict[_Call, int] = {}
         self._graphs: dict[_Call, cuda.Graph] = {}
 
-    def run(self, addresses: tuple[int, ...], stream: int, scalars: Scalars) -> None:
-        """Queue the work on a stream that is not being captured."""
+    def run(self, views: Sequence[View], queue: Queue, workspace: int, scalars: Scalars) -> None:
+        addresses, stream = (*[view.ptr for view in views], workspace), queue.handle
         call = addresses, scalars
         if graph := self._graphs.get(call):
-            self._call(cu.cuGraphLaunch, graph._native, stream)
+            graph._launch(stream)
             return
         self._call(self._launch, addresses, stream, scalars)
         if len(self._counts) > _MOST_ADDRESS_SETS:
@@ -43,6 +45,9 @@ class Replayer:
         count = self._counts[call] = self._counts.get(call, 0) + 1
         if count == CALLS_BEFORE_CAPTURE and _is_only_thread():
             self._call(self._capture, addresses, scalars)
+
+    def record(self, views: Sequence[View], queue: Queue, workspace: int, scalars: Scalars) -> None:
+        self._call(self._launch, (*[view.ptr for view in views], workspace), queue.handle, scalars)
 
     def _capture(self, addresses: tuple[int, ...], scalars: Scalars) -> None:
         try:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from dnnbind._backends.cuda.arrangement import Arrangement, Form, even_out, is_pitched
 from dnnbind._backends.cuda.conv import IDLE, Execute, Pass, Program
+from dnnbind._backends.cuda.ranking import GENERIC_ENGINE, ranked
 from dnnbind._backends.cuda.report import Report
 from dnnbind._backends.cuda.split import split
 from dnnbind._backends.cuda.steps import Steps
@@ -23,16 +24,11 @@ from dnnbind.errors import CudnnError, NotSupportedError, OutOfMemoryError
 
 _log = logging.getLogger("dnnbind")
 
-# It takes nearly any graph, and can be 15 times slower than another form's engine.
-_GENERIC_ENGINE = 0
 # Compiling takes a quarter of a second. Below this many products, even the generic engine is done
 # in the time that a launch takes.
 _WORTH_COMPILING = 1 << 20
-_TRANSFORMS = frozenset(note for note in Note if note.name.startswith(("FFT", "WINOGRAD")))
-# From here on, they take half the time of plain float32 sums or less.
+# From this many products on, a Winograd or FFT engine can halve the time of float32 sums.
 _WORTH_TRANSFORMING = 1 << 26
-_LONG_SUM = 768
-_NEAR_THE_TOP = 5
 # Categories of status with which cuDNN declines a graph or an engine. The others mean that the
 # library or the GPU is in trouble, which no other engine would mend.
 _DECLINED = (2, 3, 4)
@@ -90,7 +86,7 @@ class Planner:
             if not engines:
                 report.refuse(str(form), "cuDNN offers no engine")
             yield from (
-                Candidate(arrangement, engine, optional) for engine in _ranked(engines, problem)
+                Candidate(arrangement, engine, optional) for engine in ranked(engines, arrangement)
             )
 
     def build(self, candidate: Candidate, policy: Policy) -> ExecutionPlan | str:
@@ -151,21 +147,6 @@ def _needs_border(problem: ConvProblem) -> bool:
     return uneven and problem.direction is Direction.FILTER
 
 
-def _ranked(engines: list[Engine], problem: ConvProblem) -> list[Engine]:
-    """Return cuDNN's ranking, with one correction for small layers.
-
-    There it puts older engines first. But for long sums over a window, the best cluster engine
-    near the top was never slower on an H100, and up to 1.3 times as fast.
-    """
-    terms = problem.y.size * math.prod(problem.w.shape[1:]) // problem.result.size
-    long_sums = math.prod(problem.w.shape[2:]) > 1 and terms >= _LONG_SUM
-    if long_sums and problem.geometry.groups == 1 and is_half(problem.x.dtype):
-        for engine in engines[:_NEAR_THE_TOP]:
-            if engine.uses_clusters:
-                return [engine, *(other for other in engines if other is not engine)]
-    return engines
-
-
 def _is_fusable(problem: ConvProblem) -> bool:
     """Tell whether cuDNN has fused engines that are as fast as its plain ones."""
     return (
@@ -176,7 +157,7 @@ def _is_fusable(problem: ConvProblem) -> bool:
 def _objection(candidate: Candidate, policy: Policy) -> str | None:
     problem = candidate.arrangement.problem
     notes, dtype = candidate.engine.notes, problem.x.dtype
-    if candidate.optional and candidate.engine.index == _GENERIC_ENGINE:
+    if candidate.optional and candidate.engine.index == GENERIC_ENGINE:
         return "the generic engine, which is slower than the next form"
     products = problem.y.size * math.prod(problem.w.shape[1:])
     if products < _WORTH_COMPILING and candidate.engine.compiles_at_run_time:
@@ -188,7 +169,7 @@ def _objection(candidate: Candidate, policy: Policy) -> str | None:
     if Note.REDUCED_PRECISION_REDUCTION in notes and not is_half(dtype):
         return "sums in reduced precision"
     may_transform = problem.is_gradient and dtype == FLOAT32 and products >= _WORTH_TRANSFORMING
-    if notes & _TRANSFORMS and not may_transform:
+    if candidate.engine.transforms and not may_transform:
         return "works on transformed data, which rounds even where the sums are exact"
     if Note.NONDETERMINISTIC in notes and policy.deterministic:
         return "is not deterministic"

@@ -122,13 +122,17 @@ class Context:
         self._device = cu.cuDeviceGet(index)
         self.native = cu.cuDevicePrimaryCtxRetain(self._device)
         self.handle = int(self.native)
-        # Unchecked, for speed. If it fails, the checked call follows.
+        # Unchecked, for speed: if it fails, `call` goes on to a checked one.
         self._get_current = cu.cuCtxGetCurrent.__wrapped__
+
+    def is_current(self) -> bool:
+        """Tell whether this is the calling thread's context."""
+        require_gpu()
+        return int(self._get_current()[1] or 0) == self.handle
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function` with this GPU current, and leave the caller's device as it was."""
-        require_gpu()
-        if int(self._get_current()[1] or 0) == self.handle:
+        if self.is_current():
             return function(*args)
         if (
             not int(cu.cuCtxGetCurrent()) and not self.index

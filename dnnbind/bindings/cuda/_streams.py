@@ -109,11 +109,17 @@ class Graph(Owner):
 
     def launch(self, stream: Any = None) -> None:
         """Queue the captured work on `stream`, or add it to the capture that `stream` is in."""
-        ptr, handle = self.ptr, stream_handle(stream)
+        handle, _ = stream_handle(stream), self.ptr  # which raises if it is closed
         if handle and self._context.call(cu.cuStreamIsCapturing, handle):
             self._context.call(self._embed, handle)
         else:
-            self._context.call(cu.cuGraphLaunch, ptr, handle)
+            self._launch(handle)
+
+    def _launch(self, stream: int) -> None:
+        # The usual case skips two wrappers. A failure is repeated, to be raised.
+        usual = self._context.is_current()
+        if not usual or cu.cuGraphLaunch.__wrapped__(self._native, stream or None)[0]:
+            self._context.call(cu.cuGraphLaunch, self._native, stream)
 
     def _embed(self, stream: int) -> None:
         """A launch cannot be captured, so the graph becomes a node of the other."""

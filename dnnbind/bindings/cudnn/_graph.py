@@ -263,11 +263,20 @@ class Engine:
     @property
     def uses_clusters(self) -> bool:
         """Whether its kernels run as thread block clusters, as those written for Hopper do."""
+        return c.CUDNN_KNOB_TYPE_TILE_CGA_M in self._knobs()
+
+    @property
+    def transforms(self) -> bool:
+        """Whether it works on Fourier or Winograd transforms. Not all that do have a note."""
+        noted = any(note.name.startswith(("FFT", "WINOGRAD")) for note in self.notes)
+        return noted or c.CUDNN_KNOB_TYPE_WINO_TILE in self._knobs()
+
+    def _knobs(self) -> list[int]:
         attribute, kind = c.CUDNN_ATTR_ENGINE_KNOB_INFO, c.CUDNN_BACKEND_KNOB_INFO_DESCRIPTOR
-        return [c.CUDNN_KNOB_TYPE_TILE_CGA_M] in (
-            knob.get(c.CUDNN_ATTR_KNOB_INFO_TYPE, c.CUDNN_TYPE_KNOB_TYPE)
+        return [
+            knob.get(c.CUDNN_ATTR_KNOB_INFO_TYPE, c.CUDNN_TYPE_KNOB_TYPE)[0]
             for knob in self._engine.get_descriptors(attribute, kind)
-        )
+        ]
 
     def build(self) -> ExecutionPlan:
         """Make the plan, or raise the `CudnnError` that says why not."""
