@@ -30,7 +30,7 @@ def plans(monkeypatch):
                 break
             tried.append(plan.engine)
             yield plan
-            plan._route = None  # or the next plan would share it
+            vars(plan).clear()  # or the next plan would share its route
         plan_cache().cache_clear()
         assert tried
 

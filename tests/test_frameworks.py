@@ -226,6 +226,38 @@ def test_a_pytorch_tensor_is_seen_as_it_is_now():
         db.conv1d(x.requires_grad_(), w)
 
 
+@pytest.mark.parametrize("lend", [False, True])
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_plan_that_repeats_on_pytorchs_tensors_misses_no_change(step, lend):
+    x = torch.zeros(1, 1, 8 * step, device="cuda")[..., ::step]
+    w, out = torch.tensor([[[2.0]]], device="cuda"), torch.zeros(1, 1, 8, device="cuda")
+    p, other, graph = db.plan(db.conv1d, x, w), db.Stream("cuda"), torch.cuda.CUDAGraph()
+    room = torch.empty(p.workspace_bytes, dtype=torch.uint8, device="cuda") if lend else None
+
+    def run(value, out=out, **keywords):
+        version = out._version
+        assert p(x.fill_(value), w, out=out, workspace=room, **keywords) is out
+        assert out._version > version
+        return out.unique().tolist()
+
+    assert [run(n) for n in range(3)] == [[0], [2], [4]]
+    assert p._repeats._calls
+    hold_up(other)
+    assert run(3, stream=other) == [6]
+    assert [run(n, out=x) for n in (4, 5)] == [[8], [10]]
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert [run(n) for n in (6, 7)] == [[12], [14]]
+    with torch.cuda.graph(graph, stream=stream):
+        p(x, w, out=out, workspace=room)
+    x.fill_(8)
+    graph.replay()
+    assert out.unique().tolist() == [16]
+    with pytest.raises(TypeError, match="detach"):
+        p(x, w.requires_grad_(), out=out, workspace=room)
+    with pytest.raises(ValueError, match="shape"):
+        p(x, w.detach(), out=out.transpose_(1, 2), workspace=room)
+
+
 def test_a_pytorch_operand_is_freed_at_once():
     w, before = torch.ones(1, 1, 1, device="cuda"), torch.cuda.memory_allocated()
     for _ in range(3):

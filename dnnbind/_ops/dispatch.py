@@ -22,11 +22,12 @@ from dnnbind._core.problems import Problem
 from dnnbind._core.spec import Spec, packed_spec
 from dnnbind._core.view import View
 from dnnbind._ops.operands import Context, common_device, gather, gather_any
+from dnnbind._ops.repeats import Repeats
 from dnnbind._ops.results import check_apart, check_form, planned_for
 from dnnbind._ops.workspace import ALIGNMENT, borrow_workspace
 from dnnbind._runtime import transfer
 from dnnbind._runtime.streams import as_queue
-from dnnbind._tensor.pytorch import note_write
+from dnnbind._tensor.pytorch import GLANCES, glance_at, note_write
 from dnnbind._tensor.tensor import Tensor
 
 Describe = Callable[[dict[str, Spec], Any], Problem]
@@ -116,6 +117,7 @@ class Plan:
         nbytes = self._route.workspace_bytes
         self._workspace = packed_spec((nbytes,), UINT8, device) if nbytes else None
         self._workspace_bytes = nbytes - self._route.excess_bytes
+        self._repeats = Repeats(self._backend, self._route, self._workspace, len(key.names) + 1)
 
     @property
     def engine(self) -> str:
@@ -161,14 +163,25 @@ class Plan:
             stream = options.stream
         if named or len(arrays) != len(key.names):
             arrays = self._bind(arrays, named)
+        allocator = options.allocator if self._allocator is None else self._allocator
+        seen = None
+        if type(out) in GLANCES:
+            lent = workspace is not None and self._workspace_bytes
+            seen = glance_at((*arrays, out, workspace) if lent else (*arrays, out))
+            if seen and self._repeats.run(seen, stream, allocator, self._scalars):
+                note_write(out)
+                return out
         views, specs, targets, context = gather(key.names, arrays, out, stream, self._device)
         plan = self if specs == key.specs else self._reading(specs, context)
         if out is None:
             if self._problem.accumulates:
                 raise ValueError("this plan has a beta, which scales out; pass out")
             plan = plan._own()
-        allocator = options.allocator if self._allocator is None else self._allocator
-        return plan._run(views, targets, context, out, stream, workspace, self._scalars, allocator)
+        out = plan._run(views, targets, context, out, stream, workspace, self._scalars, allocator)
+        as_planned = plan is self and targets and targets[0].spec is self._known_out
+        if seen and as_planned and self._can_write(targets[0], views):
+            self._repeats.add(seen)
+        return out
 
     # Its relatives
 

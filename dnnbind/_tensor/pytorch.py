@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from dnnbind._backends import HOST, backend_for
@@ -66,6 +66,20 @@ def view_tensor(tensor: Any) -> View:
         tensor.record_stream(torch_streams[queue])
         buffer.fragile = False
     return View(buffer, ptr, spec)
+
+
+def glance_at(arrays: Iterable[Any]) -> tuple[View, ...] | None:
+    """Return the quick views of these arrays, if all have one.
+
+    Tensors that have not changed, on the same current stream, give the very same views again.
+    """
+    views, queue = [], None
+    for array in arrays:
+        if not ((glance := GLANCES.get(type(array))) and (view := glance(array, queue))):
+            return None
+        queue = view.buffer.users[0]
+        views.append(view)
+    return tuple(views)
 
 
 def note_write(out: Any) -> None:

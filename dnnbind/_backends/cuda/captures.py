@@ -115,7 +115,8 @@ class _Capture(Recording):
 
     def _must_keep(self, buffer: Buffer) -> bool:
         # A framework that captures looks after its own arrays, and reuses them within its graph.
-        return buffer not in self._slots and not (self.launcher and buffer.owner is not None)
+        borrowed = buffer.owner is not None or any(buffer.extent)
+        return buffer not in self._slots and not (self.launcher and borrowed)
 
     def replay(self, graph: cuda.Graph) -> Replay:
         """Return the finished graph. A block that a tensor still holds is ordered through that."""

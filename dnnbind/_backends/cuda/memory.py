@@ -38,7 +38,7 @@ class _Block(Buffer):
     ) -> None:
         self.users = (queue,)
         self.shared = ()
-        self.owner = None
+        self.owner, self.extent = None, (0, 0)
         self.readonly = self.pinned = self.fragile = False
         self._ptr = ptr
         self._size = size

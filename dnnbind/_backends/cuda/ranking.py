@@ -13,7 +13,7 @@ from dnnbind.bindings.cudnn._graph import Engine
 #: It takes nearly any graph, and can be 15 times slower than another.
 GENERIC_ENGINE = 0
 
-_NEAR_THE_TOP = 6
+_NEAR_THE_TOP = 5
 _LONG_SUM = 768
 _MANY_CHANNELS = 128
 _LARGE_RESULT = 1 << 21
@@ -42,20 +42,16 @@ def _dense(top: list[Engine], problem: ConvProblem) -> Engine | None:
     terms = problem.y.size * channels * math.prod(taps) // problem.result.size
     wide = problem.direction is Direction.FORWARD or min(filters, channels) >= _MANY_CHANNELS
     if wide and math.prod(taps) > 1 and terms >= _LONG_SUM:
-        return next((engine for engine in top[:-1] if engine.uses_clusters), None)
+        return next((engine for engine in top if engine.uses_clusters), None)
     return None
 
 
 def _depthwise(top: list[Engine], problem: ConvProblem) -> Engine | None:
-    """Ahead of the generic engine there is a precompiled one, and one that compiles at run time.
+    """For a large input's gradient, cuDNN may put first the engine that compiles at run time.
 
-    The first is up to 1.7 times as fast for a large input's gradient. The second is up to twice as
-    fast for the gradient of a filter with many channels.
+    Where a precompiled one also ranks above the generic engine, it is up to 1.7 times as fast.
     """
-    special = list(itertools.takewhile(lambda engine: engine.index != GENERIC_ENGINE, top))
-    special = [engine for engine in special if not engine.notes]
-    if problem.direction is Direction.DATA and problem.x.size >= _LARGE_RESULT:
-        return next((engine for engine in special if not engine.compiles_at_run_time), None)
-    if problem.direction is Direction.FILTER and problem.w.shape[0] >= _MANY_CHANNELS:
-        return next((engine for engine in special if engine.compiles_at_run_time), None)
-    return None
+    if problem.direction is not Direction.DATA or problem.x.size < _LARGE_RESULT:
+        return None
+    special = itertools.takewhile(lambda engine: engine.index != GENERIC_ENGINE, top)
+    return next((each for each in special if not (each.notes or each.compiles_at_run_time)), None)

@@ -267,9 +267,12 @@ class Engine:
 
     @property
     def transforms(self) -> bool:
-        """Whether it works on Fourier or Winograd transforms. Not all that do have a note."""
+        """Whether it works on Fourier or Winograd transforms.
+
+        The Winograd engine for a filter's gradient has no note, only its siblings' one knob.
+        """
         noted = any(note.name.startswith(("FFT", "WINOGRAD")) for note in self.notes)
-        return noted or c.CUDNN_KNOB_TYPE_WINO_TILE in self._knobs()
+        return noted or self._knobs() == [c.CUDNN_KNOB_TYPE_WORKSPACE]
 
     def _knobs(self) -> list[int]:
         attribute, kind = c.CUDNN_ATTR_ENGINE_KNOB_INFO, c.CUDNN_BACKEND_KNOB_INFO_DESCRIPTOR
