@@ -52,8 +52,7 @@ class Repeats:
         if self._workspace is None:
             self._route.run(seen, queue, 0, scalars)
         else:
-            (scratch,) = seen[self._count :] or [
-                backend.allocate(self._workspace, queue, allocator)
-            ]
+            lent = len(seen) > self._count
+            scratch = seen[-1] if lent else backend.allocate(self._workspace, queue, allocator)
             self._route.run(seen[: self._count], queue, scratch.ptr, scalars)
         return True

@@ -48,6 +48,10 @@ class _Slot(Buffer):
         # A result that outlives its graph must not keep the graph's other blocks.
         self._capture = weakref.ref(capture)
 
+    def conceal(self, queue: Queue) -> None:
+        if queue is not self._launcher:  # which goes on launching its own graph
+            super().conceal(queue)
+
     def __del__(self) -> None:
         exported = [queue for queue in self.shared if queue is not self._launcher]
         later = exported if self._launcher else [*self.users, *exported]
