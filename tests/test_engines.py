@@ -52,6 +52,13 @@ def test_every_acceptable_engine_agrees(seed, kind, plans):
         call.check(plan(**arrays), note=plan.engine)
 
 
+def test_a_1x1_layer_loses_no_engine_to_the_rule_on_transforms():
+    x, w = (db.TensorSpec(shape, "float16") for shape in ((8, 64, 56, 56), (64, 64, 1, 1)))
+    with db.options(device="cuda"):
+        for p in (db.plan(db.conv2d, x, w), db.plan(db.conv_backward_filter, x, x, w.shape)):
+            assert "transformed" not in p.explain()
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("taps", [3, 5])
 @pytest.mark.parametrize("dtype", ["float16", "float32"])

@@ -169,11 +169,24 @@ def _objection(candidate: Candidate, policy: Policy) -> str | None:
     if Note.REDUCED_PRECISION_REDUCTION in notes and not is_half(dtype):
         return "sums in reduced precision"
     may_transform = problem.is_gradient and dtype == FLOAT32 and products >= _WORTH_TRANSFORMING
-    if candidate.engine.transforms and not may_transform:
+    if not may_transform and _transforms(candidate):
         return "works on transformed data, which rounds even where the sums are exact"
     if Note.NONDETERMINISTIC in notes and policy.deterministic:
         return "is not deterministic"
     return None
+
+
+def _transforms(candidate: Candidate) -> bool:
+    """Tell whether an engine works on Fourier or Winograd transforms.
+
+    The Winograd engine for a filter's gradient has no note. It is as fixed as its siblings are, and
+    as otherwise only the matrix products for 1x1 filters are.
+    """
+    problem, engine = candidate.arrangement.problem, candidate.engine
+    if any(note.name.startswith(("FFT", "WINOGRAD")) for note in engine.notes):
+        return True
+    slides = math.prod(problem.w.shape[2:]) > 1 and max(problem.geometry.stride) == 1
+    return problem.direction is Direction.FILTER and slides and engine.is_fixed
 
 
 def _declined(error: CudnnError) -> str:

@@ -266,13 +266,9 @@ class Engine:
         return c.CUDNN_KNOB_TYPE_TILE_CGA_M in self._knobs()
 
     @property
-    def transforms(self) -> bool:
-        """Whether it works on Fourier or Winograd transforms.
-
-        The Winograd engine for a filter's gradient has no note, only its siblings' one knob.
-        """
-        noted = any(note.name.startswith(("FFT", "WINOGRAD")) for note in self.notes)
-        return noted or self._knobs() == [c.CUDNN_KNOB_TYPE_WORKSPACE]
+    def is_fixed(self) -> bool:
+        """Whether its workspace is all that can be chosen."""
+        return self._knobs() == [c.CUDNN_KNOB_TYPE_WORKSPACE]
 
     def _knobs(self) -> list[int]:
         attribute, kind = c.CUDNN_ATTR_ENGINE_KNOB_INFO, c.CUDNN_BACKEND_KNOB_INFO_DESCRIPTOR
