@@ -13,6 +13,7 @@ from support import ROOT, run_python
 import dnnbind as db
 
 EXAMPLES = ROOT / "examples"
+PAGES = "guide", "embedding", "operations", "images", "porting"
 
 
 def scipy_edges(path):
@@ -61,7 +62,7 @@ def test_detect_finds_the_planted_boxes(device):
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("guide", "operations", "images", "porting"))],
+    ["README.md", *(f"docs/{name}.md" for name in PAGES)],
 )
 def test_the_manuals_code_runs(page, device, tmp_path, monkeypatch):
     shutil.copytree(EXAMPLES, tmp_path / "examples")

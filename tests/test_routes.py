@@ -106,6 +106,16 @@ def test_a_small_layer_with_long_sums_gets_a_cluster_engine():
     assert next(planner().candidates(problem, None)).engine.uses_clusters
 
 
+@pytest.mark.parametrize("policy", [{}, {"tf32": True}, {"deterministic": True}])
+def test_a_large_float32_filters_gradient_gets_what_the_options_allow(policy):
+    x, dy = (db.TensorSpec((32, n, 56, 56), "float32") for n in (64, 256))
+    problem, policy = problem_of(db.conv_backward_filter, x, dy, (256, 64, 1, 1)), Policy(**policy)
+    candidates = planner().candidates(problem, None)
+    notes = next(c.engine.notes for c in candidates if not routes._objection(c, policy))
+    assert (routes.Note.TENSOR_CORE in notes) == policy.tf32
+    assert (routes.Note.NONDETERMINISTIC in notes) == (policy == Policy())
+
+
 def test_a_bare_relu_is_fused_with_a_zero_bias():
     line = route(spec(X), spec(W), activation="relu")
     assert "zero bias" in line

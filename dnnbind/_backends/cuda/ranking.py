@@ -1,4 +1,4 @@
-"""Corrections to cuDNN's ranking of engines, from measurements of half types on an H100."""
+"""Corrections to cuDNN's ranking of engines, from measurements on an H100."""
 
 from __future__ import annotations
 
@@ -7,29 +7,54 @@ import math
 
 from dnnbind._backends.cuda.arrangement import Arrangement
 from dnnbind._core.conv import ConvProblem, Direction
-from dnnbind._core.dtypes import is_half
-from dnnbind.bindings.cudnn._graph import Engine
+from dnnbind._core.dtypes import FLOAT32, is_half
+from dnnbind.bindings.cudnn._generated import NumericalNote as Note
+from dnnbind.bindings.cudnn._graph import Engine, Graph
 
 #: It takes nearly any graph, and can be 15 times slower than another.
 GENERIC_ENGINE = 0
 
 _NEAR_THE_TOP = 5
-_LONG_SUM = 768
+_LONG_SUM, _VERY_LONG_SUM = 768, 16384
 _MANY_CHANNELS = 128
 _LARGE_RESULT = 1 << 21
 
 
-def ranked(engines: list[Engine], arrangement: Arrangement) -> list[Engine]:
-    """Return cuDNN's ranking, perhaps with another engine moved to the front."""
-    problem, top = arrangement.problem, engines[:_NEAR_THE_TOP]
+def ranked(graph: Graph, arrangement: Arrangement) -> list[Engine]:
+    """Return cuDNN's ranking of the engines for an arrangement, with one perhaps moved up."""
+    problem, engines = arrangement.problem, graph.engines()
     if not is_half(problem.x.dtype):
-        return engines
+        return _with_large_tiles(engines, graph) if _wants_large_tiles(problem) else engines
+    top = engines[:_NEAR_THE_TOP]
     if problem.geometry.groups == 1:
         best = _dense(top, problem)
     else:
         special = problem.is_depthwise and arrangement.form.channels_last
         best = _depthwise(top, problem) if special else None
     return sorted(engines, key=lambda engine: engine is not best)
+
+
+def _terms(problem: ConvProblem) -> int:
+    """Return how many products make up one value of the result, on average."""
+    return problem.y.size * math.prod(problem.w.shape[1:]) // problem.result.size
+
+
+def _wants_large_tiles(problem: ConvProblem) -> bool:
+    filters, channels, *_ = problem.w.shape
+    large = filters >= _MANY_CHANNELS and 2 * channels >= _MANY_CHANNELS
+    dense = problem.direction is Direction.FILTER and problem.geometry.groups == 1
+    return large and dense and problem.x.dtype == FLOAT32 and _terms(problem) >= _VERY_LONG_SUM
+
+
+def _with_large_tiles(engines: list[Engine], graph: Graph) -> list[Engine]:
+    """One fallback engine splits its sums, and is up to 2.6 times as fast for a large filter.
+
+    It goes behind those that use tensor cores or transforms.
+    """
+    splitting = [e for e in graph.engines(fallback=True) if e.notes == {Note.NONDETERMINISTIC}]
+    faster = {Note.TENSOR_CORE, Note.FFT}
+    ahead = list(itertools.takewhile(lambda each: each.notes & faster or each.is_fixed, engines))
+    return ahead + splitting[:1] + engines[len(ahead) :]
 
 
 def _dense(top: list[Engine], problem: ConvProblem) -> Engine | None:
@@ -39,9 +64,8 @@ def _dense(top: list[Engine], problem: ConvProblem) -> Engine | None:
     gradients, that holds only with many channels.
     """
     filters, channels, *taps = problem.w.shape
-    terms = problem.y.size * channels * math.prod(taps) // problem.result.size
     wide = problem.direction is Direction.FORWARD or min(filters, channels) >= _MANY_CHANNELS
-    if wide and math.prod(taps) > 1 and terms >= _LONG_SUM:
+    if wide and math.prod(taps) > 1 and _terms(problem) >= _LONG_SUM:
         return next((engine for engine in top if engine.uses_clusters), None)
     return None
 

@@ -79,15 +79,14 @@ class Planner:
         for form, optional, fallback in _forms(problem):
             arrangement = Arrangement(problem, form)
             try:
-                engines = arrangement.graph(self._target).engines(fallback=fallback)
+                graph = arrangement.graph(self._target)
+                engines = graph.engines(fallback=True) if fallback else ranked(graph, arrangement)
             except CudnnError as error:
                 report.refuse(str(form), _declined(error))
                 continue
             if not engines:
                 report.refuse(str(form), "cuDNN offers no engine")
-            yield from (
-                Candidate(arrangement, engine, optional) for engine in ranked(engines, arrangement)
-            )
+            yield from (Candidate(arrangement, engine, optional) for engine in engines)
 
     def build(self, candidate: Candidate, policy: Policy) -> ExecutionPlan | str:
         """Return a candidate's plan, or the reason to refuse it."""
