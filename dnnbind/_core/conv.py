@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -85,6 +86,11 @@ class ConvProblem(Problem):
     @property
     def accumulates(self) -> bool:
         return self.has_beta
+
+    @property
+    def products(self) -> int:
+        """How many multiplications it takes, those with padding included."""
+        return self.y.size * math.prod(self.w.shape[1:])
 
     @property
     def has_products(self) -> bool:

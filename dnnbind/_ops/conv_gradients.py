@@ -38,10 +38,8 @@ def conv_backward_data(
     >>> db.conv_backward_data([[[1.0, 2.0]]], [[[1.0, 10.0]]], (1, 1, 3)).tolist()
     [[[1.0, 12.0, 20.0]]]
     """
-    beta = _beta(beta, out, stream)
     window = window_fields(param, stride, padding, dilation, groups, flip)
-    arguments = Direction.DATA, integers("x_shape", x_shape, 0), window, bool(beta)
-    return dispatch(_describe, {"dy": dy, "w": w}, arguments, out, stream, (beta,) if beta else ())
+    return _gradient(Direction.DATA, {"dy": dy, "w": w}, x_shape, window, beta, out, stream)
 
 
 def conv_backward_filter(
@@ -67,15 +65,23 @@ def conv_backward_filter(
     >>> db.conv_backward_filter([[[1.0, 2.0, 3.0]]], [[[1.0, 10.0]]], (1, 1, 2)).tolist()
     [[[21.0, 32.0]]]
     """
-    beta = _beta(beta, out, stream)
     window = window_fields(param, stride, padding, dilation, groups, flip)
-    arguments = Direction.FILTER, integers("w_shape", w_shape, 0), window, bool(beta)
-    return dispatch(_describe, {"x": x, "dy": dy}, arguments, out, stream, (beta,) if beta else ())
+    return _gradient(Direction.FILTER, {"x": x, "dy": dy}, w_shape, window, beta, out, stream)
 
 
-def _beta(beta: Any, out: Any, stream: Any) -> float:
-    """A plan may get its `out` when it is called."""
-    return real("beta", beta) if stream is PLAN_ONLY else check_beta(beta, out)
+def _gradient(
+    direction: Direction,
+    operands: dict[str, Any],
+    shape: Sequence[int],
+    window: tuple[Any, ...],
+    beta: float,
+    out: Any,
+    stream: Any,
+) -> Any:
+    # A plan may get its `out` when it is called.
+    beta = real("beta", beta) if stream is PLAN_ONLY else check_beta(beta, out)
+    arguments = direction, integers(f"{direction.target}_shape", shape, 0), window, bool(beta)
+    return dispatch(_describe, operands, arguments, out, stream, (beta,) if beta else ())
 
 
 def _describe(specs: dict[str, Spec], arguments: tuple[Any, ...]) -> ConvProblem:

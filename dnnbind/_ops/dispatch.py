@@ -291,12 +291,10 @@ class Plan:
         return out
 
     def _can_write(self, target: View, views: list[View]) -> bool:
-        low, high = target.spec.reach
-        low, high = target.ptr + low, target.ptr + high
-        for view in views:  # `View.overlaps`, without the cost of a call
-            start, end = view.spec.reach
-            overlaps = view.ptr + start < high and low < view.ptr + end
-            if overlaps and not (self._problem.works_in_place and target.coincides(view)):
+        for view in views:
+            if target.overlaps(view) and not (
+                self._problem.works_in_place and target.coincides(view)
+            ):
                 return False
         return target.spec.on_gpu == self._result.on_gpu
 

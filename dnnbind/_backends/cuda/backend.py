@@ -104,7 +104,7 @@ class CudaBackend(Backend):
 
         def allocate() -> View:
             if allocator is None:
-                view = self._pool.allocate_aside(spec, self._side)
+                view = self._pool.allocate(spec, self._side, aside=True)
             else:
                 view = self._loans.allocate(spec, self._side, allocator)
             cu.cuStreamSynchronize(self._side.handle)

@@ -61,27 +61,24 @@ class Pool:
         self._binned_bytes = 0
         self._used = 0
 
-    def allocate(self, spec: Spec, queue: Queue) -> View:
-        """Return memory for a spec that is not empty."""
+    def allocate(self, spec: Spec, queue: Queue, aside: bool = False) -> View:
+        """Return memory for a spec that is not empty.
+
+        With `aside` no other stream is touched, any of which might spoil a capture.
+        """
         size = -(-spec.nbytes // _GRANULE) * _GRANULE
         # In a loop, the block that was dropped last is usually the one that is wanted next.
         try:
             ptr, last_size, users = last = self._released.pop()
         except IndexError:
-            ptr = self._find(size, queue)
+            ptr = self._find(size, queue, aside)
         else:
             if last_size != size or users != (queue,):
                 self._released.append(last)
-                ptr = self._find(size, queue)
+                ptr = self._find(size, queue, aside)
         return View(_Block(queue, ptr, size, self._released), ptr, spec)
 
-    def allocate_aside(self, spec: Spec, queue: Queue) -> View:
-        """Like `allocate`, but touch no other stream, any of which might spoil a capture."""
-        size = -(-spec.nbytes // _GRANULE) * _GRANULE
-        ptr = self._find(size, queue, aside=True)
-        return View(_Block(queue, ptr, size, self._released), ptr, spec)
-
-    def _find(self, size: int, queue: Queue, aside: bool = False) -> int:
+    def _find(self, size: int, queue: Queue, aside: bool) -> int:
         require_gpu()  # before the lock, which a forked child may have inherited closed
         with self._lock:
             self._drain(queue, aside)

@@ -36,7 +36,7 @@ def ranked(graph: Graph, arrangement: Arrangement) -> list[Engine]:
 
 def _terms(problem: ConvProblem) -> int:
     """Return how many products make up one value of the result, on average."""
-    return problem.y.size * math.prod(problem.w.shape[1:]) // problem.result.size
+    return problem.products // problem.result.size
 
 
 def _wants_large_tiles(problem: ConvProblem) -> bool:

@@ -155,10 +155,9 @@ def _is_fusable(problem: ConvProblem) -> bool:
 
 def _objection(candidate: Candidate, policy: Policy) -> str | None:
     problem = candidate.arrangement.problem
-    notes, dtype = candidate.engine.notes, problem.x.dtype
+    notes, dtype, products = candidate.engine.notes, problem.x.dtype, problem.products
     if candidate.optional and candidate.engine.index == GENERIC_ENGINE:
         return "the generic engine, which is slower than the next form"
-    products = problem.y.size * math.prod(problem.w.shape[1:])
     if products < _WORTH_COMPILING and candidate.engine.compiles_at_run_time:
         return "compiles a kernel for each shape, which so little work cannot repay"
     if Note.DOWN_CONVERT_INPUTS in notes:

@@ -134,9 +134,8 @@ class Context:
         """Call `function` with this GPU current, and leave the caller's device as it was."""
         if self.is_current():
             return function(*args)
-        if (
-            not int(cu.cuCtxGetCurrent()) and not self.index
-        ):  # a thread without a context is on the first GPU
+        # A thread without a context is on the first GPU.
+        if not int(cu.cuCtxGetCurrent()) and not self.index:
             cu.cuCtxSetCurrent(self.native)
             return function(*args)
         cu.cuCtxPushCurrent(self.native)
