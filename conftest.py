@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import numpy as np
 import pytest
@@ -14,6 +15,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # the workers inherit it, and so share their kernels
+        folder = tempfile.TemporaryDirectory(prefix="dnnbind-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["DNNBIND_CACHE_DIR"] = folder.name
     if config.getoption("--require-gpu"):
         try:
             db.synchronize("cuda")

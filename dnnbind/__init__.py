@@ -8,6 +8,7 @@ from dnnbind._core.device import Device
 from dnnbind._core.geometry import Conv2dParam
 from dnnbind._core.layout import Layout
 from dnnbind._core.options import configure, options
+from dnnbind._core.version import VERSION as _VERSION
 from dnnbind._ops.blas import gemv, matmul
 from dnnbind._ops.capture import Graph, capture
 from dnnbind._ops.conv import conv1d, conv2d, conv3d, conv_transpose, laplacian_filter
@@ -49,9 +50,9 @@ from dnnbind.errors import (
     check_cudnn,
     check_curand,
 )
-from dnnbind.image import Mat
+from dnnbind.image import Mat, filter2d
 
-__version__ = "0.1.0"
+__version__ = _VERSION
 
 __all__ = [
     "Conv2dParam",
@@ -97,6 +98,7 @@ __all__ = [
     "divide",
     "empty",
     "errors",
+    "filter2d",
     "forward_native_logs",
     "from_dlpack",
     "full",

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import types
 from pathlib import Path
 
 import numpy as np
@@ -14,11 +15,14 @@ import torch
 from torch.nn import functional
 
 import dnnbind as db
+from dnnbind._backends.cuda.engines import Cudnn
+from dnnbind._backends.cuda.routes import Planner
 from dnnbind._backends.cuda.solvers import solve
 from dnnbind._backends.cuda.steps import Steps
 from dnnbind._core.options import Policy
 from dnnbind._ops.dispatch import PLAN_ONLY
 from dnnbind.bindings import cuda
+from dnnbind.bindings.cudnn._graph import described_gpu
 
 ROOT = Path(__file__).parents[1]
 FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -263,6 +267,19 @@ def problem_of(operation, *args, **keywords):
         return operation(*args, **keywords, stream=PLAN_ONLY)._problem
 
 
-def gpu_steps(problem, compiler=lambda file, name: None):
+def no_kernel(file, name):
+    """Stand for the compiler where there is no GPU to load a kernel."""
+    return types.SimpleNamespace(_spilled_bytes=0)
+
+
+@functools.cache
+def described_planner(compiler=no_kernel):
+    """Return a planner with the real cuDNN, for an H100 that need not be there."""
+    gpu = described_gpu((ROOT / "tests" / "data" / "h100-deviceprop.json").read_bytes())
+    library = Cudnn(gpu, execute=print, platform="described")
+    return Planner(lambda: library, functools.partial(Steps, compiler, on_gpu=None))
+
+
+def gpu_steps(problem, compiler=no_kernel):
     """Return the route that a GPU would get. It cannot be run."""
     return solve(Steps(compiler, on_gpu=None), problem, Policy(), library=lambda: None)

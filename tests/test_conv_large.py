@@ -1,4 +1,4 @@
-"""Tensors past 2 GiB, which cuDNN gets in pieces."""
+"""Tensors past 2 GiB, which cuDNN gets in pieces, and the direct kernel whole."""
 
 import numpy as np
 import pytest
@@ -12,9 +12,15 @@ from dnnbind._ops.dispatch import plan_cache
 pytestmark = pytest.mark.gpu
 
 
+@pytest.fixture(params=["cudnn", "auto"])
+def engine(request):
+    with db.options(engine=request.param):
+        yield
+
+
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 @pytest.mark.parametrize("width", [20000, 32769])
-def test_one_huge_image(width, layout):
+def test_one_huge_image(width, layout, engine):
     x = db.full((1, 2, 32768, width), [[[1]], [[2]]], dtype="float16", device="cuda", layout=layout)
     x[0, 1, -1, -1] = 5
     y = db.conv2d(x, np.ones((1, 2, 1, 1), "float16")).to(dtype="uint8").numpy().ravel()
@@ -25,7 +31,7 @@ def test_one_huge_image(width, layout):
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
-def test_the_gradients_of_one_huge_image(layout):
+def test_the_gradients_of_one_huge_image(layout, engine):
     shape, keywords = (1, 2, 32768, 16385), {"dtype": "float16", "device": "cuda"}
     dy = db.zeros((1, 1, *shape[2:]), layout=layout, **keywords)
     dy[0, 0, 0, 0], dy[0, 0, -1, -1] = 1, 10
@@ -45,7 +51,7 @@ def test_pieces_join_without_seams(seed, kind, monkeypatch):
     call, layout = random_call(kind, seed), ("NCHW", "NHWC")[seed % 2]
     monkeypatch.setattr(split, "LARGEST_TENSOR", max(x.nbytes // 3, 8 * w.nbytes))
     plan_cache().cache_clear()
-    with db.options(device="cuda"):
+    with db.options(device="cuda", engine="cudnn"):
         arrays = call.arrays | {"out": call.start}
         placed = {name: awkward_view(call.rng, a, layout) for name, a in arrays.items()}
         result = call.operation(**placed, **call.keywords)

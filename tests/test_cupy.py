@@ -18,7 +18,7 @@ from support import (
 import dnnbind as db
 from dnnbind.integrations import cupy as cudnn
 
-FLAGS = {"auto_tune": True, "tensor_core": "always"}
+FLAGS = {"auto_tune": False, "tensor_core": "always"}
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Every engine that the planner would accept gives the right answer, not only its first choice."""
+"""Every cuDNN engine that the planner would accept gives the right answer, not only its first."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ from problems import KINDS, random_call
 from support import awkward_view, reference_conv, reference_gradients
 
 import dnnbind as db
+from dnnbind._backends.cuda.conv import IDLE
 from dnnbind._backends.cuda.routes import Planner
 from dnnbind._ops.dispatch import plan_cache
 
@@ -22,10 +23,11 @@ def plans(monkeypatch):
 
     def each_plan(*args, **keywords):
         # A plan that multiplies only padding has no engine to strike off.
-        while not tried or tried[-1].startswith("cudnn"):
+        while IDLE not in tried:
             plan_cache().cache_clear()
             try:
-                plan = db.plan(*args, **keywords)
+                with db.options(engine="cudnn"):
+                    plan = db.plan(*args, **keywords)
             except db.NotSupportedError:
                 break
             tried.append(plan.engine)

@@ -24,7 +24,7 @@ def test_public_names():
         "OutOfMemoryError Plan Stream Tensor TensorSpec add asarray bindings boxes capture "
         "check_cublas check_cuda check_cudnn check_curand concat configure conv1d conv2d conv3d "
         "conv_backward_data conv_backward_filter conv_transpose cuda_available default_device "
-        "devices divide empty errors forward_native_logs from_dlpack full gemv image "
+        "devices divide empty errors filter2d forward_native_logs from_dlpack full gemv image "
         "laplacian_filter load_text matmul max_argmax mean memory_info multiply options plan power "
         "release_memory save_text softmax sort split subtract sum synchronize take tile zeros"
     )

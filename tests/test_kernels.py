@@ -4,19 +4,30 @@ import collections
 
 import numpy as np
 import pytest
-from support import ACTIVATIONS, DTYPES, FLOATS, INTEGERS, gpu_steps, needs_cudnn, problem_of
+from support import (
+    ACTIVATIONS,
+    DTYPES,
+    FLOATS,
+    INTEGERS,
+    described_planner,
+    gpu_steps,
+    needs_cudnn,
+    no_kernel,
+    problem_of,
+)
 
 import dnnbind as db
 from dnnbind._backends.cuda import elementwise
 from dnnbind._backends.cuda.launch import kernel_source
 from dnnbind._core import problems
 from dnnbind._core.dtypes import as_dtype
+from dnnbind._core.options import Policy
 from dnnbind._core.spec import make_spec, packed_spec
 from dnnbind.bindings.cuda._kernel import compile_kernel
 
 pytestmark = needs_cudnn
 
-FILES = ("elementwise", "transpose", "take", "reduce", "softmax", "sort", "boxes")
+FILES = ("elementwise", "transpose", "take", "reduce", "softmax", "sort", "boxes", "direct")
 # Short rows, aligned rows, columns, and one slice that is long enough for 64-bit positions.
 SLICES = (((999, 21), 1), ((99, 4096), 1), ((256, 640), 0), ((2**31,), 0))
 
@@ -54,12 +65,27 @@ def sample_problems():
             yield problems.NmsProblem(corners, scores, classes, kept, count)
 
 
+def sample_convolutions():
+    for dtype, border in zip(
+        ("uint8", "int16", "float32"), ("wrap", "constant", "wrap"), strict=True
+    ):
+        image = db.TensorSpec((2**15, 2**16 if dtype == "int16" else 9, 3), dtype)
+        yield problem_of(db.filter2d, image, db.TensorSpec((2, 3), "float64"), border=border)
+    for dtype, layout in zip(FLOATS, ("NHWC", "NCHW", "NHWC", "NHWC"), strict=True):
+        x, w = (db.TensorSpec(shape, dtype, layout) for shape in ((1, 16, 9, 9), (16, 1, 2, 2)))
+        epilogue = {"bias": db.TensorSpec((16,), dtype), "residual": x, "activation": "gelu"}
+        yield problem_of(db.conv2d, x, w, padding="same", groups=16, **epilogue)
+    x, w = (db.TensorSpec(shape, "float32") for shape in ((1, 8, 4, 4, 50), (2, 8, 2, 1, 37)))
+    yield problem_of(db.conv3d, x, w)
+
+
 @pytest.fixture(scope="module")
 def kernels():
     names = collections.defaultdict(set)
 
     def note(file, name):
         names[file].add(name)
+        return no_kernel(file, name)
 
     for dst in DTYPES:
         elementwise.fill_kernel(note, spec(dst, (2**33, 2)))
@@ -80,6 +106,8 @@ def kernels():
             elementwise.epilogue_kernel(note, spec(dtype), terms, activation)
     for problem in sample_problems():
         gpu_steps(problem, note)
+    for problem in sample_convolutions():
+        described_planner(note).plan(problem, Policy(engine="direct"))
     assert set(names) == {f"{file}.cu" for file in FILES}
     return names
 

@@ -99,12 +99,6 @@ def test_workspace_is_checked():
         p(x, w, workspace=room, out=room[:199].reshape(p.out_shape))
 
 
-@pytest.mark.gpu
-def test_direct_cannot_be_forced():
-    with db.options(device="cuda", engine="direct"), pytest.raises(db.NotSupportedError):
-        db.conv2d(row([1, 2]), row([1]))
-
-
 def test_the_cache_is_bounded(device):
     code = """
         import gc, threading

@@ -1,19 +1,15 @@
 """Route choice, by the real cuDNN, for an H100 that need not be there."""
 
-import functools
-from pathlib import Path
-
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 from problems import KINDS, random_call
-from support import FLOATS, needs_cudnn, problem_of
+from support import FLOATS, described_planner, needs_cudnn, problem_of
 
 import dnnbind as db
-from dnnbind._backends.cuda import routes
+from dnnbind._backends.cuda import engines
 from dnnbind._backends.cuda import split as cutting
 from dnnbind._backends.cuda.split import split
-from dnnbind._backends.cuda.steps import Steps
 from dnnbind._core.dtypes import as_dtype
 from dnnbind._core.options import Policy
 from dnnbind._core.spec import make_spec, packed_spec
@@ -22,13 +18,6 @@ from dnnbind._ops.conv_arguments import window_fields
 from dnnbind.bindings.cudnn import _graph
 
 pytestmark = needs_cudnn
-
-
-@functools.cache
-def planner():
-    properties = (Path(__file__).parent / "data" / "h100-deviceprop.json").read_bytes()
-    new_steps = functools.partial(Steps, lambda file, name: None, on_gpu=None)
-    return routes.Planner(_graph.described_gpu(properties), new_steps, execute=print)
 
 
 def spec(shape, dtype="float16", layout="NHWC"):
@@ -44,7 +33,8 @@ def describe(x, w, *, bias=None, residual=None, activation=None, **keywords):
 
 
 def explain(x, w, policy=None, **keywords):
-    return "\n".join(planner().plan(describe(x, w, **keywords), Policy(**policy or {})).explain())
+    program = described_planner().plan(describe(x, w, **keywords), Policy(**policy or {}))
+    return "\n".join(program.explain())
 
 
 def route(*args, **keywords):
@@ -62,10 +52,11 @@ def test_every_random_problem_has_a_plan(seed, kind):
         name: db.TensorSpec(a.shape, a.dtype, layout if a.ndim > 1 else None)
         for name, a in (call.arrays | {"out": call.start}).items()
     }
-    policy = Policy(workspace_limit=(0, 1 << 30)[seed % 3 > 0], deterministic=seed % 5 == 0)
+    limit = (0, 1 << 30)[seed % 3 > 0]
+    policy = Policy(engine="cudnn", workspace_limit=limit, deterministic=seed % 5 == 0)
     problem = problem_of(call.operation, **specs, **call.keywords)
     program, busy = (
-        planner().plan(problem, policy),
+        described_planner().plan(problem, policy),
         (p.problem.has_products for p in split(problem)),
     )
     assert program.engine.startswith("cudnn" if any(busy) else "direct")
@@ -88,7 +79,7 @@ def test_a_packed_layers_gradients_run_as_they_are(dtype, layout):
         (db.conv_backward_data, x, w, X),
         (db.conv_backward_filter, x, x, W),
     ):
-        program = planner().plan(problem_of(gradient, *arguments, padding=1), Policy())
+        program = described_planner().plan(problem_of(gradient, *arguments, padding=1), Policy())
         assert program.explain()[0] == f"route: {program.engine}"
         assert program.engine.endswith(layout)
 
@@ -103,17 +94,17 @@ def test_bias_residual_and_relu_are_fused(activation, residual):
 
 def test_a_small_layer_with_long_sums_gets_a_cluster_engine():
     problem = describe(spec((1, 128, 28, 28)), spec((128, 128, 3, 3)))
-    assert next(planner().candidates(problem, None)).engine.uses_clusters
+    assert next(described_planner().candidates(problem, Policy(), None)).engine.uses_clusters
 
 
 @pytest.mark.parametrize("policy", [{}, {"tf32": True}, {"deterministic": True}])
 def test_a_large_float32_filters_gradient_gets_what_the_options_allow(policy):
     x, dy = (db.TensorSpec((32, n, 56, 56), "float32") for n in (64, 256))
     problem, policy = problem_of(db.conv_backward_filter, x, dy, (256, 64, 1, 1)), Policy(**policy)
-    candidates = planner().candidates(problem, None)
-    notes = next(c.engine.notes for c in candidates if not routes._objection(c, policy))
-    assert (routes.Note.TENSOR_CORE in notes) == policy.tf32
-    assert (routes.Note.NONDETERMINISTIC in notes) == (policy == Policy())
+    candidates = described_planner().candidates(problem, policy, None)
+    notes = next(c.engine.notes for c in candidates if not engines._objection(c, policy))
+    assert (engines.Note.TENSOR_CORE in notes) == policy.tf32
+    assert (engines.Note.NONDETERMINISTIC in notes) == (policy == Policy())
 
 
 def test_a_bare_relu_is_fused_with_a_zero_bias():
@@ -123,7 +114,8 @@ def test_a_bare_relu_is_fused_with_a_zero_bias():
 
 
 def test_other_activations_and_depthwise_layers_get_an_epilogue():
-    depthwise = route(spec(X), spec((64, 1, 3, 3)), groups=64, bias=spec((64,)), activation="relu")
+    fused = {"groups": 64, "bias": spec((64,)), "activation": "relu"}
+    depthwise = route(spec(X), spec((64, 1, 3, 3)), {"engine": "cudnn"}, **fused)
     for line in (depthwise, route(spec(X), spec(W), activation="gelu")):
         assert line.endswith("epilogue kernel")
         assert "engine 0," not in line
@@ -138,9 +130,10 @@ def test_float32_refuses_tensor_cores_unless_allowed():
 
 def test_the_workspace_limit_refuses_engines():
     x, w = spec(X, layout="NCHW"), spec(W, layout="NCHW")
-    assert planner().plan(describe(x, w), Policy()).workspace_bytes > 1 << 20
+    assert described_planner().plan(describe(x, w), Policy()).workspace_bytes > 1 << 20
     assert (
-        planner().plan(describe(x, w), Policy(workspace_limit=1 << 20)).workspace_bytes <= 1 << 20
+        described_planner().plan(describe(x, w), Policy(workspace_limit=1 << 20)).workspace_bytes
+        <= 1 << 20
     )
     assert "larger workspace_limit" in explain(x, w, {"workspace_limit": 1 << 20})
 
@@ -158,7 +151,7 @@ def test_what_cudnn_cannot_take_is_repacked():
 def test_a_filters_gradient_hides_uneven_padding_from_cudnn(padding, padded):
     x, dy = (db.TensorSpec((2, 8, n, n), "float32") for n in (8, 4))
     problem = problem_of(db.conv_backward_filter, x, dy, (8, 8, 3, 3), stride=2, padding=padding)
-    assert planner().plan(problem, Policy()).engine.endswith("padded") == padded
+    assert described_planner().plan(problem, Policy()).engine.endswith("padded") == padded
 
 
 def test_a_crop_is_read_in_place():
@@ -178,7 +171,7 @@ def test_huge_tensors_are_split(batch):
     pieces = [piece.problem for piece in split(problem)]
     assert sum(piece.result.size for piece in pieces) == problem.result.size
     assert max(piece.x.nbytes for piece in pieces) < 2**31
-    assert f"{len(pieces)} pieces" in "\n".join(planner().plan(problem, Policy()).explain())
+    assert f"{len(pieces)} pieces" in explain(problem.x, problem.w, {"engine": "cudnn"})
 
 
 @pytest.mark.parametrize("kind", KINDS)

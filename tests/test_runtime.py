@@ -74,8 +74,8 @@ def test_options_nest_and_override_the_process():
     try:
         with db.options(tf32=True, workspace_limit=5), db.options(workspace_limit=7):
             db.configure(deterministic=True, workspace_limit=9)
-            assert current_options().policy == (True, True, "auto", 7)
-        assert current_options().policy == (False, True, "auto", 9)
+            assert current_options().policy == (True, True, "auto", 7, False)
+        assert current_options().policy == (False, True, "auto", 9, False)
     finally:
         db.configure(deterministic=False, workspace_limit=1 << 30)
 

@@ -138,5 +138,5 @@ class Backend(abc.ABC):
         """Copy the bytes of a dense view between this device and the host, and wait."""
 
     @abc.abstractmethod
-    def prepare(self, problem: Problem, policy: Policy) -> Route:
-        """Choose and build a route, or raise `NotSupportedError`."""
+    def prepare(self, problem: Problem, policy: Policy, allocator: Allocator | None) -> Route:
+        """Choose and build a route, or raise `NotSupportedError`. Only tuning allocates."""

@@ -14,6 +14,7 @@ from dnnbind._core.problems import Problem
 from dnnbind._core.spec import Spec
 
 ACTIVATIONS = ("relu", "relu6", "leaky_relu", "sigmoid", "tanh", "silu", "gelu")
+BORDERS = ("constant", "replicate", "reflect", "reflect101", "wrap")
 
 
 class Direction(enum.Enum):
@@ -48,6 +49,8 @@ class ConvProblem(Problem):
     has_beta: bool = False
     #: Whether it serves training, where speed counts for more than the last bits do.
     is_gradient: bool = False
+    #: What the padding holds. Only an `ImageProblem` has other than zeros.
+    border: str = "constant"
 
     def __str__(self) -> str:
         return f"{self.direction.target} among x {self.x}, w {self.w} and y {self.y}"
@@ -57,6 +60,15 @@ class ConvProblem(Problem):
         """The tensors that it has, in the order of a route's views."""
         names = *self.direction.inputs, "bias", "residual", self.direction.target
         return {name: spec for name in names if (spec := getattr(self, name))}
+
+    @property
+    def signature(self) -> str:
+        """All that tells it from another problem, in the same words for any process and device."""
+        specs = [
+            (n, str(s), s.strides, s.alignment, s.channels_last) for n, s in self.operands.items()
+        ]
+        rest = self.geometry, self.activation, self.has_beta, self.is_gradient, self.border
+        return repr((specs, *rest))
 
     def label(self, name: str) -> str:
         """Return a word for a tensor that is right whichever public function was called."""
@@ -102,5 +114,37 @@ class ConvProblem(Problem):
         return bool(self.bias or self.residual or self.activation or self.has_beta)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it has one dtype and pads with zeros, as all but an `ImageProblem` do."""
+        one_float = self.x.dtype == self.w.dtype == self.y.dtype and self.x.dtype.kind not in "iu"
+        return one_float and self.border == "constant"
+
+    @property
     def is_depthwise(self) -> bool:
         return self.geometry.groups > 1 and self.w.shape[1] == 1
+
+
+@dataclass(frozen=True)
+class ImageProblem(ConvProblem):
+    """A forward pass over one image, in float32 whatever the three dtypes are.
+
+    Its views have the shapes that `filter2d` takes, and begin where the specs here do.
+    """
+
+    #: Whether the result is (H, W), and not (H, W, K).
+    is_flat: bool = False
+
+    @property
+    def results(self) -> tuple[Spec, ...]:
+        y, axes = self.y, (2, 3) if self.is_flat else (2, 3, 1)
+        return (y.restrided(tuple(y.shape[a] for a in axes), tuple(y.strides[a] for a in axes)),)
+
+    def writing_to(self, results: Sequence[Spec]) -> Self:
+        return dataclasses.replace(self, y=as_batch(results[0]))
+
+
+def as_batch(image: Spec) -> Spec:
+    """Return an (H, W) or (H, W, C) image as (1, C, H, W)."""
+    rows, columns, channels = (*image.shape, 1)[:3]
+    row, column, channel = (*image.strides, 1)[:3]
+    return image.restrided((1, channels, rows, columns), (0, channel, row, column))

@@ -21,6 +21,7 @@ class Policy(NamedTuple):
     deterministic: bool = False
     engine: str = "auto"
     workspace_limit: int = 1 << 30
+    autotune: bool = False
 
 
 class Settings(TypedDict, total=False):
@@ -31,6 +32,7 @@ class Settings(TypedDict, total=False):
     tf32: bool
     deterministic: bool
     engine: str
+    autotune: bool
     workspace_limit: int
     allocator: Allocator | None
 
@@ -55,6 +57,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "tf32": flag,
     "deterministic": flag,
     "engine": lambda name, value: choice(name, value, ("auto", "cudnn", "direct")),
+    "autotune": flag,
     "workspace_limit": lambda name, value: integer(name, value, 0),
     "allocator": _allocator,
 }
@@ -118,6 +121,8 @@ def options(**settings: Unpack[Settings]) -> contextlib.AbstractContextManager[d
         tf32: Allow TF32 for float32. Off by default.
         deterministic: Use only engines that give the same bits on every run. Off by default.
         engine: ``"auto"``, or ``"cudnn"`` or ``"direct"`` to force a GPU convolution's route.
+        autotune: Time a new convolution's routes on a GPU, take the fastest, and remember it on
+            disk. Off by default, and ignored under `deterministic`.
         workspace_limit: The most scratch memory that a plan may ask for; 1 GiB by default.
         allocator: Where GPU memory comes from, instead of dnnbind's pool. It is called as
             ``allocator(nbytes, device_index, stream_ptr)``, and returns an address that is a

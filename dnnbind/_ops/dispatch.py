@@ -113,7 +113,7 @@ class Plan:
         self._result = self._results[0]
         #: The spec of the last `out` that the route could write as it is.
         self._known_out = self._result if len(self._results) == 1 else None
-        self._route = self._backend.prepare(problem, key.policy)
+        self._route = self._backend.prepare(problem, key.policy, current_options().allocator)
         nbytes = self._route.workspace_bytes
         self._workspace = packed_spec((nbytes,), UINT8, device) if nbytes else None
         self._workspace_bytes = nbytes - self._route.excess_bytes

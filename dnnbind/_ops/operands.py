@@ -11,7 +11,7 @@ from dnnbind._backends import HOST
 from dnnbind._core.arguments import Shape, integers, stream_handle
 from dnnbind._core.buffer import Buffer, Queue
 from dnnbind._core.device import Device
-from dnnbind._core.dtypes import as_dtype
+from dnnbind._core.dtypes import FLOAT32, as_dtype
 from dnnbind._core.layout import Layout, is_channels_last
 from dnnbind._core.spec import Spec, packed_spec
 from dnnbind._core.view import View
@@ -58,6 +58,8 @@ Gathered = tuple[list[View], tuple[Spec, ...], list[View], Context]
 _on_queue = functools.cache(lambda queue: Context(queue=queue))
 # These hold integers, whatever the data's dtype is.
 _INDEX_OPERANDS = ("indices", "classes")
+# These have each a dtype of their own, so a list adopts none.
+_FILTER_OPERANDS = ("image", "kernel")
 
 
 def gather(
@@ -120,6 +122,8 @@ def gather_any(
             imported[name] = as_operand(operand)
         elif name in _INDEX_OPERANDS:
             imported[name] = as_operand(index_array(operand))
+        elif name in _FILTER_OPERANDS:
+            imported[name] = as_operand(operand, FLOAT32)
         else:
             literals[name] = operand
 

@@ -9,13 +9,22 @@ from dnnbind._core.options import current_options
 from dnnbind._ops.conv import conv1d, conv2d, conv3d, conv_transpose
 from dnnbind._ops.conv_gradients import conv_backward_data, conv_backward_filter
 from dnnbind._ops.dispatch import PLAN_ONLY, Plan
+from dnnbind._ops.filter import filter2d
 from dnnbind._runtime.streams import as_queue
 
-_PLANNABLE = (conv1d, conv2d, conv3d, conv_transpose, conv_backward_data, conv_backward_filter)
+_PLANNABLE = (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose,
+    conv_backward_data,
+    conv_backward_filter,
+    filter2d,
+)
 
 
 def plan(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
-    """Prepare a convolution or its gradient without running it, under the options now in force.
+    """Prepare a convolution, a gradient or `filter2d` under the options now in force.
 
     Takes the arguments of `operation`. A `TensorSpec` may stand for any array. The plan is called
     with the arrays alone, and with `out`, `stream` and `workspace`. Pass `out` here too, if it

@@ -1,6 +1,7 @@
-"""Pitched images, and image files. The files need Pillow, which the extra ``image`` installs."""
+"""Filters, pitched images and image files. The files need the extra ``image``, which is Pillow."""
 
+from dnnbind._ops.filter import filter2d
 from dnnbind.image._files import imread, imwrite
 from dnnbind.image._mat import Mat
 
-__all__ = ["Mat", "imread", "imwrite"]
+__all__ = ["Mat", "filter2d", "imread", "imwrite"]

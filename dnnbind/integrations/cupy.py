@@ -4,8 +4,8 @@ They write in place, on CuPy's current stream, with scratch memory from its pool
 and `dilation` have one entry per spatial axis. A layout is 0 for channels first, or 1 for arrays
 that are shaped (N, ..., C) and filters that are shaped (K, ..., C / groups).
 
-`auto_tune` and `tensor_core` change nothing. Half types always use tensor cores,
-and float32 only under ``options(tf32=True)``.
+`auto_tune` turns the option ``autotune`` on. `tensor_core` changes nothing: half types may always
+use tensor cores, and float32 only under ``options(tf32=True)``.
 """
 
 from __future__ import annotations
@@ -62,7 +62,7 @@ def convolution_forward(
     x, y = _logical("d_layout", d_layout, x, y)
     (W,) = _logical("w_layout", w_layout, W)
     window = {"padding": pad, "stride": stride, "dilation": dilation, "groups": groups}
-    with _options(False, tensor_core):
+    with _options(False, auto_tune, tensor_core):
         _FORWARD[x.ndim](x, W, bias=None if b is None else b.reshape(-1), out=y, **window)
 
 
@@ -89,7 +89,7 @@ def convolution_backward_data(
     x, y = _logical("d_layout", d_layout, x, y)
     (W,) = _logical("w_layout", w_layout, W)
     window: Any = {"padding": pad, "stride": stride, "dilation": dilation, "groups": groups}
-    with _options(deterministic, tensor_core):
+    with _options(deterministic, auto_tune, tensor_core):
         if b is None:
             db.conv_backward_data(x, W, y.shape, out=y, **window)
             return
@@ -117,7 +117,7 @@ def convolution_backward_filter(
     x, gy = _logical("d_layout", d_layout, x, gy)
     (gW,) = _logical("w_layout", w_layout, gW)
     window: Any = {"padding": pad, "stride": stride, "dilation": dilation, "groups": groups}
-    with _options(deterministic, tensor_core):
+    with _options(deterministic, auto_tune, tensor_core):
         db.conv_backward_filter(x, gy, gW.shape, out=gW, **window)
 
 
@@ -128,11 +128,14 @@ def _logical(name: str, layout: int, *arrays: Any) -> Sequence[Any]:
     return [a.transpose(0, -1, *range(1, a.ndim - 1)) for a in arrays] if layout else arrays
 
 
-def _options(deterministic: bool, tensor_core: str) -> contextlib.AbstractContextManager[object]:
+def _options(
+    deterministic: bool, auto_tune: bool, tensor_core: str
+) -> contextlib.AbstractContextManager[object]:
     if tensor_core not in ("always", "auto", "never"):
         raise ValueError(f"tensor_core must be 'always', 'auto' or 'never', not {tensor_core!r}")
     with db.options() as current:
         return db.options(
             allocator=current["allocator"] or allocator,
             deterministic=current["deterministic"] or bool(deterministic),
+            autotune=current["autotune"] or bool(auto_tune),
         )

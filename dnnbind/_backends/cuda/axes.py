@@ -47,7 +47,7 @@ class Axes(NamedTuple):
     def fields(self) -> Shape:
         """The struct `Axes` of axes.cuh."""
         strides = (stride for row in self.strides for stride in row)
-        return (self.size, *self.shape, *map(_divider, self.shape), *strides)
+        return (self.size, *self.shape, *map(divider, self.shape), *strides)
 
     @property
     def steps(self) -> Shape:
@@ -76,7 +76,7 @@ def aligned_elements(spec: Spec) -> int:
     return spec.alignment // spec.dtype.itemsize
 
 
-def _divider(size: int) -> int:
+def divider(size: int) -> int:
     """Return the factor, and above it the shift, that divide a number below 2**31 by `size`."""
     shift = (size - 1).bit_length()
     excess = (1 << shift) - size

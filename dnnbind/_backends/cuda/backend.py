@@ -11,15 +11,18 @@ from typing import Any, cast
 from dnnbind._backends.base import Backend, Marker, MemoryInfo, Route
 from dnnbind._backends.cuda import blas
 from dnnbind._backends.cuda.captures import Captures
-from dnnbind._backends.cuda.conv import CudaConv, Executor
+from dnnbind._backends.cuda.conv import CudaConv
 from dnnbind._backends.cuda.elementwise import copy_kernel, fill_kernel
-from dnnbind._backends.cuda.launch import kernel_source
+from dnnbind._backends.cuda.engines import Cudnn, Executor
+from dnnbind._backends.cuda.launch import machine_code
 from dnnbind._backends.cuda.loans import Loans
 from dnnbind._backends.cuda.memory import Pool
 from dnnbind._backends.cuda.queues import CudaMarker, Queues
 from dnnbind._backends.cuda.routes import Planner
 from dnnbind._backends.cuda.solvers import solve
 from dnnbind._backends.cuda.steps import Steps
+from dnnbind._backends.cuda.trials import Trials
+from dnnbind._backends.cuda.tuning import Tuner
 from dnnbind._core.buffer import Buffer, Queue
 from dnnbind._core.conv import ConvProblem
 from dnnbind._core.device import gpu
@@ -31,7 +34,7 @@ from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
 from dnnbind.bindings import cuda, cudnn
 from dnnbind.bindings._owner import release_deferred
-from dnnbind.bindings.cuda._driver import cu, primary_context, require_gpu
+from dnnbind.bindings.cuda._driver import cu, driver_version, primary_context, require_gpu
 
 _CACHED_LAUNCHES = 1024
 _MEMSETS = {1: "cuMemsetD8Async", 2: "cuMemsetD16Async", 4: "cuMemsetD32Async"}
@@ -50,12 +53,13 @@ class CudaBackend(Backend):
         self.foreign_graphs = self._captures.watches
         self.default_queue = self._queues.default
         self._pool = Pool(self._context, self.default_queue)
-        self._compile = functools.cache(self._context.bound(_load_kernel))
+        self._compile = functools.cache(self._context.bound(self._load_kernel))
         cached = functools.lru_cache(_CACHED_LAUNCHES)
         self._copy_kernel = cached(functools.partial(copy_kernel, self._compile))
         self._fill_kernel = cached(functools.partial(fill_kernel, self._compile))
         self._new_steps = functools.partial(Steps, self._compile, self._call)
         self._blas = functools.cache(self._context.bound(blas.Library))
+        self._planner = Planner(functools.cache(self._open_cudnn), self._new_steps)
         self._planning = threading.Lock()
         self._routes: weakref.WeakValueDictionary[Any, Route] = weakref.WeakValueDictionary()
 
@@ -100,7 +104,7 @@ class CudaBackend(Backend):
         return self._loans.allocate(spec, queue, allocator)
 
     def _allocate_aside(self, spec: Spec, allocator: Allocator | None) -> View:
-        """Return memory for a graph, while its capture is open."""
+        """Return memory for a graph or for tuning, although a capture may be open."""
 
         def allocate() -> View:
             if allocator is None:
@@ -146,23 +150,35 @@ class CudaBackend(Backend):
         self._call(cu.cuMemcpyAsync, dst.ptr, src.ptr, dst.spec.nbytes, queue.handle)
         queue.synchronize()
 
-    def prepare(self, problem: Problem, policy: Policy) -> Route:
+    def prepare(self, problem: Problem, policy: Policy, allocator: Allocator | None) -> Route:
         if not isinstance(problem, ConvProblem):
             return solve(self._new_steps(), problem, policy, self._blas)
         with self._planning:
             # Threads that miss the plan cache together, or spell one problem in two ways, share.
             route = self._routes.get((problem, policy))
             if route is None:
-                program = self._call(lambda: self._planner.plan(problem, policy))
+                tunes = policy.autotune and not policy.deterministic
+                tuner = self._tuner(allocator) if tunes else None
+                # Tuning waits for a stream of its own, which does a capture no harm.
+                program = self._context.relaxed(self._planner.plan, problem, policy, tuner)
                 route = CudaConv(program, policy, self._context)
                 self._routes[problem, policy] = route
             return route
 
-    # Planning has a handle of its own, so that a slow search holds no launch up.
+    def _tuner(self, allocator: Allocator | None) -> Tuner:
+        def trials(problem: ConvProblem, workspace_bytes: int) -> Trials:
+            allocate = functools.partial(self._allocate_aside, allocator=allocator)
+            return Trials(problem, workspace_bytes, allocate, self._side, self._compile)
+
+        return Tuner(self._platform, trials)
+
+    def _open_cudnn(self) -> Cudnn:
+        platform = f"{self._platform}, cuDNN {cudnn.version()}"
+        return Cudnn(cudnn.Handle(), Executor().execute, platform)
+
     @functools.cached_property
-    def _planner(self) -> Planner:
-        return Planner(cudnn.Handle(), self._new_steps, Executor(self._context).execute)
+    def _platform(self) -> str:
+        return f"{self._context.model}, CUDA {driver_version()}"
 
-
-def _load_kernel(file: str, name: str) -> cuda.Kernel:
-    return cuda.Kernel(kernel_source(file), name)
+    def _load_kernel(self, file: str, name: str) -> cuda.Kernel:
+        return cuda.Kernel._compiled(name, *machine_code(file, name, self._context.architecture))

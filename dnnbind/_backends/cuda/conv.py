@@ -1,78 +1,53 @@
-"""Running a planned convolution."""
+"""A planned convolution, and how it runs."""
 
 from __future__ import annotations
 
 import functools
 import operator
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 from dnnbind._backends.base import Scalars
-from dnnbind._backends.cuda.arrangement import Arrangement
 from dnnbind._backends.cuda.replay import Replayer
 from dnnbind._backends.cuda.report import Report
 from dnnbind._backends.cuda.split import Piece
-from dnnbind._backends.cuda.steps import WORKSPACE, Place, Steps
-from dnnbind._core.dtypes import UINT8
+from dnnbind._backends.cuda.steps import Steps, Work
 from dnnbind._core.options import Policy
-from dnnbind._core.spec import packed_spec
-from dnnbind.bindings import cudnn
 from dnnbind.bindings.cuda._driver import Context
-from dnnbind.bindings.cudnn._graph import ExecutionPlan
-from dnnbind.bindings.cudnn._library import lib
 
 #: The engine of a pass whose sums are all empty.
 IDLE = "direct, with nothing to multiply"
-#: `Executor.execute`.
-Execute = Callable[[ExecutionPlan, Sequence[int], int, Scalars], None]
 
 
-class Executor:
-    """The cuDNN handle that runs a GPU's plans. Its lock guards the plans too."""
+class Pass(NamedTuple):
+    """A built route for a problem, or for one piece of it."""
 
-    def __init__(self, context: Context) -> None:
-        self._handle = context.call(cudnn.Handle)
-        self._ptr: int = self._handle.ptr
-        self._stream = 0
-        self._lock = threading.Lock()
-
-    def execute(
-        self, plan: ExecutionPlan, pointers: Sequence[int], stream: int, _: Scalars
-    ) -> None:
-        with self._lock:
-            if stream != self._stream:
-                lib.cudnnSetStream(self._ptr, stream)
-                self._stream = stream
-            plan.execute(self._ptr, tuple(pointers))
+    engine: str
+    #: The engine, with the steps before and after it.
+    outline: str
+    launch: Work
+    workspace_bytes: int = 0
+    #: The part of the workspace that cuDNN asks for.
+    cudnn_bytes: int = 0
 
 
-class Pass:
-    """One cuDNN plan, with the steps before and after it. cuDNN's workspace follows theirs."""
+class Candidate(Protocol):
+    """A route that is not yet checked or built. `str` gives its engine."""
 
-    def __init__(
-        self,
-        engine: str,
-        arrangement: Arrangement,
-        plan: ExecutionPlan | None,
-        steps: Steps,
-        execute: Execute,
-    ) -> None:
-        before, after = arrangement.before, arrangement.after
-        self.engine = engine
-        self.outline = ", then ".join(
-            [*(s.label for s in before), engine, *(s.label for s in after)]
-        )
-        self.cudnn_bytes = plan.workspace_bytes if plan else 0
-        self.workspace_bytes = arrangement.staging_bytes + self.cudnn_bytes
-        self.launch = steps.launch
-        for step in before:
-            steps.add(step.build(steps.compiler), *step.places)
-        if plan:
-            room = packed_spec((self.cudnn_bytes,), UINT8, None)
-            workspace = Place(WORKSPACE, room, arrangement.staging_bytes)
-            steps.add(functools.partial(execute, plan), *arrangement.tensors.values(), workspace)
-        for step in after:
-            steps.add(step.build(steps.compiler), *step.places, scalars=step.scalars)
+    @property
+    def key(self) -> str:
+        """What tells it from the problem's other candidates, in any process."""
+
+    @property
+    def family(self) -> str:
+        """What it shares with the candidates that might share a fault."""
+
+    @property
+    def staging_bytes(self) -> int:
+        """The room that its repacked tensors take."""
+
+    def build(self, policy: Policy, steps: Steps) -> Pass | str:
+        """Fill `steps` and return the pass; or return the reason to refuse it."""
 
 
 class Program:

@@ -8,19 +8,25 @@ from __future__ import annotations
 
 import functools
 import importlib.resources
+import logging
 import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from dnnbind._core import cache
 from dnnbind._core.dtypes import DType
 from dnnbind._core.spec import Spec
 from dnnbind.bindings.cuda import Kernel
+from dnnbind.bindings.cuda._kernel import compile_kernel, compiler_version
 
 #: Takes the name of a ``.cu`` file and a C++ expression, and returns that kernel.
 Compiler = Callable[[str, str], Kernel]
 
 THREADS = 256
-_HEADERS = ("numeric.cuh", "axes.cuh", "teams.cuh")
+#: Compiling takes a quarter of a second or more. Below this many products, even cuDNN's generic
+#: engine is done in the time that a launch takes.
+WORTH_COMPILING = 1 << 20
+_HEADERS = ("numeric.cuh", "activations.cuh", "axes.cuh", "teams.cuh")
 # Leaves room for a loop's last step past the end.
 _MOST_FOR_INT32 = 2**31 - 2**26
 
@@ -30,6 +36,19 @@ def kernel_source(file: str) -> str:
     """Return the CUDA C++ of one file of kernels, after the headers that they all share."""
     folder = importlib.resources.files("dnnbind._backends.cuda") / "kernels"
     return "".join((folder / name).read_text("utf-8") for name in (*_HEADERS, file))
+
+
+def machine_code(file: str, name: str, architecture: str) -> tuple[bytes, bytes]:
+    """Return a kernel's image and symbol, which are compiled unless the disk has them."""
+    source = kernel_source(file)
+    key = compiler_version(), architecture, name, source
+    if kept := cache.load("kernel", key):
+        symbol, _, image = kept.partition(b" ")
+        return image, symbol
+    logging.getLogger("dnnbind").debug("compiling %s", name)
+    image, symbol = compile_kernel(source, name, architecture)
+    cache.store("kernel", key, f"{name} for {architecture}", symbol + b" " + image)
+    return image, symbol
 
 
 def template(name: str, *arguments: Any) -> str:

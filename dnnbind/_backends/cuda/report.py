@@ -17,14 +17,19 @@ class Report:
         self._problem = problem
         self._policy = policy
         self._refusals: dict[tuple[str, str], None] = {}
+        self._tunings: list[str] = []
 
     def refuse(self, candidate: str, reason: str) -> None:
         """Note a refusal. An engine's many configurations are listed once."""
         self._refusals[candidate, reason] = None
 
+    def tuning(self, summary: str) -> None:
+        """Note what came of tuning."""
+        self._tunings.append(f"tuning: {summary}")
+
     def lines(self) -> list[str]:
         refused = [f"refused: {candidate}: {reason}" for candidate, reason in self._refusals]
-        return refused + [f"faster: {advice}" for advice in self._advice()]
+        return self._tunings + refused + [f"faster: {advice}" for advice in self._advice()]
 
     def _advice(self) -> Iterator[str]:
         problem, first, w = self._problem, self._problem.first, self._problem.w

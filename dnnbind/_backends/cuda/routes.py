@@ -1,193 +1,106 @@
-"""Choosing a convolution's route: the first acceptable engine of the first form that has one."""
+"""Choosing a convolution's route: the first candidate that the options allow, or the fastest."""
 
 from __future__ import annotations
 
-import dataclasses
 import logging
-import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
 
-from dnnbind._backends.cuda.arrangement import Arrangement, Form, even_out, is_pitched
-from dnnbind._backends.cuda.conv import IDLE, Execute, Pass, Program
-from dnnbind._backends.cuda.ranking import GENERIC_ENGINE, ranked
+from dnnbind._backends.cuda import direct
+from dnnbind._backends.cuda.conv import Candidate, Pass, Program
+from dnnbind._backends.cuda.crossover import direct_wins
+from dnnbind._backends.cuda.engines import Cudnn, idle_pass
 from dnnbind._backends.cuda.report import Report
-from dnnbind._backends.cuda.split import split
+from dnnbind._backends.cuda.split import fits_cudnn, split, whole
 from dnnbind._backends.cuda.steps import Steps
-from dnnbind._core.conv import ConvProblem, Direction
-from dnnbind._core.dtypes import FLOAT32, is_half
+from dnnbind._backends.cuda.tuning import Search, Tuner
+from dnnbind._core.conv import ConvProblem
 from dnnbind._core.options import Policy
-from dnnbind.bindings.cudnn._generated import NumericalNote as Note
-from dnnbind.bindings.cudnn._graph import Descriptor, Engine, ExecutionPlan
-from dnnbind.bindings.cudnn._handle import Handle
-from dnnbind.errors import CudnnError, NotSupportedError, OutOfMemoryError
+from dnnbind.errors import NotSupportedError
 
 _log = logging.getLogger("dnnbind")
 
-# Compiling takes a quarter of a second. Below this many products, even the generic engine is done
-# in the time that a launch takes.
-_WORTH_COMPILING = 1 << 20
-# From this many products on, a Winograd or FFT engine can halve the time of float32 sums.
-_WORTH_TRANSFORMING = 1 << 26
-# Categories of status with which cuDNN declines a graph or an engine. The others mean that the
-# library or the GPU is in trouble, which no other engine would mend.
-_DECLINED = (2, 3, 4)
 _OVER_THE_LIMIT = "needs more than workspace_limit, with its repacked tensors"
 
 
-class Candidate(NamedTuple):
-    """An engine for one arrangement, not yet checked or built."""
-
-    arrangement: Arrangement
-    engine: Engine
-    #: Whether a later form is likely to do better than the generic engine in this one.
-    optional: bool
-
-    def __str__(self) -> str:
-        return f"cudnn engine {self.engine.index}, {self.arrangement.form}"
-
-
 class Planner:
-    """Plans for the GPU that `target` stands for. Only one thread may use it at a time."""
+    """Plans for one GPU. Only one thread may use it at a time.
 
-    def __init__(
-        self, target: Handle | Descriptor, new_steps: Callable[[], Steps], execute: Execute
-    ) -> None:
-        self._target = target
+    It calls `cudnn` only once it needs that, so a direct route starts without the library.
+    """
+
+    def __init__(self, cudnn: Callable[[], Cudnn], new_steps: Callable[[], Steps]) -> None:
+        self._cudnn = cudnn
         self._new_steps = new_steps
-        self._execute = execute
 
-    def plan(self, problem: ConvProblem, policy: Policy) -> Program:
+    def plan(self, problem: ConvProblem, policy: Policy, tuner: Tuner | None = None) -> Program:
         """Return the passes that solve `problem`: one, unless it is too large for cuDNN."""
-        if policy.engine == "direct":
-            raise NotSupportedError(
-                "dnnbind has no direct kernel for this convolution; use engine='auto' or 'cudnn'"
-            )
         report = Report(problem, policy)
         passes: dict[ConvProblem, Pass] = {}
-        pieces = list(split(problem))
+        cut = _may_use_cudnn(problem, policy) and not _direct_leads(problem, policy)
+        pieces = list(split(problem)) if cut else [whole(problem)]
         for piece in pieces:
             if piece.problem not in passes:
-                choice = self._choose(piece.problem, policy, report)
-                passes[piece.problem] = Pass(*choice, self._new_steps(), self._execute)
+                passes[piece.problem] = self._choose(piece.problem, policy, report, tuner)
         program = Program([(passes[piece.problem], piece) for piece in pieces], report)
         _log.debug("planned %s: %s", problem, program.engine)
         return program
 
-    def candidates(self, problem: ConvProblem, report: Report) -> Iterator[Candidate]:
-        """Yield every engine that cuDNN offers for any form, in order of preference."""
-        for form, optional, fallback in _forms(problem):
-            arrangement = Arrangement(problem, form)
-            try:
-                graph = arrangement.graph(self._target)
-                engines = graph.engines(fallback=True) if fallback else ranked(graph, arrangement)
-            except CudnnError as error:
-                report.refuse(str(form), _declined(error))
-                continue
-            if not engines:
-                report.refuse(str(form), "cuDNN offers no engine")
-            yield from (Candidate(arrangement, engine, optional) for engine in engines)
-
-    def build(self, candidate: Candidate, policy: Policy) -> ExecutionPlan | str:
-        """Return a candidate's plan, or the reason to refuse it."""
-        if objection := _objection(candidate, policy):
-            return objection
-        try:
-            plan = candidate.engine.build()
-        except CudnnError as error:
-            return _declined(error)
-        if plan.workspace_bytes > policy.workspace_limit:
-            return f"needs {plan.workspace_bytes:,} bytes, more than workspace_limit"
-        return plan
+    def candidates(
+        self, problem: ConvProblem, policy: Policy, report: Report
+    ) -> Iterator[Candidate]:
+        """Yield the routes of the engines that `policy` names, in order of preference."""
+        own = [] if policy.engine == "cudnn" else direct.candidates(problem)
+        leads = _direct_leads(problem, policy)
+        if leads:
+            yield from own
+        elif own:
+            report.refuse("direct", "cuDNN is as fast for such a problem")
+        elif policy.engine == "direct":
+            report.refuse("direct", str(direct.objection(problem)))
+        if _may_use_cudnn(problem, policy) and fits_cudnn(problem):
+            yield from self._cudnn().candidates(problem, report)
+        elif policy.engine == "cudnn":
+            report.refuse("cudnn", "it takes only one float type, and a border of zeros")
+        if not leads:
+            yield from own
 
     def _choose(
-        self, problem: ConvProblem, policy: Policy, report: Report
-    ) -> tuple[str, Arrangement, ExecutionPlan | None]:
+        self, problem: ConvProblem, policy: Policy, report: Report, tuner: Tuner | None
+    ) -> Pass:
         if not problem.has_products:
-            return IDLE, Arrangement(problem, Form(False)), None
-        last_resort = None  # for operands that every form must repack, whatever the limit is
-        for candidate in self.candidates(problem, report):
-            room = policy.workspace_limit - candidate.arrangement.staging_bytes
-            plan = _OVER_THE_LIMIT if last_resort and room < 0 else self.build(candidate, policy)
-            if isinstance(plan, ExecutionPlan):
-                choice = str(candidate), candidate.arrangement, plan
-                if plan.workspace_bytes <= room:
-                    return choice
-                last_resort, plan = last_resort or choice, _OVER_THE_LIMIT
-            report.refuse(str(candidate), plan)
-        if last_resort:
-            return last_resort
-        lines = [f"cuDNN has no engine for {problem}", *report.lines()]
-        raise NotSupportedError("\n".join(lines))
+            return idle_pass(problem, self._new_steps())
+
+        def build(candidate: Candidate) -> Pass | None:
+            over = candidate.staging_bytes > policy.workspace_limit
+            built = _OVER_THE_LIMIT if over else candidate.build(policy, self._new_steps())
+            if isinstance(built, Pass) and built.workspace_bytes <= policy.workspace_limit:
+                return built
+            report.refuse(str(candidate), built if isinstance(built, str) else _OVER_THE_LIMIT)
+            return None
+
+        def candidates() -> Iterator[Candidate]:
+            return self.candidates(problem, policy, report)
+
+        if tuner:
+            library = self._cudnn().platform if _may_use_cudnn(problem, policy) else ""
+            if tuned := tuner.choose(Search(problem, policy, library, candidates, build), report):
+                return tuned
+        if first := next(filter(None, map(build, candidates())), None):
+            return first
+        for candidate in candidates():  # every form must repack the operands, whatever the limit is
+            if isinstance(built := candidate.build(policy, self._new_steps()), Pass):
+                return built
+        remedy = "" if policy.engine == "auto" else f" with engine={policy.engine!r}; use 'auto'"
+        raise NotSupportedError(
+            "\n".join([f"no route computes {problem}{remedy}", *report.lines()])
+        )
 
 
-def _forms(problem: ConvProblem) -> Iterator[tuple[Form, bool, bool]]:
-    """Yield (form, whether it is optional, whether to ask for fallback engines), best first."""
-    plain = Form(problem.first.channels_last)
-    if problem.direction is Direction.FORWARD:
-        readings = [dataclasses.replace(plain, pitched=True)] if is_pitched(problem.x) else []
-        if _is_fusable(problem):
-            for form in (*readings, plain):
-                yield dataclasses.replace(form, fused=True), True, False
-        for form in readings:
-            yield form, True, False
-    required = [plain, Form(not plain.channels_last)]
-    if any(map(any, problem.geometry.padding)):
-        padded = [dataclasses.replace(form, padded=True) for form in required]
-        required = padded if _needs_border(problem) else required + padded
-    for fallback in (False, True):
-        for form in required:
-            yield form, False, fallback
+def _may_use_cudnn(problem: ConvProblem, policy: Policy) -> bool:
+    return policy.engine != "direct" and problem.is_plain
 
 
-def _needs_border(problem: ConvProblem) -> bool:
-    """Some of cuDNN's engines take a filter's gradient with uneven padding, and get it wrong."""
-    uneven = any(before != after for before, after in even_out(problem).padding)
-    return uneven and problem.direction is Direction.FILTER
-
-
-def _is_fusable(problem: ConvProblem) -> bool:
-    """Tell whether cuDNN has fused engines that are as fast as its plain ones."""
-    return (
-        problem.has_epilogue and problem.activation in (None, "relu") and not problem.is_depthwise
-    )
-
-
-def _objection(candidate: Candidate, policy: Policy) -> str | None:
-    problem = candidate.arrangement.problem
-    notes, dtype, products = candidate.engine.notes, problem.x.dtype, problem.products
-    if candidate.optional and candidate.engine.index == GENERIC_ENGINE:
-        return "the generic engine, which is slower than the next form"
-    if products < _WORTH_COMPILING and candidate.engine.compiles_at_run_time:
-        return "compiles a kernel for each shape, which so little work cannot repay"
-    if Note.DOWN_CONVERT_INPUTS in notes:
-        return "rounds its inputs to a narrower type"
-    if Note.TENSOR_CORE in notes and dtype == FLOAT32 and not policy.tf32:
-        return "computes in TF32"
-    if Note.REDUCED_PRECISION_REDUCTION in notes and not is_half(dtype):
-        return "sums in reduced precision"
-    may_transform = problem.is_gradient and dtype == FLOAT32 and products >= _WORTH_TRANSFORMING
-    if not may_transform and _transforms(candidate):
-        return "works on transformed data, which rounds even where the sums are exact"
-    if Note.NONDETERMINISTIC in notes and policy.deterministic:
-        return "is not deterministic"
-    return None
-
-
-def _transforms(candidate: Candidate) -> bool:
-    """Tell whether an engine works on Fourier or Winograd transforms.
-
-    The Winograd engine for a filter's gradient has no note. It is as fixed as its siblings are, and
-    as otherwise only the matrix products for 1x1 filters are.
-    """
-    problem, engine = candidate.arrangement.problem, candidate.engine
-    if any(note.name.startswith(("FFT", "WINOGRAD")) for note in engine.notes):
-        return True
-    slides = math.prod(problem.w.shape[2:]) > 1 and max(problem.geometry.stride) == 1
-    return problem.direction is Direction.FILTER and slides and engine.is_fixed
-
-
-def _declined(error: CudnnError) -> str:
-    if error.status // 1000 not in _DECLINED or isinstance(error, OutOfMemoryError):
-        raise error
-    return f"declined with {error.status_name}"
+def _direct_leads(problem: ConvProblem, policy: Policy) -> bool:
+    if policy.engine == "cudnn" or direct.objection(problem):
+        return False
+    return policy.engine == "direct" or direct_wins(problem, policy)

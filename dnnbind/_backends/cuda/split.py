@@ -29,10 +29,20 @@ class Piece(NamedTuple):
     adds: bool = False
 
 
+def whole(problem: ConvProblem) -> Piece:
+    """Return the piece that is all of a problem."""
+    return Piece(problem, (0,) * len(problem.operands))
+
+
+def fits_cudnn(problem: ConvProblem) -> bool:
+    """Tell whether cuDNN can take a problem in one piece."""
+    return _is_small(problem) and _is_reached(problem)
+
+
 def split(problem: ConvProblem) -> Iterator[Piece]:
     """Yield pieces that together solve the problem, in order."""
-    if _is_small(problem) and _is_reached(problem):
-        yield Piece(problem, (0,) * len(problem.operands))
+    if fits_cudnn(problem):
+        yield whole(problem)
         return
     shape = (problem.x if problem.direction is Direction.DATA else problem.y).shape
     pieces = _pieces(problem, tuple(slice(0, n) for n in (shape[0], *shape[2:])))

@@ -86,5 +86,5 @@ class HostBackend(Backend):
 
     transfer = copy
 
-    def prepare(self, problem: Problem, policy: Policy) -> Route:
+    def prepare(self, problem: Problem, policy: Policy, allocator: Allocator | None) -> Route:
         return route_for(problem)

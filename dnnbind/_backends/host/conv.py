@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from dnnbind._backends.base import Route, Scalars
-from dnnbind._backends.host.tiles import ENOUGH_CHANNELS, Tiles, padded_patch, store
+from dnnbind._backends.host.tiles import ENOUGH_CHANNELS, Tiles, operand_arrays, padded_patch, store
 from dnnbind._core.arguments import Shape
 from dnnbind._core.buffer import Queue
 from dnnbind._core.conv import ConvProblem
@@ -60,7 +60,7 @@ class HostConv(Route):
         problem = self._problem
         if not problem.y.size:
             return
-        arrays = dict(zip(problem.operands, (view.numpy() for view in views), strict=True))
+        arrays = operand_arrays(problem, views)
         filters = self._filter_matrices(arrays["w"])
         with np.errstate(all="ignore"):
             for box in self._tiles:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from dnnbind._backends.base import Route, Scalars
-from dnnbind._backends.host.tiles import Box, Tiles, padded_patch, store
+from dnnbind._backends.host.tiles import Box, Tiles, operand_arrays, padded_patch, store
 from dnnbind._core.arguments import Shape
 from dnnbind._core.buffer import Queue
 from dnnbind._core.conv import ConvProblem, Direction
@@ -44,7 +44,7 @@ class HostGradient(Route):
         problem = self._problem
         if not problem.result.size:
             return
-        arrays = dict(zip(problem.operands, (view.numpy() for view in views), strict=True))
+        arrays = operand_arrays(problem, views)
         with np.errstate(all="ignore"):
             if problem.direction is Direction.FILTER:
                 store(problem, arrays, (), self._filter_sums(arrays), scalars)

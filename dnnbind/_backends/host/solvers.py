@@ -11,9 +11,10 @@ from dnnbind._backends.base import Route, Scalars
 from dnnbind._backends.host import blas, boxes, elementwise, rearrange, reduce, softmax, sort
 from dnnbind._backends.host.conv import HostConv
 from dnnbind._backends.host.conv_gradients import HostGradient
+from dnnbind._backends.host.filter import HostFilter
 from dnnbind._core import problems
 from dnnbind._core.buffer import Queue
-from dnnbind._core.conv import ConvProblem, Direction
+from dnnbind._core.conv import ConvProblem, Direction, ImageProblem
 from dnnbind._core.view import View
 
 _SOLVERS: dict[type[problems.Problem], Callable[[Any, Sequence[View], Scalars], None]] = {
@@ -51,4 +52,6 @@ def route_for(problem: problems.Problem) -> Route:
     """Return the one route that the host has for a problem."""
     if not isinstance(problem, ConvProblem):
         return _Call(problem)
+    if isinstance(problem, ImageProblem) and problem.w.shape[:2] == (problem.geometry.groups, 1):
+        return HostFilter(problem)
     return HostConv(problem) if problem.direction is Direction.FORWARD else HostGradient(problem)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,7 +11,8 @@ from dnnbind._backends.base import Scalars
 from dnnbind._backends.host.elementwise import ACTIVATIONS
 from dnnbind._core.arguments import Shape
 from dnnbind._core.conv import ConvProblem
-from dnnbind._core.dtypes import Array, compute_dtype
+from dnnbind._core.dtypes import Array, compute_dtype, convert
+from dnnbind._core.view import View
 
 #: Images, all channels, then a range along each spatial axis.
 Box = tuple[slice, ...]
@@ -39,6 +40,12 @@ class Tiles:
         return ((images, slice(None), *rest) for images, *rest in itertools.product(*cuts))
 
 
+def operand_arrays(problem: ConvProblem, views: Sequence[View]) -> dict[str, Array]:
+    """Return a route's views by name, in the shapes that the problem gives them."""
+    operands = zip(problem.operands.items(), views, strict=True)
+    return {name: view.seen_as(spec).numpy() for (name, spec), view in operands}
+
+
 def padded_patch(problem: ConvProblem, x: Array, box: Box, channels_last: bool = False) -> Array:
     """Return the padded, widened input that a box of outputs reads, as (N, C, ...)."""
     inputs, geometry = problem.geometry.crop(box[2:], x.shape[2:], problem.w.shape[2:])
@@ -49,7 +56,28 @@ def padded_patch(problem: ConvProblem, x: Array, box: Box, channels_last: bool =
     else:
         patch = np.zeros((*source.shape[:2], *size), dtype)
     patch[:, :, *geometry.inside(source.shape[2:])] = source
+    if problem.border != "constant":
+        _fill_border(problem, x[box[0]], box, patch)
     return patch
+
+
+def _fill_border(problem: ConvProblem, x: Array, box: Box, patch: Array) -> None:
+    """Give the cells of an image's patch that lie outside it the values of those they stand for."""
+    axes = zip(box[2:], problem.geometry.padding, patch.shape[2:], strict=True)
+    wanted = [np.arange(size) + cut.start - before for cut, (before, _), size in axes]
+    rows, columns = (
+        _fold(at, n, problem.border) for at, n in zip(wanted, x.shape[2:], strict=True)
+    )
+    patch[:, :, rows != wanted[0]] = x[:, :, rows[rows != wanted[0], None], columns]
+    patch[..., columns != wanted[1]] = x[:, :, rows[:, None], columns[columns != wanted[1]]]
+
+
+def _fold(at: Array, size: int, border: str) -> Array:
+    if border == "replicate" or size == 1:
+        return np.asarray(at.clip(0, size - 1))
+    period = {"wrap": size, "reflect": 2 * size, "reflect101": 2 * size - 2}[border]
+    at = at % period
+    return np.where(at < size, at, period - at - (border == "reflect"))
 
 
 def store(
@@ -65,6 +93,8 @@ def store(
         sums += scalars[0] * target.astype(sums.dtype, copy=False)
     if problem.activation:
         sums = ACTIVATIONS[problem.activation](sums)
+    if target.dtype.kind in "iu":
+        sums = convert(sums, target.dtype)
     if target.shape[1] >= ENOUGH_CHANNELS:
         target[...] = sums
         return

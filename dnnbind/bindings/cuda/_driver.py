@@ -170,6 +170,13 @@ class Context:
         )
         return f"sm_{major}{minor}"
 
+    @functools.cached_property
+    def model(self) -> str:
+        """The GPU's name and size. A part of a GPU that is shared has fewer multiprocessors."""
+        name = cu.cuDeviceGetName(256, self._device).partition(b"\0")[0].decode(errors="replace")
+        count = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT
+        return f"{name}, {cu.cuDeviceGetAttribute(count, self._device)} multiprocessors"
+
 
 _contexts: dict[int, Context] = {}
 

@@ -36,6 +36,13 @@ def blocks_for(n: int, threads: int = 256) -> int:
     return min(-(-integer("n", n, 0) // integer("threads", threads, 1)), _MAX_BLOCKS)
 
 
+@functools.cache
+def compiler_version() -> str:
+    """Return NVRTC's version, such as ``13.0``."""
+    locate("nvrtc", "NVRTC")
+    return "{}.{}".format(*nvrtc.nvrtcVersion())
+
+
 def compile_kernel(source: str, name: str, architecture: str) -> tuple[bytes, bytes]:
     """Return the machine code of `source`, and the symbol of the kernel `name`. Needs no GPU."""
     locate("nvrtc", "NVRTC")
@@ -72,9 +79,18 @@ class Kernel(Owner):
     _waits = True
 
     def __init__(self, source: str, name: str) -> None:
+        self._load(name, *compile_kernel(source, name, current_context().architecture))
+
+    @classmethod
+    def _compiled(cls, name: str, image: bytes, symbol: bytes) -> Kernel:
+        """Load what `compile_kernel` returned."""
+        kernel = cls.__new__(cls)
+        kernel._load(name, image, symbol)
+        return kernel
+
+    def _load(self, name: str, image: bytes, symbol: bytes) -> None:
         self._name = name
         self._context = current_context()
-        image, symbol = compile_kernel(source, name, self._context.architecture)
         module = cu.cuModuleLoadData(image)
         self._own(int(module), self._context.bound(cu.cuModuleUnload))
         self._function = cu.cuModuleGetFunction(module, symbol)
@@ -110,6 +126,12 @@ class Kernel(Owner):
         cu.cuLaunchKernel(
             self._function, blocks, 1, 1, threads, 1, 1, 0, stream, ctypes.addressof(pointer), 0
         )
+
+    @functools.cached_property
+    def _spilled_bytes(self) -> int:
+        """What a thread keeps in memory, for want of registers."""
+        local = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
+        return int(self._context.call(cu.cuFuncGetAttribute, local, self._function))
 
     @functools.cached_property
     def _parameter_sizes(self) -> list[int] | None:

@@ -24,7 +24,6 @@ _PACKS_PER_PLAN = 16
 _C_TYPES: dict[int, Any] = {
     c.CUDNN_TYPE_BACKEND_DESCRIPTOR: ctypes.c_void_p,
     c.CUDNN_TYPE_BOOLEAN: ctypes.c_bool,
-    c.CUDNN_TYPE_CHAR: ctypes.c_char,
     c.CUDNN_TYPE_DOUBLE: ctypes.c_double,
     c.CUDNN_TYPE_FLOAT: ctypes.c_float,
     c.CUDNN_TYPE_HANDLE: ctypes.c_void_p,
@@ -81,6 +80,10 @@ class Descriptor(Owner):
     def set_ints(self, attribute: int, *values: int) -> Descriptor:
         return self.set(attribute, c.CUDNN_TYPE_INT64, *values)
 
+    def set_text(self, attribute: int, text: bytes) -> Descriptor:
+        lib.cudnnBackendSetAttribute(self.ptr, attribute, c.CUDNN_TYPE_CHAR, len(text) + 1, text)
+        return self
+
     def link(self, attribute: int, *parts: Owner) -> Descriptor:
         self._parts += parts
         is_handle = isinstance(parts[0], Handle)
@@ -94,6 +97,11 @@ class Descriptor(Owner):
     def get(self, attribute: int, kind: int, room: int = 1) -> list[Any]:
         array = (_C_TYPES.get(kind, ctypes.c_int) * room)()
         return list(array[: self._read(attribute, kind, array)])
+
+    def get_text(self, attribute: int) -> bytes:
+        text = ctypes.create_string_buffer(self._read(attribute, c.CUDNN_TYPE_CHAR, None))
+        self._read(attribute, c.CUDNN_TYPE_CHAR, text)
+        return text.value
 
     def get_descriptors(self, attribute: int, kind: int) -> list[Descriptor]:
         """Read an attribute that cuDNN writes into descriptors of the caller's making."""
@@ -113,7 +121,7 @@ def described_gpu(properties: bytes) -> Descriptor:
     """Return a stand-in for a handle, to plan for a GPU that is known only by its JSON."""
     attribute = c.CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION
     descriptor = Descriptor(c.CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR)
-    return descriptor.set(attribute, c.CUDNN_TYPE_CHAR, *properties, 0).finalize()
+    return descriptor.set_text(attribute, properties).finalize()
 
 
 class Graph:
@@ -213,7 +221,18 @@ class Graph:
             c.CUDNN_ATTR_ENGINEHEUR_RESULTS, c.CUDNN_BACKEND_ENGINECFG_DESCRIPTOR
         )
         take_last_error()  # of the engines that were passed over
-        return [Engine(self, config) for config in configs]
+        kind = "fallback" if fallback else "choice"
+        return [Engine(self, config, f"{kind} {i}") for i, config in enumerate(configs)]
+
+    def restore(self, saved: bytes) -> ExecutionPlan:
+        """Return the plan that `ExecutionPlan.saved` describes, or raise a `CudnnError`."""
+        attribute = c.CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION
+        plan = Descriptor(c.CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)
+        if isinstance(self.target, Handle):
+            plan.link(c.CUDNN_ATTR_EXECUTION_PLAN_HANDLE, self.target)
+        else:
+            plan.link(c.CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, self.target)
+        return ExecutionPlan(plan.set_text(attribute, saved).finalize(), self.tensors)
 
 
 def _tensor(spec: Spec, kind: int, uid: int, *, virtual: bool) -> Descriptor:
@@ -232,8 +251,10 @@ def _tensor(spec: Spec, kind: int, uid: int, *, virtual: bool) -> Descriptor:
 class Engine:
     """One configuration of one engine. It may still turn out not to support the graph."""
 
-    def __init__(self, graph: Graph, config: Descriptor) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, config: Descriptor, place: str) -> None:
+        self.graph = graph
+        #: Where cuDNN lists it, which tells one engine's configurations apart.
+        self.place = place
         self._config = config
 
     @functools.cached_property
@@ -279,11 +300,11 @@ class Engine:
 
     def build(self) -> ExecutionPlan:
         """Make the plan, or raise the `CudnnError` that says why not."""
-        plan, target = Descriptor(c.CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR), self._graph.target
+        plan, target = Descriptor(c.CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR), self.graph.target
         if isinstance(target, Handle):
             plan.link(c.CUDNN_ATTR_EXECUTION_PLAN_HANDLE, target)
         plan.link(c.CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, self._config).finalize()
-        return ExecutionPlan(plan, self._graph.tensors)
+        return ExecutionPlan(plan, self.graph.tensors)
 
 
 class ExecutionPlan:
@@ -296,6 +317,10 @@ class ExecutionPlan:
         self._packs: dict[tuple[int, ...], Descriptor] = {}
         attribute = c.CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE
         self.workspace_bytes: int = plan.get(attribute, c.CUDNN_TYPE_INT64)[0]
+
+    def saved(self) -> bytes:
+        """Return the plan as JSON, with any kernel that was compiled for it."""
+        return self._plan.get_text(c.CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION)
 
     def execute(self, handle: int, pointers: tuple[int, ...]) -> None:
         """Queue the work. `pointers` are the tensors' addresses, then the workspace's."""

@@ -16,24 +16,28 @@ template <class Index, int OPERANDS> struct Offsets {
   Index innermost;  // the position along axis 0
 };
 
+// A GPU has no instruction that divides integers, so 32-bit positions are multiplied instead.
+struct Divider {
+  uint32 factor, shift;
+
+  __device__ int64 divide(int64 position, int64 size) const { return position / size; }
+  __device__ int32 divide(int32 position, int64) const {
+    return (__umulhi(position, factor) + position) >> shift;
+  }
+};
+
 // Positions that several operands share, as `Axes` in axes.py packs them. Axis 0 is the innermost.
 template <int RANK, int OPERANDS> struct Axes {
   int64 size;
   int64 shape[RANK];
-  struct { uint32 factor, shift; } dividers[RANK];
+  Divider dividers[RANK];
   int64 strides[OPERANDS][RANK];
-
-  // A GPU has no instruction that divides integers, so 32-bit positions are multiplied instead.
-  __device__ int64 divided(int64 position, int axis) const { return position / shape[axis]; }
-  __device__ int32 divided(int32 position, int axis) const {
-    return (__umulhi(position, dividers[axis].factor) + position) >> dividers[axis].shift;
-  }
 
   template <class Index> __device__ Offsets<Index, OPERANDS> locate(Index position) const {
     Offsets<Index, OPERANDS> offsets = {};
 #pragma unroll
     for (int axis = 0; axis < RANK; ++axis) {
-      const Index outer = axis == RANK - 1 ? 0 : divided(position, axis);
+      const Index outer = axis == RANK - 1 ? 0 : dividers[axis].divide(position, shape[axis]);
       const Index at = position - outer * Index(shape[axis]);
       position = outer;
       if (axis == 0) offsets.innermost = at;

@@ -43,7 +43,14 @@ template <class To, class From> __device__ To to_integer(From x) {
   constexpr bool is_signed = To(-1) < To(0);
   constexpr uint64 highest = ~0ull >> (64 - 8 * sizeof(To) + is_signed);
   constexpr int64 least = is_signed ? -int64(highest) - 1 : 0;
-  if constexpr (is_float<From>) {
+  if constexpr (is_same<From, float> && sizeof(To) <= 2) {
+    int32 whole;  // one instruction does it all
+    if constexpr (is_same<To, int8>) asm("cvt.rni.s8.f32 %0, %1;" : "=r"(whole) : "f"(x));
+    if constexpr (is_same<To, uint8>) asm("cvt.rni.u8.f32 %0, %1;" : "=r"(whole) : "f"(x));
+    if constexpr (is_same<To, int16>) asm("cvt.rni.s16.f32 %0, %1;" : "=r"(whole) : "f"(x));
+    if constexpr (is_same<To, uint16>) asm("cvt.rni.u16.f32 %0, %1;" : "=r"(whole) : "f"(x));
+    return To(whole);
+  } else if constexpr (is_float<From>) {
     // The highest value may not be a float, but the power of two after it is.
     constexpr From ceiling = From(highest / 2 + 1) * 2;
     const From whole = rint(x);
@@ -69,8 +76,14 @@ template <class To, class From> __device__ To convert(From x) {
     return narrow;
   } else if constexpr (is_same<To, bfloat16>) {
     const float wide = float(x);
+#if __CUDA_ARCH__ >= 800
+    bfloat16 narrow;
+    asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(wide));
+    return narrow;
+#else
     const uint32 bits = __float_as_uint(wide);
     return {uint16(wide != wide ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+#endif
   } else if constexpr (is_same<To, bool> || is_same<To, float> || is_same<To, double>) {
     return To(x);
   } else {
