@@ -10,9 +10,9 @@ import dnnbind as db
 CAT = Path(__file__).with_name("cat.png")
 
 
-def find_edges(image: Path, output: Path, device: str | None) -> None:
+def find_edges(image: Path, output: Path, device: str | None, engine: str) -> None:
     """Filter `image` on `device`, and save the result as `output`."""
-    db.configure(device=device)
+    db.configure(device=device, engine=engine)
     pixels = db.image.imread(image, mode="RGB")
     x = db.Tensor.from_nhwc(pixels[None], dtype="float32")
     w = db.laplacian_filter()
@@ -33,6 +33,8 @@ if __name__ == "__main__":
     parser.add_argument("image", nargs="?", type=Path, default=CAT, help="default: a cat")
     parser.add_argument("-o", "--output", type=Path, default="edges.png", help="default: edges.png")
     parser.add_argument("--device", help="cpu, cuda or cuda:N; default: the GPU if there is one")
+    engines = ("auto", "cudnn", "direct")
+    parser.add_argument("--engine", choices=engines, default="auto", help="what a GPU runs")
     try:
         find_edges(**vars(parser.parse_args()))
     except (OSError, ValueError, db.DnnbindError) as error:

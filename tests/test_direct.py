@@ -97,17 +97,22 @@ def test_it_agrees_with_pytorch_and_cudnn(kind, seed, forced):
         ("float16", 144, (144, 1, 3, 3), 1),
         ("bfloat16", 68, (68, 1, 3, 3), 2),
         ("float32", 26, (52, 1, 7, 7), 1),
+        ("float16", 8, (4, 8, 7, 7), 1),
         ("float64", 17, (17, 1, 5, 5), 1),
         ("float32", 64, (64, 8, 3, 3), 1),
         ("float32", 3, (24, 3, 7, 7), 2),
-        ("float16", 2, (2, 1, 25, 35), 1),
+        ("float16", 2, (2, 1, 17, 11), 1),
     ],
 )
 def test_every_tile_of_common_layers(dtype, channels, w, stride, layout, forced, monkeypatch):
     """Widths of 24 to 27 make the rows' alignment take every value."""
     rng, offered = np.random.default_rng(0), direct.candidates
     w, bias = random_array(rng, w, dtype), random_array(rng, w[0], dtype)
-    window = {"stride": stride, "padding": [n // 2 for n in w.shape[2:]], "activation": "silu"}
+    window = {
+        "stride": stride,
+        "padding": [n // 2 for n in w.shape[2:]],
+        "activation": "leaky_relu",
+    }
     window["groups"] = channels // w.shape[1]
     for place, width in itertools.product(range(4), range(24, 28)):
         monkeypatch.setattr(

@@ -75,6 +75,9 @@ def sample_convolutions():
         x, w = (db.TensorSpec(shape, dtype, layout) for shape in ((1, 16, 9, 9), (16, 1, 2, 2)))
         epilogue = {"bias": db.TensorSpec((16,), dtype), "residual": x, "activation": "gelu"}
         yield problem_of(db.conv2d, x, w, padding="same", groups=16, **epilogue)
+    # Its last pass is short, and it has more conditions than there are registers for them.
+    x, w = (db.TensorSpec(shape, "float16") for shape in ((1, 3, 20, 20), (3, 3, 11, 11)))
+    yield problem_of(db.conv2d, x, w)
     x, w = (db.TensorSpec(shape, "float32") for shape in ((1, 8, 4, 4, 50), (2, 8, 2, 1, 37)))
     yield problem_of(db.conv3d, x, w)
 

@@ -163,6 +163,47 @@ def test_explain_says_what_would_be_faster():
     assert "layout='NHWC'" in explain(spec(X, layout="NCHW"), spec(W, layout="NCHW"))
     assert "multiples of 8" in explain(spec((1, 3, 64, 64)), spec((8, 3, 3, 3)))
     assert "faster" not in explain(spec(X), spec(W))
+    assert "autotune=True" in explain(spec(X, "float32"), spec(W, "float32"))
+    assert "only 'relu'" in explain(spec(X), spec(W), activation="gelu")
+    image, laplacian = spec((1, 3, 999, 999)), spec((3, 3, 3, 3))
+    assert "faster" not in explain(image, laplacian)
+    assert "faster: engine='auto'" in explain(image, laplacian, {"engine": "cudnn"})
+    stepped = make_spec(image.shape, tuple(2 * s for s in image.strides), image.dtype, image.device)
+    assert "clone()" in explain(stepped, laplacian)
+    assert "multiple" in explain(spec((8, 30, 99, 99)), spec((30, 1, 3, 3)), groups=30)
+    blur = problem_of(db.filter2d, db.TensorSpec((9, 9), "uint8"), np.ones((15, 11)))
+    assert "(1, 11) and then (15, 1)" in described_planner().plan(blur, Policy()).explain()[-1]
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "dtype", "engine"),
+    [
+        ((1, 3, 1080, 1920), (3, 3, 3, 3), "float32", "direct"),
+        ((1, 3, 40000, 40000), (3, 3, 5, 5), "float16", "direct"),
+        ((8, 96, 28, 28), (96, 1, 5, 5), "bfloat16", "direct"),
+        ((8, 128, 28, 28), (128, 8, 3, 3), "float32", "direct"),
+        ((8, 128, 28, 28), (128, 8, 3, 3), "float16", "cudnn"),  # tensor cores are busy
+        ((1, 3, 20, 20), (3, 3, 3, 3), "float32", "cudnn"),  # too small to compile for
+        ((1, 128, 14, 14), (4, 128, 7, 7), "float32", "cudnn"),  # too few threads
+        (X, W, "float32", "cudnn"),
+    ],
+)
+def test_auto_takes_the_direct_kernel_only_where_it_wins(x, w, dtype, engine):
+    lines = explain(spec(x, dtype), spec(w, dtype), groups=x[1] // w[1])
+    assert lines.startswith(f"route: {engine}")
+    assert "split" not in lines
+
+
+def test_a_forced_engine_says_why_it_cannot():
+    with pytest.raises(db.NotSupportedError, match=r"use 'auto'\n.*at most 16 channels"):
+        explain(spec(X), spec(W), {"engine": "direct"})
+
+
+def test_the_direct_kernel_spares_a_copy_that_is_over_the_limit():
+    x = spec((1, 4, 20, 20))
+    misaligned = make_spec(x.shape, x.strides, x.dtype, x.device, 2)
+    assert "cudnn" in route(misaligned, spec((4, 4, 3, 3)))
+    assert "direct" in route(misaligned, spec((4, 4, 3, 3)), {"workspace_limit": 0})
 
 
 @pytest.mark.parametrize("batch", [1, 5])

@@ -67,7 +67,7 @@ class Program:
         lines = list(dict.fromkeys(f"route: {each.outline}" for each, _ in self._passes))
         if len(self._passes) > 1:
             lines.append(f"split: {len(self._passes)} pieces, as cuDNN cannot take it whole")
-        return lines + self._report.lines()
+        return lines + self._report.notes() + self._report.advice(self.engine)
 
 
 def _launch_all(

@@ -1,12 +1,70 @@
-"""Where the direct kernel is faster than cuDNN's first choice, from measurements on an H100."""
+"""Where the direct kernel is faster than cuDNN's first choice, from measurements on an H100.
+
+``python -m benchmarks crossover`` checks this rule on random layers.
+"""
 
 from __future__ import annotations
 
-from dnnbind._backends.cuda.launch import WORTH_COMPILING
+import math
+
+from dnnbind._backends.cuda.correlations import Correlation, correlations
+from dnnbind._backends.cuda.launch import WORTH_COMPILING, ceil_div
+from dnnbind._backends.cuda.tiles import tiles
 from dnnbind._core.conv import ConvProblem, ImageProblem
+from dnnbind._core.dtypes import FLOAT64, is_half
 from dnnbind._core.options import Policy
+
+# With less work a launch's own time counts, and each phase is a launch.
+_PRODUCTS_PER_PHASE = 1 << 21
+# Each of a thread's passes waits for memory. Other threads hide that only if there are enough.
+_FEW_PASSES, _THREADS_PER_PASS, _ENOUGH_THREADS = 4, 1 << 9, 1 << 14
+# Tiles that stick out of a thin image do work for nothing.
+_MOST_WASTE = 3
+_FEW_CHANNELS = 16
+# Tensor cores are mostly idle for a group with so few weights: where cuDNN reads the layout as it
+# is, and where it must convert the layout or pad the channels first.
+_FEW_WEIGHTS, _FEW_WEIGHTS_TO_CONVERT = 150, 2400
+_TENSOR_CORE_CHANNELS = 4
 
 
 def direct_wins(problem: ConvProblem, policy: Policy) -> bool:
     """Judge a problem that the direct kernel can take."""
-    return isinstance(problem, ImageProblem) or problem.products >= WORTH_COMPILING
+    if isinstance(problem, ImageProblem):
+        return True  # at any size, so that a crop gives the same bits
+    work, grouped = correlations(problem), problem.geometry.groups > 1
+    least = WORTH_COMPILING if len(work) == 1 else len(work) * _PRODUCTS_PER_PHASE
+    # For these cuDNN has only slow engines, some of which launch a kernel for each group.
+    if problem.x.dtype == FLOAT64 or (
+        grouped and len(problem.x.shape) == 5 and not is_half(problem.x.dtype)
+    ):
+        return problem.products >= (WORTH_COMPILING // _FEW_CHANNELS if grouped else least)
+    tensor_cores = is_half(problem.x.dtype) or (policy.tf32 and not grouped)
+    return problem.products >= least and _keeps_busy(work[0]) and _suits(work[0], tensor_cores)
+
+
+def _keeps_busy(work: Correlation) -> bool:
+    tile, y = tiles(work)[0], work.problem.result
+    rows, columns = tile.taps_per_pass(work)
+    passes = work.depth.taps * work.group_inputs // tile.inputs
+    passes *= ceil_div(work.rows.taps, rows) * ceil_div(work.columns.taps, columns)
+    outputs = math.prod((*y.shape[:2], *(line.outputs for line in work.lines)))
+    across = ceil_div(work.rows.outputs, tile.rows) * ceil_div(work.columns.outputs, tile.columns)
+    waste = across * tile.rows * tile.columns / (work.rows.outputs * work.columns.outputs)
+    wanted = min(passes * _THREADS_PER_PASS, _ENOUGH_THREADS) if passes > _FEW_PASSES else 0
+    return outputs // tile.sums >= wanted and waste <= _MOST_WASTE
+
+
+def _suits(work: Correlation, tensor_cores: bool) -> bool:
+    inputs, outputs = work.group_inputs, work.group_outputs
+    taps, interleaved = math.prod(work.problem.w.shape[2:]), work.problem.first.channels_last
+    if inputs == 1:  # one tap for each of many channels is only a product
+        return not (
+            taps == outputs == 1 and interleaved and work.problem.geometry.groups >= _FEW_CHANNELS
+        )
+    if not tensor_cores:
+        return outputs <= _FEW_CHANNELS or not interleaved
+    if inputs > _FEW_CHANNELS or (interleaved and outputs > _FEW_CHANNELS):
+        return False
+    if interleaved and inputs % _TENSOR_CORE_CHANNELS == outputs % _TENSOR_CORE_CHANNELS == 0:
+        return inputs * outputs * taps <= _FEW_WEIGHTS
+    return inputs * outputs <= _FEW_CHANNELS or inputs * outputs * taps <= _FEW_WEIGHTS_TO_CONVERT

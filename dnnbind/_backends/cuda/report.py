@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from dnnbind._core.conv import ConvProblem
+from dnnbind._core.conv import ConvProblem, ImageProblem
 from dnnbind._core.dtypes import FLOAT32, is_half
 from dnnbind._core.options import Policy
 from dnnbind._core.spec import FULL_ALIGNMENT
+
+# Past this many taps, the direct kernel's arithmetic takes longer than its reads.
+_MANY_TAPS = 49
+_DIRECT_VECTOR = 4
 
 
 class Report:
@@ -16,29 +20,60 @@ class Report:
     def __init__(self, problem: ConvProblem, policy: Policy) -> None:
         self._problem = problem
         self._policy = policy
-        self._refusals: dict[tuple[str, str], None] = {}
-        self._tunings: list[str] = []
+        self._notes: dict[str, None] = {}
+
+    def note(self, topic: str, text: str) -> None:
+        """Add a line, unless it is there: an engine's many configurations are listed once."""
+        self._notes[f"{topic}: {text}"] = None
 
     def refuse(self, candidate: str, reason: str) -> None:
-        """Note a refusal. An engine's many configurations are listed once."""
-        self._refusals[candidate, reason] = None
+        self.note("refused", f"{candidate}: {reason}")
 
-    def tuning(self, summary: str) -> None:
-        """Note what came of tuning."""
-        self._tunings.append(f"tuning: {summary}")
+    def notes(self) -> list[str]:
+        return list(self._notes)
 
-    def lines(self) -> list[str]:
-        refused = [f"refused: {candidate}: {reason}" for candidate, reason in self._refusals]
-        return self._tunings + refused + [f"faster: {advice}" for advice in self._advice()]
+    def advice(self, engine: str) -> list[str]:
+        """Return the changes that would speed up the route of that engine."""
+        changes = self._for_cudnn() if engine.startswith("cudnn") else self._for_direct()
+        return [f"faster: {change}" for change in changes]
 
-    def _advice(self) -> Iterator[str]:
-        problem, first, w = self._problem, self._problem.first, self._problem.w
-        reasons = " ".join(reason for _, reason in self._refusals)
-        tensor_cores = is_half(w.dtype) or (w.dtype == FLOAT32 and self._policy.tf32)
+    def _for_direct(self) -> Iterator[str]:
+        problem, x = self._problem, self._problem.first
+        name = problem.label(problem.direction.inputs[0])
+        if isinstance(problem, ImageProblem):
+            name, (*_, rows, columns) = "the image", problem.w.shape
+            if rows * columns > max(_MANY_TAPS, 2 * (rows + columns)):
+                yield (
+                    f"a separable kernel, such as a Gaussian, takes {rows + columns} products "
+                    f"instead of {rows * columns} as (1, {columns}) and then ({rows}, 1)"
+                )
+        if x.size > 1 and not any(
+            abs(s) == 1 for n, s in zip(x.shape, x.strides, strict=True) if n > 1
+        ):
+            yield f"no two values of {name} are neighbours in memory; use its clone()"
+        many = problem.is_depthwise and x.channels_last and x.shape[1] > 2 * _DIRECT_VECTOR
+        if many and x.shape[1] % _DIRECT_VECTOR:
+            yield f"channels move {_DIRECT_VECTOR} at a time, if their count is a multiple of that"
+
+    def _for_cudnn(self) -> Iterator[str]:
+        problem, policy, first, w = (
+            self._problem,
+            self._policy,
+            self._problem.first,
+            self._problem.w,
+        )
+        reasons = " ".join(note for note in self._notes if note.startswith("refused"))
+        tensor_cores = is_half(w.dtype) or (w.dtype == FLOAT32 and policy.tf32)
         if "TF32" in reasons:
             yield "options(tf32=True) allows tensor cores, which keep 10 bits of each input"
         if "workspace_limit" in reasons:
             yield "a larger workspace_limit allows an engine that cuDNN ranks higher"
+        if "deterministic" in reasons:
+            yield "deterministic=False allows an engine that cuDNN ranks higher"
+        if not (tensor_cores or policy.autotune or policy.deterministic):
+            yield "without tensor cores, options(autotune=True) often finds a better engine"
+        if problem.activation not in (None, "relu"):
+            yield f"{problem.activation!r} takes a pass of its own; cuDNN fuses only 'relu' well"
         second = problem.direction.inputs[1]
         names = [problem.label(name) for name in problem.direction.inputs]
         if tensor_cores and not first.channels_last:

@@ -9,6 +9,7 @@ from dnnbind._backends.cuda import direct
 from dnnbind._backends.cuda.conv import Candidate, Pass, Program
 from dnnbind._backends.cuda.crossover import direct_wins
 from dnnbind._backends.cuda.engines import Cudnn, idle_pass
+from dnnbind._backends.cuda.launch import WORTH_COMPILING
 from dnnbind._backends.cuda.report import Report
 from dnnbind._backends.cuda.split import fits_cudnn, split, whole
 from dnnbind._backends.cuda.steps import Steps
@@ -35,6 +36,8 @@ class Planner:
     def plan(self, problem: ConvProblem, policy: Policy, tuner: Tuner | None = None) -> Program:
         """Return the passes that solve `problem`: one, unless it is too large for cuDNN."""
         report = Report(problem, policy)
+        if problem.has_products:
+            _note_order(problem, policy, report)
         passes: dict[ConvProblem, Pass] = {}
         cut = _may_use_cudnn(problem, policy) and not _direct_leads(problem, policy)
         pieces = list(split(problem)) if cut else [whole(problem)]
@@ -53,14 +56,8 @@ class Planner:
         leads = _direct_leads(problem, policy)
         if leads:
             yield from own
-        elif own:
-            report.refuse("direct", "cuDNN is as fast for such a problem")
-        elif policy.engine == "direct":
-            report.refuse("direct", str(direct.objection(problem)))
         if _may_use_cudnn(problem, policy) and fits_cudnn(problem):
             yield from self._cudnn().candidates(problem, report)
-        elif policy.engine == "cudnn":
-            report.refuse("cudnn", "it takes only one float type, and a border of zeros")
         if not leads:
             yield from own
 
@@ -92,7 +89,7 @@ class Planner:
                 return built
         remedy = "" if policy.engine == "auto" else f" with engine={policy.engine!r}; use 'auto'"
         raise NotSupportedError(
-            "\n".join([f"no route computes {problem}{remedy}", *report.lines()])
+            "\n".join([f"no route computes {problem}{remedy}", *report.notes()])
         )
 
 
@@ -104,3 +101,16 @@ def _direct_leads(problem: ConvProblem, policy: Policy) -> bool:
     if policy.engine == "cudnn" or direct.objection(problem):
         return False
     return policy.engine == "direct" or direct_wins(problem, policy)
+
+
+def _note_order(problem: ConvProblem, policy: Policy, report: Report) -> None:
+    """Say why cuDNN or the direct kernel comes first, and if a forced engine is the slower."""
+    if not problem.is_plain:
+        report.refuse("cudnn", "it takes only one float type, and a border of zeros")
+    elif objection := direct.objection(problem):
+        report.refuse("direct", objection)
+    else:
+        usual = "direct" if direct_wins(problem, policy) else "cudnn"
+        report.note("order", f"engine='auto' tries {usual} first for problems like this one")
+        if policy.engine not in ("auto", usual) and problem.products >= WORTH_COMPILING:
+            report.note("faster", f"engine='auto', instead of {policy.engine!r}")

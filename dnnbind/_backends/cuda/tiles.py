@@ -80,6 +80,8 @@ def _usual(work: Correlation) -> Tile:
         shape = 8 if channels == 1 else 4 if channels <= _VECTOR else 2, 1
     elif work.columns.stride > 1 or channels > _VECTOR:
         shape = 8 if channels == 1 else 4, 1
+    elif wide and inputs > 1 and taps > _SMALL_FILTER:  # two columns' weights would not fit
+        shape = 8, 1
     elif wide:
         shape = 4, 4 if channels < _VECTOR or (size < 4 and inputs == 1) else 2
     elif channels == 1 and not (interleaved and work.group_inputs > 1):

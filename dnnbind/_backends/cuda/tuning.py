@@ -65,11 +65,11 @@ class Tuner:
         named = (each for each in search.candidates() if each.key == name)
         if name and (built := next(map(search.build, named), None)):
             _log.debug("remembered for %s: %s", problem, summary)
-            report.tuning(f"remembered: {summary}")
+            report.note("tuning", f"remembered: {summary}")
             return built
         winner, summary = self._find(search)
         _log.info("%s %s: %s", "tuned" if winner else "did not tune", problem, summary)
-        report.tuning(summary)
+        report.note("tuning", summary)
         if winner:
             content = f"{winner.candidate.key}\n{summary}".encode()
             cache.store("choice", key, f"{problem}: {winner.candidate}", content)

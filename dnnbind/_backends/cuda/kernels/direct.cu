@@ -76,20 +76,22 @@ template <class Index> __device__ Index moved(Index offset, Index stride, int64 
   return Index(uint64(offset) + uint64(stride) * uint64(count));
 }
 
-// Reads without a branch, and leaves narrow elements packed in their registers.
-template <int WIDTH, class T> __device__ Chunk<T, WIDTH> read_if(uint32 wanted, const T* first) {
-  union { uint32 words[4]; Chunk<T, WIDTH> chunk; } cell = {};
-#define READ(bytes, type, into) \
-  if constexpr (sizeof(cell.chunk) == bytes) \
-    asm("{ .reg .pred p; setp.ne.u32 p, %4, 0; @p ld.global." type " " into ", [%5]; }" \
-        : "+r"(cell.words[0]), "+r"(cell.words[1]), "+r"(cell.words[2]), "+r"(cell.words[3]) \
-        : "r"(wanted), "l"(first))
-  READ(1, "u8", "%0");
-  READ(2, "u16", "%0");
-  READ(4, "u32", "%0");
-  READ(8, "v2.u32", "{%0, %1}");
-  READ(16, "v4.u32", "{%0, %1, %2, %3}");
-  return cell.chunk;
+// Gives zeros unless `wanted`. The empty statements keep the compiler from working out the address
+// under the branch, and from unpacking narrow elements there; both take many more instructions.
+template <int WIDTH, class T> __device__ Chunk<T, WIDTH> read_if(bool wanted, const T* first) {
+  constexpr int BYTES = WIDTH * sizeof(T), WORDS = (BYTES + 3) / 4;
+  Chunk<uint32, WORDS> words = {};
+  asm volatile("" : "+l"(first));
+  __builtin_assume(__isGlobal(first));
+  if (wanted) {
+    if constexpr (BYTES == 1) words.at[0] = *reinterpret_cast<const uint8*>(first);
+    if constexpr (BYTES == 2) words.at[0] = *reinterpret_cast<const uint16*>(first);
+    if constexpr (BYTES >= 4) words = read_chunk<WORDS>(reinterpret_cast<const uint32*>(first));
+  }
+  UNROLL(i, WORDS) asm("" : "+r"(words.at[i]));
+  Chunk<T, WIDTH> chunk;
+  memcpy(&chunk, &words, BYTES);
+  return chunk;
 }
 
 // Returns the cell of the image that stands for one outside it.
