@@ -1,16 +1,19 @@
 """Time dnnbind beside PyTorch and SciPy, check the results, and print the ratios."""
 
 import argparse
+from pathlib import Path
 
 import torch
 
 import dnnbind as db
-from benchmarks import arrays, calls, cpu, layers, startup
+from benchmarks import arrays, calls, chart, cpu, crossover, images, layers, startup
 
 GPU_SUITES = {
+    "images": images.run,
     "forward": layers.forward,
     "gradients": layers.gradients,
     "fused": layers.fused,
+    "crossover": crossover.run,
     "calls": calls.run,
     "strided": arrays.strided,
     "streaming": arrays.streaming,
@@ -24,8 +27,10 @@ def main() -> None:
     """Run the suites named on the command line, or all that this machine can."""
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=", ".join(SUITES))
+    parser.add_argument("--chart", type=Path, help="where to draw the suite 'images'")
+    arguments = parser.parse_args()
     gpu = db.cuda_available() and torch.cuda.is_available()
-    names = parser.parse_args().suites or (list(SUITES) if gpu else ["cpu"])
+    names = arguments.suites or (list(SUITES) if gpu else ["cpu"])
     for name in names:
         if name not in SUITES:
             parser.error(f"no suite {name!r}; choose from {', '.join(SUITES)}")
@@ -37,7 +42,9 @@ def main() -> None:
     else:
         print("Without a GPU and a CUDA build of PyTorch, only the CPU is measured.")
     for name in names:
-        SUITES[name]()
+        rows = SUITES[name]()
+        if name == "images" and arguments.chart:
+            chart.draw(rows, torch.cuda.get_device_name(), arguments.chart)
 
 
 main()

@@ -3,13 +3,12 @@
 import functools
 import statistics
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 import dnnbind as db
-from benchmarks.measure import Work, capture, check, gpu_microseconds, heading, line, verdict
+from benchmarks.measure import gpu_microseconds, heading, line, planned, pytorch, verdict
 
 # x, w, padding, stride
 LAYERS = {
@@ -25,8 +24,7 @@ LAYERS = {
     "unet": ((2, 320, 64, 64), (320, 320, 3, 3), 1, 1),
     "batch 1": ((1, 128, 28, 28), (128, 128, 3, 3), 1, 1),
 }
-# Both libraries may use Winograd or FFT engines for a float32 gradient.
-_GRADIENT_TOLERANCE = 1e-4
+DTYPES = ("float16", "bfloat16", "float32")
 _FORMATS = {"NHWC": torch.channels_last, "NCHW": torch.contiguous_format}
 
 
@@ -61,34 +59,6 @@ class Layer(NamedTuple):
         return planned(db.conv2d, arrays, exact, activation=activation, **self.keywords)
 
 
-def planned(
-    operation: Callable[..., Any], arrays: dict[str, Any], exact: torch.Tensor, **keywords: Any
-) -> torch.cuda.CUDAGraph:
-    """Return a graph of an operation's plan, having checked what a replay writes."""
-    plan = db.plan(operation, **arrays, **keywords)
-    out = torch.from_dlpack(plan(**arrays))
-    workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
-    graph = capture(lambda: plan(**arrays, out=out, workspace=workspace))
-    graph.memory = plan, arrays, out, workspace
-    out.fill_(torch.nan)
-    graph.replay()
-    check(out, exact, 0 if operation is db.conv2d else _GRADIENT_TOLERANCE)
-    return graph
-
-
-def pytorch(work: Work) -> list[torch.cuda.CUDAGraph]:
-    """Return PyTorch's graphs in its default and its benchmark mode, with TF32 off."""
-    graphs = []
-    for benchmark in (False, True):
-        # A thread has its own plan cache, which would otherwise keep the first mode's choice.
-        flags = torch.backends.cudnn.flags(enabled=True, benchmark=benchmark, allow_tf32=False)
-        thread = ThreadPoolExecutor(1)
-        with flags:
-            graphs.append(thread.submit(capture, work).result())
-        graphs[-1].thread = thread
-    return graphs
-
-
 def forward() -> None:
     """Time plain convolutions, in every dtype and layout."""
     _tables("Forward", _forward)
@@ -101,24 +71,33 @@ def gradients() -> None:
 
 
 def _tables(title: str, graphs: Callable[[Layer], list[torch.cuda.CUDAGraph]]) -> None:
-    for dtype in ("float16", "bfloat16", "float32"):
+    for dtype in DTYPES:
         for layout in _FORMATS:
-            heading(f"{title}, {dtype} {layout} (µs)", "dnnbind", "PyTorch", "tuned", "ratio")
+            columns = "dnnbind", "tuned", "PyTorch", "tuned", "ratio", "tuned"
+            heading(f"{title}, {dtype} {layout} (µs)", *columns)
             rows = []
             for name in LAYERS:
                 layer = Layer.make(name, dtype, layout)
-                ours, default, tuned = gpu_microseconds(graphs(layer))
-                rows.append((ours, default, tuned, min(default, tuned) / ours))
+                times = gpu_microseconds(graphs(layer))
+                rows.append((*times, *(min(times[2:]) / ours for ours in times[:2])))
                 line(name, *rows[-1])
             means = [statistics.geometric_mean(column) for column in zip(*rows, strict=True)]
             line("geometric mean", *means)
-            verdict("mean, against the better mode", means[-1], 0.97)
-            verdict("worst layer", min(row[-1] for row in rows), 0.85)
+            verdict("mean, against PyTorch's better mode", means[-2], 0.97)
+            verdict("worst layer", min(row[-2] for row in rows), 0.85)
+            verdict("tuned mean", means[-1], 1.02)
+            verdict("tuned worst layer", min(row[-1] for row in rows), 0.85)
+
+
+def _untuned_and_tuned(graph: Callable[[], torch.cuda.CUDAGraph]) -> list[torch.cuda.CUDAGraph]:
+    untuned = graph()
+    with db.options(autotune=True):
+        return [untuned, graph()]
 
 
 def _forward(layer: Layer) -> list[torch.cuda.CUDAGraph]:
     theirs = pytorch(lambda: torch.conv2d(layer.x, layer.w, **layer.keywords))
-    return [layer.ours(layer.exact()), *theirs]
+    return [*_untuned_and_tuned(functools.partial(layer.ours, layer.exact())), *theirs]
 
 
 def _gradient(which: int, layer: Layer) -> list[torch.cuda.CUDAGraph]:
@@ -136,8 +115,8 @@ def _gradient(which: int, layer: Layer) -> list[torch.cuda.CUDAGraph]:
         (db.conv_backward_data, {"dy": dy, "w": w}, {"x_shape": x.shape}),
         (db.conv_backward_filter, {"x": x, "dy": dy}, {"w_shape": w.shape}),
     )[which]
-    ours = planned(operation, arrays, exact, **shape, **keywords)
-    return [ours, *pytorch(lambda: backward(dy, x, w))]
+    ours = _untuned_and_tuned(lambda: planned(operation, arrays, exact, **shape, **keywords))
+    return [*ours, *pytorch(lambda: backward(dy, x, w))]
 
 
 def fused() -> None:
@@ -154,10 +133,12 @@ def fused() -> None:
 def _fused(name: str, layer: Layer) -> tuple[float, ...]:
     x, w, bias, keywords = layer
     exact = layer.exact() + bias[:, None, None]
+    # cuDNN never fuses a leaky ReLU, which costs the epilogue kernel the same as a ReLU.
+    with db.options(engine="cudnn"):
+        apart = layer.ours(torch.nn.functional.leaky_relu(exact), "leaky_relu", bias=bias)
     graphs = [
         layer.ours(exact.relu(), "relu", bias=bias),
-        # A leaky ReLU is never fused, and costs the epilogue kernel the same as a ReLU.
-        layer.ours(torch.nn.functional.leaky_relu(exact), "leaky_relu", bias=bias),
+        apart,
         *pytorch(lambda: torch.conv2d(x, w, bias, **keywords).relu_()),
     ]
     ours, unfused, *theirs = gpu_microseconds(graphs)

@@ -3,19 +3,25 @@
 import statistics
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
+
+import dnnbind as db
 
 Work = Callable[[], object]
 
 _CALLS_PER_GRAPH = 20
-_TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-5, torch.int64: 0}
+_TOLERANCE = {torch.float16: 2e-3, torch.bfloat16: 1.6e-2, torch.float32: 2e-5}
+# Both libraries may use Winograd or FFT engines for a float32 gradient.
+_GRADIENT_TOLERANCE = 1e-4
 
 
 def check(actual: torch.Tensor, exact: torch.Tensor, at_least: float = 0) -> None:
     """Stop unless a result is as close to a float64 one as its dtype, or `at_least`, allows."""
     error = float((actual.double() - exact).abs().max() / exact.abs().max())
-    if not error <= max(_TOLERANCE[actual.dtype], at_least):
+    if not error <= max(_TOLERANCE.get(actual.dtype, 0), at_least):
         raise SystemExit(f"wrong result: off by {error:.1e} of the largest value")
 
 
@@ -29,7 +35,35 @@ def capture(work: Work) -> torch.cuda.CUDAGraph:
     return graph
 
 
-def gpu_microseconds(graphs: Sequence[torch.cuda.CUDAGraph], repeats: int = 15) -> list[float]:
+def planned(
+    operation: Callable[..., Any], arrays: dict[str, Any], exact: torch.Tensor, **keywords: Any
+) -> torch.cuda.CUDAGraph:
+    """Return a graph of an operation's plan, having checked what a replay writes."""
+    plan = db.plan(operation, **arrays, **keywords)
+    out = torch.from_dlpack(plan(**arrays))
+    workspace = torch.empty(plan.workspace_bytes, dtype=torch.uint8, device="cuda")
+    graph = capture(lambda: plan(**arrays, out=out, workspace=workspace))
+    graph.memory = plan, arrays, out, workspace
+    out.fill_(torch.nan if out.is_floating_point() else 7)
+    graph.replay()
+    check(out, exact, _GRADIENT_TOLERANCE if "backward" in operation.__name__ else 0)
+    return graph
+
+
+def pytorch(work: Work) -> list[torch.cuda.CUDAGraph]:
+    """Return PyTorch's graphs in its default and its benchmark mode, with TF32 off."""
+    graphs = []
+    for benchmark in (False, True):
+        # A thread has its own plan cache, which would otherwise keep the first mode's choice.
+        flags = torch.backends.cudnn.flags(enabled=True, benchmark=benchmark, allow_tf32=False)
+        thread = ThreadPoolExecutor(1)
+        with flags:
+            graphs.append(thread.submit(capture, work).result())
+        graphs[-1].thread = thread
+    return graphs
+
+
+def gpu_microseconds(graphs: Sequence[torch.cuda.CUDAGraph], repeats: int = 7) -> list[float]:
     """Return each graph's median time per call. They take turns, so that drift hits all alike."""
     spans = []
     for _ in range(repeats):

@@ -13,6 +13,7 @@ from pathlib import Path
 import dask.array as da
 import distributed
 import numpy as np
+from numpy.lib.format import open_memmap
 
 import dnnbind as db
 
@@ -37,7 +38,7 @@ def sharpen(pixels: np.ndarray, device: str | None = None) -> np.ndarray:
 def read_tile(path: Path, block_info: dict) -> np.ndarray:
     """Return the part of a .npy file that Dask asks for."""
     box = tuple(slice(*ends) for ends in block_info[None]["array-location"])
-    return np.array(np.load(path, mmap_mode="r")[box])
+    return np.array(open_memmap(path, "r")[box])
 
 
 def open_tiles(path: Path | None, side: int) -> da.Array:
@@ -45,7 +46,7 @@ def open_tiles(path: Path | None, side: int) -> da.Array:
     if path is None:
         return da.tile(da.from_array(db.image.imread(CAT)), (10, 8, 1)).rechunk((side, side, -1))
     is_mapped = path.suffix.lower() == ".npy"
-    pixels = np.load(path, mmap_mode="r") if is_mapped else db.image.imread(path)
+    pixels = open_memmap(path, "r") if is_mapped else db.image.imread(path)
     with db.options(device="cpu"):  # refuse now what every worker would
         db.plan(db.filter2d, db.TensorSpec(pixels.shape, pixels.dtype), unsharp_mask())
     chunks = da.core.normalize_chunks((side, side, -1)[: pixels.ndim], pixels.shape)
@@ -62,11 +63,19 @@ def sharpen_tiles(tiles: da.Array, device: str | None) -> da.Array:
     )
 
 
+def check_output(tiles: da.Array, output: Path) -> None:
+    """Fail before the work, if one pixel of the result could not be saved there."""
+    with tempfile.TemporaryDirectory(dir=output.parent) as folder:
+        if output.suffix.lower() != ".npy":
+            pixel = np.zeros((1, 1, *tiles.shape[2:]), tiles.dtype)
+            db.image.imwrite(Path(folder, output.name), pixel)
+
+
 def save(client: distributed.Client, tiles: da.Array, output: Path) -> None:
     """Compute the tiles into a new file, which takes the place of `output` once it is whole."""
     with tempfile.TemporaryDirectory(dir=output.parent) as folder:
         draft = Path(folder, "result.npy")
-        result = np.lib.format.open_memmap(draft, "w+", tiles.dtype, tiles.shape)
+        result = open_memmap(draft, "w+", tiles.dtype, tiles.shape)
         boxes = da.core.slices_from_chunks(tiles.chunks)
         places = dict(zip(client.compute(list(tiles.to_delayed().flat)), boxes, strict=True))
         for future in distributed.as_completed(places):
@@ -85,6 +94,7 @@ def main(
     if tile <= RADIUS:
         raise ValueError(f"--tile must be more than {RADIUS}, not {tile}")
     tiles = sharpen_tiles(open_tiles(image, tile), device)
+    check_output(tiles, output)
     local = {"n_workers": 2, "host": "127.0.0.1", "dashboard_address": None}
     with distributed.Client(scheduler, **({} if scheduler else local)) as client:
         save(client, tiles, output)

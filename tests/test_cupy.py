@@ -125,3 +125,13 @@ def test_the_example_learns_the_laplacian():
 def test_the_example_says_what_it_needs():
     done = run_python(ROOT / "examples" / "embed_cupy.py", CUDA_VISIBLE_DEVICES="")
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+
+
+@pytest.mark.gpu
+def test_auto_tune_tunes(caplog):
+    cupy = pytest.importorskip("cupy")
+    caplog.set_level("INFO", "dnnbind")
+    x, w, y = (cupy.ones(shape, "float32") for shape in ((1, 5, 17), (7, 5, 3), (1, 7, 15)))
+    cudnn.convolution_forward(x, w, None, y, (0,), (1,), (1,), 1, **FLAGS | {"auto_tune": True})
+    assert "agrees with" in caplog.text
+    assert (y == 15).all()

@@ -134,13 +134,13 @@ def test_every_tile_of_common_layers(dtype, channels, w, stride, layout, forced,
         {"dilation": 9},
         {"stride": 4, "dilation": 4},
         {"padding": 40},
-        {"stride": 2**33},
+        {"stride": 2**63},
     ],
 )
 def test_windows_that_lie_far_apart(window, forced):
     rng = np.random.default_rng(0)
     x, w = random_array(rng, (2, 3, 70, 61)), random_array(rng, (2, 3, 6, 5))
-    reference = {"stride": 99} if window.get("stride") == 2**33 else window
+    reference = {"stride": 99} if window.get("stride") == 2**63 else window
     assert_conv(db.conv2d(x, w, **window), x, w, **reference)
 
 

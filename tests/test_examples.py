@@ -14,7 +14,7 @@ from support import ROOT, run_python
 import dnnbind as db
 
 EXAMPLES = ROOT / "examples"
-PAGES = "guide", "embedding", "operations", "images", "porting"
+PAGES = "guide", "speed", "embedding", "operations", "images", "porting"
 
 
 def scipy_edges(path):
@@ -67,12 +67,14 @@ def test_the_tiled_filter_equals_the_untiled(suffix, device, tmp_path):
     assert list(tmp_path.iterdir()) == [output]
 
 
-@pytest.mark.parametrize("content", [None, b"", np.zeros((4, 4)), np.zeros(4, "uint8")])
+@pytest.mark.parametrize(
+    "content", [None, b"", np.zeros((4, 4)), np.zeros(4, "uint8"), np.zeros((4, 4), "float32")]
+)
 def test_the_tiled_filter_fails_with_one_line(content, tmp_path):
     path = tmp_path / "image.npy"
     if content is not None:
         np.save(path, content) if len(content) else path.touch()
-    done = run_python(EXAMPLES / "filter_large.py", path)
+    done = run_python(EXAMPLES / "filter_large.py", path, "-o", tmp_path / "sharp.png")
     assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
 
 

@@ -94,14 +94,14 @@ def test_bias_residual_and_relu_are_fused(activation, residual):
 
 def test_a_small_layer_with_long_sums_gets_a_cluster_engine():
     problem = describe(spec((1, 128, 28, 28)), spec((128, 128, 3, 3)))
-    assert next(described_planner().candidates(problem, Policy(), None)).engine.uses_clusters
+    assert next(described_planner().candidates(problem, ("cudnn",), None)).engine.uses_clusters
 
 
 @pytest.mark.parametrize("policy", [{}, {"tf32": True}, {"deterministic": True}])
 def test_a_large_float32_filters_gradient_gets_what_the_options_allow(policy):
     x, dy = (db.TensorSpec((32, n, 56, 56), "float32") for n in (64, 256))
     problem, policy = problem_of(db.conv_backward_filter, x, dy, (256, 64, 1, 1)), Policy(**policy)
-    candidates = described_planner().candidates(problem, policy, None)
+    candidates = described_planner().candidates(problem, ("cudnn",), None)
     notes = next(c.engine.notes for c in candidates if not engines._objection(c, policy))
     assert (engines.Note.TENSOR_CORE in notes) == policy.tf32
     assert (engines.Note.NONDETERMINISTIC in notes) == (policy == Policy())
@@ -203,7 +203,21 @@ def test_the_direct_kernel_spares_a_copy_that_is_over_the_limit():
     x = spec((1, 4, 20, 20))
     misaligned = make_spec(x.shape, x.strides, x.dtype, x.device, 2)
     assert "cudnn" in route(misaligned, spec((4, 4, 3, 3)))
-    assert "direct" in route(misaligned, spec((4, 4, 3, 3)), {"workspace_limit": 0})
+    lines = explain(misaligned, spec((4, 4, 3, 3)), {"workspace_limit": 0})
+    assert lines.startswith("route: direct")
+    assert "larger workspace_limit" in lines
+
+
+def test_the_direct_kernel_takes_a_window_that_is_too_large_for_cudnn():
+    x, w = spec((1, 1, 8, 8), "float32"), spec((1, 1, 3, 3), "float32")
+    assert "direct" in route(x, w, dilation=20000, padding=20000)
+
+
+@pytest.mark.parametrize("engine", ["auto", "cudnn", "direct"])
+def test_an_empty_gradient_has_a_plan(engine):
+    dy, w = (db.TensorSpec(shape, "float32") for shape in ((1, 2, 2, 6), (2, 2, 1, 1)))
+    problem = problem_of(db.conv_backward_data, dy, w, (1, 2, 0, 4), padding=1)
+    assert "nothing" in described_planner().plan(problem, Policy(engine=engine)).engine
 
 
 @pytest.mark.parametrize("batch", [1, 5])

@@ -18,10 +18,11 @@ from support import (
 )
 
 import dnnbind as db
-from dnnbind._backends.cuda.trials import Trials
+from dnnbind._backends.cuda.trials import Trials, noise
 from dnnbind._backends.cuda.tuning import Tuner
 from dnnbind._core import cache
 from dnnbind._core.options import Policy
+from dnnbind._core.spec import packed_spec
 
 gpu = pytest.mark.gpu
 
@@ -90,6 +91,10 @@ class TestTheChoice:
         assert tuned("NCHW", **trouble)[0].engine.endswith("NHWC fused")
         assert not cache.entries()
 
+    def test_another_failure_is_raised(self):
+        with pytest.raises(db.LibraryNotFoundError):
+            tuned("NCHW", fails=db.LibraryNotFoundError("no NVRTC"))
+
     def test_it_keeps_to_the_engine_and_the_workspace(self):
         _, ran = tuned("NCHW", engine="cudnn", workspace_limit=1 << 20)
         assert max(built.workspace_bytes for built in ran) <= 1 << 20
@@ -106,6 +111,18 @@ def test_results_agree_only_up_to_rounding(dtype):
         other[-1] = wrong
         assert not agree(values, other)
         assert not agree(other, values)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int64", "float64"])
+def test_a_large_kernels_noise_gives_pixels_that_tell_routes_apart(dtype):
+    image, kernel = (
+        packed_spec(s, np.dtype(d), None) for s, d in (((4000,), "uint8"), ((961,), dtype))
+    )
+    with db.options(device="cpu"):
+        result = db.filter2d(
+            noise(image, 0, 0).reshape(50, 80), noise(kernel, 1, 961).reshape(31, 31)
+        )
+    assert len(np.unique(result.numpy())) > 30
 
 
 def test_the_cpu_ignores_it():

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from dnnbind._core.dtypes import FLOAT32
 from dnnbind._core.geometry import Geometry
 from dnnbind._core.problems import Problem
 from dnnbind._core.spec import Spec
@@ -114,12 +115,6 @@ class ConvProblem(Problem):
         return bool(self.bias or self.residual or self.activation or self.has_beta)
 
     @property
-    def is_plain(self) -> bool:
-        """Whether it has one dtype and pads with zeros, as all but an `ImageProblem` do."""
-        one_float = self.x.dtype == self.w.dtype == self.y.dtype and self.x.dtype.kind not in "iu"
-        return one_float and self.border == "constant"
-
-    @property
     def is_depthwise(self) -> bool:
         return self.geometry.groups > 1 and self.w.shape[1] == 1
 
@@ -133,6 +128,11 @@ class ImageProblem(ConvProblem):
 
     #: Whether the result is (H, W), and not (H, W, K).
     is_flat: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `conv2d` could ask for the same."""
+        return self.x.dtype == self.w.dtype == self.y.dtype == FLOAT32 and self.border == "constant"
 
     @property
     def results(self) -> tuple[Spec, ...]:

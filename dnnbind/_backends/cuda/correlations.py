@@ -52,6 +52,15 @@ class Correlation(NamedTuple):
         return self.depth, self.rows, self.columns
 
     @property
+    def taps(self) -> int:
+        """Those of one slice of the filter."""
+        return self.rows.taps * self.columns.taps
+
+    @property
+    def is_interleaved(self) -> bool:
+        return self.problem.first.channels_last and self.problem.first.shape[1] > 1
+
+    @property
     def is_one_row(self) -> bool:
         return len(self.problem.x.shape) == 3
 
@@ -83,18 +92,20 @@ def _phases(problem: ConvProblem, axis: int) -> Iterator[Line]:
     geometry, x, w, y = problem.geometry, problem.first, problem.w, problem.result
     stride, dilation = geometry.stride[axis - 2], geometry.dilation[axis - 2]
     before, taps = geometry.padding[axis - 2][0], w.shape[axis]
+    dilation = dilation if taps > 1 else 1  # it means nothing then, and may be of any size
     step = Strides(*(spec.strides[axis] for spec in (x, w, problem.residual or y, y)))
     first_tap = (taps - 1) * step.w if geometry.flip else 0
     step = step._replace(w=-step.w) if geometry.flip else step
     if problem.direction is Direction.FORWARD:
         sizes = x.shape[axis], y.shape[axis], taps
-        yield Line(*sizes, stride, dilation, -before, step, first_tap)
+        yield Line(*sizes, stride if y.shape[axis] > 1 else 1, dilation, -before, step, first_tap)
         return
     common = math.gcd(stride, dilation)
     steps = Strides(step.x, -stride // common * step.w, stride * step.y, stride * step.y)
     for phase in range(min(stride, y.shape[axis])):
-        used = [tap for tap in range(taps) if (phase + before - tap * dilation) % stride == 0]
-        last = max(used, default=0)
+        reaching = (tap for tap in range(stride) if (phase + before - tap * dilation) % stride == 0)
+        used = range(next(reaching, taps), taps, stride // common)
+        last = used[-1] if used else 0
         sizes = x.shape[axis], ceil_div(y.shape[axis] - phase, stride), len(used)
         origin = (phase + before - last * dilation) // stride
         starts = first_tap + last * step.w, phase * step.y

@@ -8,10 +8,11 @@ from __future__ import annotations
 import math
 
 from dnnbind._backends.cuda.correlations import Correlation, correlations
+from dnnbind._backends.cuda.direct import FEW_CHANNELS
 from dnnbind._backends.cuda.launch import WORTH_COMPILING, ceil_div
 from dnnbind._backends.cuda.tiles import tiles
-from dnnbind._core.conv import ConvProblem, ImageProblem
-from dnnbind._core.dtypes import FLOAT64, is_half
+from dnnbind._core.conv import ConvProblem
+from dnnbind._core.dtypes import FLOAT32, FLOAT64, is_half
 from dnnbind._core.options import Policy
 
 # With less work a launch's own time counts, and each phase is a launch.
@@ -20,25 +21,23 @@ _PRODUCTS_PER_PHASE = 1 << 21
 _FEW_PASSES, _THREADS_PER_PASS, _ENOUGH_THREADS = 4, 1 << 9, 1 << 14
 # Tiles that stick out of a thin image do work for nothing.
 _MOST_WASTE = 3
-_FEW_CHANNELS = 16
 # Tensor cores are mostly idle for a group with so few weights: where cuDNN reads the layout as it
-# is, and where it must convert the layout or pad the channels first.
-_FEW_WEIGHTS, _FEW_WEIGHTS_TO_CONVERT = 150, 2400
+# is, and where it must convert the layout or pad the channels first. With so few pairs of an input
+# and an output, any number of weights is few.
+_FEW_WEIGHTS, _FEW_WEIGHTS_TO_CONVERT, _FEW_PAIRS = 150, 2400, 16
 _TENSOR_CORE_CHANNELS = 4
+# Where cuDNN launches a kernel for each group, even this little work repays compiling.
+_WORTH_ONE_LAUNCH = 1 << 16
 
 
 def direct_wins(problem: ConvProblem, policy: Policy) -> bool:
-    """Judge a problem that the direct kernel can take."""
-    if isinstance(problem, ImageProblem):
-        return True  # at any size, so that a crop gives the same bits
+    """Judge a problem that has products, and that the direct kernel can take."""
     work, grouped = correlations(problem), problem.geometry.groups > 1
+    dtype, is_volume = problem.x.dtype, len(problem.x.shape) == 5
     least = WORTH_COMPILING if len(work) == 1 else len(work) * _PRODUCTS_PER_PHASE
-    # For these cuDNN has only slow engines, some of which launch a kernel for each group.
-    if problem.x.dtype == FLOAT64 or (
-        grouped and len(problem.x.shape) == 5 and not is_half(problem.x.dtype)
-    ):
-        return problem.products >= (WORTH_COMPILING // _FEW_CHANNELS if grouped else least)
-    tensor_cores = is_half(problem.x.dtype) or (policy.tf32 and not grouped)
+    if dtype == FLOAT64 or (dtype == FLOAT32 and grouped and is_volume):  # cuDNN is slow at these
+        return problem.products >= (_WORTH_ONE_LAUNCH if grouped else least)
+    tensor_cores = is_half(dtype) or (policy.tf32 and not grouped)
     return problem.products >= least and _keeps_busy(work[0]) and _suits(work[0], tensor_cores)
 
 
@@ -59,12 +58,12 @@ def _suits(work: Correlation, tensor_cores: bool) -> bool:
     taps, interleaved = math.prod(work.problem.w.shape[2:]), work.problem.first.channels_last
     if inputs == 1:  # one tap for each of many channels is only a product
         return not (
-            taps == outputs == 1 and interleaved and work.problem.geometry.groups >= _FEW_CHANNELS
+            taps == outputs == 1 and interleaved and work.problem.geometry.groups >= FEW_CHANNELS
         )
     if not tensor_cores:
-        return outputs <= _FEW_CHANNELS or not interleaved
-    if inputs > _FEW_CHANNELS or (interleaved and outputs > _FEW_CHANNELS):
+        return outputs <= FEW_CHANNELS or not interleaved
+    if inputs > FEW_CHANNELS or (interleaved and outputs > FEW_CHANNELS):
         return False
     if interleaved and inputs % _TENSOR_CORE_CHANNELS == outputs % _TENSOR_CORE_CHANNELS == 0:
         return inputs * outputs * taps <= _FEW_WEIGHTS
-    return inputs * outputs <= _FEW_CHANNELS or inputs * outputs * taps <= _FEW_WEIGHTS_TO_CONVERT
+    return inputs * outputs <= _FEW_PAIRS or inputs * outputs * taps <= _FEW_WEIGHTS_TO_CONVERT

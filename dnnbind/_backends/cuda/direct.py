@@ -15,7 +15,7 @@ from dnnbind._core.conv import BORDERS, ConvProblem, Direction, ImageProblem
 from dnnbind._core.options import Policy
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec
 
-_FEW_CHANNELS = 16
+FEW_CHANNELS = 16
 _MOST_PHASES = 64
 _THREADS = 128
 # How many lanes a block has, from the best on; and the shared memory for their weights.
@@ -66,8 +66,8 @@ def objection(problem: ConvProblem) -> str | None:
     filters, channels = problem.w.shape[0] // problem.geometry.groups, problem.w.shape[1]
     if problem.direction is Direction.FILTER:
         return "it computes no filter's gradient"
-    if min(filters, channels) > _FEW_CHANNELS and not isinstance(problem, ImageProblem):
-        return f"it takes groups with at most {_FEW_CHANNELS} channels in or out"
+    if min(filters, channels) > FEW_CHANNELS and not isinstance(problem, ImageProblem):
+        return f"it takes groups with at most {FEW_CHANNELS} channels in or out"
     if problem.direction is Direction.DATA:
         if math.prod(problem.geometry.stride) > _MOST_PHASES:
             return f"it transposes strides whose product is at most {_MOST_PHASES}"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from dnnbind._backends.cuda.tiles import VECTOR, is_wide
 from dnnbind._core.conv import ConvProblem, ImageProblem
 from dnnbind._core.dtypes import FLOAT32, is_half
 from dnnbind._core.options import Policy
@@ -11,7 +12,6 @@ from dnnbind._core.spec import FULL_ALIGNMENT
 
 # Past this many taps, the direct kernel's arithmetic takes longer than its reads.
 _MANY_TAPS = 49
-_DIRECT_VECTOR = 4
 
 
 class Report:
@@ -35,7 +35,16 @@ class Report:
     def advice(self, engine: str) -> list[str]:
         """Return the changes that would speed up the route of that engine."""
         changes = self._for_cudnn() if engine.startswith("cudnn") else self._for_direct()
-        return [f"faster: {change}" for change in changes]
+        return [f"faster: {change}" for change in (*self._for_options(), *changes)]
+
+    def _for_options(self) -> Iterator[str]:
+        reasons = " ".join(note for note in self._notes if note.startswith("refused"))
+        if "TF32" in reasons:
+            yield "options(tf32=True) allows tensor cores, which keep 10 bits of each input"
+        if "workspace_limit" in reasons:
+            yield "a larger workspace_limit allows routes that may be faster"
+        if "deterministic" in reasons:
+            yield "deterministic=False allows engines that may be faster"
 
     def _for_direct(self) -> Iterator[str]:
         problem, x = self._problem, self._problem.first
@@ -51,9 +60,8 @@ class Report:
             abs(s) == 1 for n, s in zip(x.shape, x.strides, strict=True) if n > 1
         ):
             yield f"no two values of {name} are neighbours in memory; use its clone()"
-        many = problem.is_depthwise and x.channels_last and x.shape[1] > 2 * _DIRECT_VECTOR
-        if many and x.shape[1] % _DIRECT_VECTOR:
-            yield f"channels move {_DIRECT_VECTOR} at a time, if their count is a multiple of that"
+        if is_wide(problem) and x.shape[1] % VECTOR:
+            yield f"channels move {VECTOR} at a time, if their count is a multiple of that"
 
     def _for_cudnn(self) -> Iterator[str]:
         problem, policy, first, w = (
@@ -62,14 +70,7 @@ class Report:
             self._problem.first,
             self._problem.w,
         )
-        reasons = " ".join(note for note in self._notes if note.startswith("refused"))
         tensor_cores = is_half(w.dtype) or (w.dtype == FLOAT32 and policy.tf32)
-        if "TF32" in reasons:
-            yield "options(tf32=True) allows tensor cores, which keep 10 bits of each input"
-        if "workspace_limit" in reasons:
-            yield "a larger workspace_limit allows an engine that cuDNN ranks higher"
-        if "deterministic" in reasons:
-            yield "deterministic=False allows an engine that cuDNN ranks higher"
         if not (tensor_cores or policy.autotune or policy.deterministic):
             yield "without tensor cores, options(autotune=True) often finds a better engine"
         if problem.activation not in (None, "relu"):

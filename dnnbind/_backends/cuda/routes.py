@@ -11,16 +11,19 @@ from dnnbind._backends.cuda.crossover import direct_wins
 from dnnbind._backends.cuda.engines import Cudnn, idle_pass
 from dnnbind._backends.cuda.launch import WORTH_COMPILING
 from dnnbind._backends.cuda.report import Report
-from dnnbind._backends.cuda.split import fits_cudnn, split, whole
+from dnnbind._backends.cuda.split import Piece, fits_cudnn, split, whole
 from dnnbind._backends.cuda.steps import Steps
 from dnnbind._backends.cuda.tuning import Search, Tuner
-from dnnbind._core.conv import ConvProblem
+from dnnbind._core.conv import ConvProblem, ImageProblem
 from dnnbind._core.options import Policy
 from dnnbind.errors import NotSupportedError
 
 _log = logging.getLogger("dnnbind")
 
 _OVER_THE_LIMIT = "needs more than workspace_limit, with its repacked tensors"
+
+#: Some of "direct" and "cudnn", the better first.
+Order = tuple[str, ...]
 
 
 class Planner:
@@ -36,33 +39,31 @@ class Planner:
     def plan(self, problem: ConvProblem, policy: Policy, tuner: Tuner | None = None) -> Program:
         """Return the passes that solve `problem`: one, unless it is too large for cuDNN."""
         report = Report(problem, policy)
-        if problem.has_products:
-            _note_order(problem, policy, report)
+        order = _order(problem, policy, report)
         passes: dict[ConvProblem, Pass] = {}
-        cut = _may_use_cudnn(problem, policy) and not _direct_leads(problem, policy)
-        pieces = list(split(problem)) if cut else [whole(problem)]
+        pieces = _pieces(problem, order)
         for piece in pieces:
             if piece.problem not in passes:
-                passes[piece.problem] = self._choose(piece.problem, policy, report, tuner)
+                passes[piece.problem] = self._choose(piece.problem, order, policy, report, tuner)
         program = Program([(passes[piece.problem], piece) for piece in pieces], report)
         _log.debug("planned %s: %s", problem, program.engine)
         return program
 
-    def candidates(
-        self, problem: ConvProblem, policy: Policy, report: Report
-    ) -> Iterator[Candidate]:
-        """Yield the routes of the engines that `policy` names, in order of preference."""
-        own = [] if policy.engine == "cudnn" else direct.candidates(problem)
-        leads = _direct_leads(problem, policy)
-        if leads:
-            yield from own
-        if _may_use_cudnn(problem, policy) and fits_cudnn(problem):
-            yield from self._cudnn().candidates(problem, report)
-        if not leads:
-            yield from own
+    def candidates(self, problem: ConvProblem, order: Order, report: Report) -> Iterator[Candidate]:
+        """Yield the routes of those engines, the most preferred first."""
+        for engine in order:
+            if engine == "direct":
+                yield from direct.candidates(problem)
+            elif fits_cudnn(problem):
+                yield from self._cudnn().candidates(problem, report)
 
     def _choose(
-        self, problem: ConvProblem, policy: Policy, report: Report, tuner: Tuner | None
+        self,
+        problem: ConvProblem,
+        order: Order,
+        policy: Policy,
+        report: Report,
+        tuner: Tuner | None,
     ) -> Pass:
         if not problem.has_products:
             return idle_pass(problem, self._new_steps())
@@ -76,15 +77,15 @@ class Planner:
             return None
 
         def candidates() -> Iterator[Candidate]:
-            return self.candidates(problem, policy, report)
+            return self.candidates(problem, order, report)
 
-        if tuner:
-            library = self._cudnn().platform if _may_use_cudnn(problem, policy) else ""
+        if tuner and order:
+            library = self._cudnn().platform if "cudnn" in order else ""
             if tuned := tuner.choose(Search(problem, policy, library, candidates, build), report):
                 return tuned
         if first := next(filter(None, map(build, candidates())), None):
             return first
-        for candidate in candidates():  # every form must repack the operands, whatever the limit is
+        for candidate in candidates():  # copies that no route can do without may pass the limit
             if isinstance(built := candidate.build(policy, self._new_steps()), Pass):
                 return built
         remedy = "" if policy.engine == "auto" else f" with engine={policy.engine!r}; use 'auto'"
@@ -93,24 +94,30 @@ class Planner:
         )
 
 
-def _may_use_cudnn(problem: ConvProblem, policy: Policy) -> bool:
-    return policy.engine != "direct" and problem.is_plain
-
-
-def _direct_leads(problem: ConvProblem, policy: Policy) -> bool:
-    if policy.engine == "cudnn" or direct.objection(problem):
-        return False
-    return policy.engine == "direct" or direct_wins(problem, policy)
-
-
-def _note_order(problem: ConvProblem, policy: Policy, report: Report) -> None:
-    """Say why cuDNN or the direct kernel comes first, and if a forced engine is the slower."""
-    if not problem.is_plain:
-        report.refuse("cudnn", "it takes only one float type, and a border of zeros")
+def _order(problem: ConvProblem, policy: Policy, report: Report) -> Order:
+    """Return the engines to try, and note why."""
+    if not problem.has_products:
+        return ()
+    usual: Order = ("direct",)
+    if isinstance(problem, ImageProblem):  # at any size, so that a crop gives the same bits
+        if policy.engine == "cudnn" and not problem.is_plain:
+            report.refuse("cudnn", "it takes only one float type, and a border of zeros")
+            return ()
     elif objection := direct.objection(problem):
         report.refuse("direct", objection)
+        return () if policy.engine == "direct" else ("cudnn",)
     else:
-        usual = "direct" if direct_wins(problem, policy) else "cudnn"
-        report.note("order", f"engine='auto' tries {usual} first for problems like this one")
-        if policy.engine not in ("auto", usual) and problem.products >= WORTH_COMPILING:
-            report.note("faster", f"engine='auto', instead of {policy.engine!r}")
+        usual = ("direct", "cudnn") if direct_wins(problem, policy) else ("cudnn", "direct")
+    report.note("order", f"for such a problem, engine='auto' tries {' before '.join(usual)}")
+    if policy.engine not in ("auto", usual[0]) and problem.products >= WORTH_COMPILING:
+        report.note("faster", f"engine='auto', instead of {policy.engine!r}")
+    return usual if policy.engine == "auto" else (policy.engine,)
+
+
+def _pieces(problem: ConvProblem, order: Order) -> list[Piece]:
+    try:
+        return list(split(problem)) if order[:1] == ("cudnn",) else [whole(problem)]
+    except NotSupportedError:
+        if "direct" not in order:
+            raise
+        return [whole(problem)]

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 from dnnbind._backends.cuda.correlations import Correlation, Line
 from dnnbind._backends.cuda.launch import ceil_div
+from dnnbind._core.conv import ConvProblem, ImageProblem
+from dnnbind._core.dtypes import FLOAT64
 
 # What one pass may unroll, and the cells that it may read down a column and along a row.
 _MOST_PRODUCTS = 2400
@@ -17,7 +19,8 @@ _MOST_ROWS, _MOST_COLUMNS = 22, 31
 _MOST_INPUTS, _MOST_SUMS = 72, 64
 # Past this stride or dilation, neighbouring windows share too little.
 _FARTHEST = 4
-_VECTOR = 4
+#: The channels that a thread moves at once, where they are neighbours.
+VECTOR = 4
 _SMALL_FILTER, _MEDIUM_FILTER = 9, 25
 _SHAPES = ((8, 1), (4, 2), (8, 2), (4, 4), (8, 4), (4, 1), (2, 1))
 _ROW_SHAPES = ((1, 2), (1, 4), (1, 8), (1, 1))
@@ -48,48 +51,62 @@ class Tile(NamedTuple):
 
 def tiles(work: Correlation) -> list[Tile]:
     """Return the tile that is usually fastest, then others that are worth timing."""
-    usual = _usual(work)
-    shapes = _ROW_SHAPES if work.is_one_row else _SHAPES
-    others = (_within_reach(usual._replace(rows=r, columns=c), work) for r, c in shapes)
-    most = _MOST_SUMS * 4 // max(work.problem.first.dtype.itemsize, 4)
-    fitting = (tile for tile in others if tile.sums <= most)
-    return list(dict.fromkeys([_within_reach(usual, work), *fitting]))[:_MOST_TILES]
+    channels = _channels(work)
+    shapes = _shape(work, *channels), *(_ROW_SHAPES if work.is_one_row else _SHAPES)
+    usual, *others = (_within_reach(Tile(r, c, *channels), work) for r, c in shapes)
+    most = _MOST_SUMS // 2 if work.problem.first.dtype == FLOAT64 else _MOST_SUMS
+    others = [tile for tile in others if tile.sums <= most]
+    if isinstance(work.problem, ImageProblem):  # other rows to a pass would change a crop's bits
+        others = [t for t in others if t.taps_per_pass(work)[0] == usual.taps_per_pass(work)[0]]
+    return list(dict.fromkeys([usual, *others]))[:_MOST_TILES]
 
 
-def _usual(work: Correlation) -> Tile:
-    x, y, all_groups = work.problem.first, work.problem.result, work.problem.geometry.groups
-    taps, size = work.rows.taps * work.columns.taps, max(x.dtype.itemsize, y.dtype.itemsize)
-    interleaved = x.channels_last and x.shape[1] > 1
-    # With many channels, neighbouring threads take neighbouring channels instead of pixels.
-    wide = interleaved and all_groups > 1 and y.shape[1] > 2 * _VECTOR
-    in_vectors = interleaved and work.group_inputs % _VECTOR == 0
-    inputs = _divisor(work.group_inputs, _VECTOR if in_vectors or taps <= _MEDIUM_FILTER else 1)
-    outputs = _divisor(work.group_outputs, _VECTOR if wide else 2 * _VECTOR)
-    room = _VECTOR if interleaved else 1
-    if wide and taps > _SMALL_FILTER:
-        room = 2
-    elif taps > _MEDIUM_FILTER or work.columns.taps > _SMALL_FILTER:
-        room = 1
+def is_wide(problem: ConvProblem) -> bool:
+    """Tell whether neighbouring threads take neighbouring groups, instead of pixels."""
+    many = problem.geometry.groups > 1 and problem.result.shape[1] > 2 * VECTOR
+    return many and problem.first.channels_last
+
+
+def _channels(work: Correlation) -> tuple[int, int, int]:
+    """Return a tile's groups, outputs and inputs."""
+    wide, small = is_wide(work.problem), work.taps <= _SMALL_FILTER
+    in_vectors = work.is_interleaved and work.group_inputs % VECTOR == 0
+    inputs = _divisor(work.group_inputs, VECTOR if in_vectors or work.taps <= _MEDIUM_FILTER else 1)
+    outputs = _divisor(work.group_outputs, VECTOR if wide else 2 * VECTOR)
+    # A large filter gains more from sharing inputs among columns than from several channels.
+    large = work.taps > _MEDIUM_FILTER or work.columns.taps > _SMALL_FILTER
     whole = (inputs, outputs) == (work.group_inputs, work.group_outputs)
-    groups = _divisor(all_groups, room // max(inputs, outputs)) if whole else 1
+    if not (whole and work.is_interleaved) or (large and not wide):
+        return 1, outputs, inputs
+    room = VECTOR // 2 if wide and not small else VECTOR
+    return _divisor(work.problem.geometry.groups, room // max(inputs, outputs)), outputs, inputs
 
-    channels = groups * outputs
+
+def _shape(work: Correlation, groups: int, outputs: int, inputs: int) -> tuple[int, int]:
+    """Return a tile's rows and columns.
+
+    More columns share more inputs, but spread a warp's accesses, which suits only narrow types.
+    """
+    channels, small = groups * outputs, work.taps <= _SMALL_FILTER
+    size = max(work.problem.first.dtype.itemsize, work.problem.result.dtype.itemsize)
     if work.is_one_row:
-        shape = 1, 4 if interleaved else 8 if channels * inputs == 1 else 2
-    elif size == 8:
-        shape = 8 if channels == 1 else 4 if channels <= _VECTOR else 2, 1
-    elif work.columns.stride > 1 or channels > _VECTOR:
-        shape = 8 if channels == 1 else 4, 1
-    elif wide and inputs > 1 and taps > _SMALL_FILTER:  # two columns' weights would not fit
-        shape = 8, 1
-    elif wide:
-        shape = 4, 4 if channels < _VECTOR or (size < 4 and inputs == 1) else 2
-    elif channels == 1 and not (interleaved and work.group_inputs > 1):
-        shape = 8, 4 if size == 1 or taps > _SMALL_FILTER else 2
-    else:  # a row of the tile is a few words
-        columns = 1 if channels == 1 else 4 // size
-        shape = 8 if columns * channels <= 6 else 4, columns
-    return Tile(*shape, groups, outputs, inputs)
+        if work.is_interleaved:
+            return 1, 4
+        return (1, 8) if channels == inputs == 1 else (1, 2)
+    if size == 8 and channels > VECTOR:
+        return 2, 1
+    if size == 8 or work.columns.stride > 1 or channels > VECTOR:
+        return (8, 1) if channels == 1 else (4, 1)
+    if is_wide(work.problem):
+        if inputs > 1 and not small:  # the weights of two columns would not fit the registers
+            return 8, 1
+        return (4, 4) if channels < VECTOR or (size < 4 and inputs == 1) else (4, 2)
+    if channels == 1:
+        if work.is_interleaved and work.group_inputs > 1:
+            return 8, 1
+        return (8, 2) if small and size > 1 else (8, 4)
+    columns = 4 // size
+    return (8, columns) if columns * channels <= 6 else (4, columns)
 
 
 def _within_reach(tile: Tile, work: Correlation) -> Tile:

@@ -23,6 +23,8 @@ _PERIOD = 262_139
 # The result starts as these bytes, which are a small, finite number in every type.
 _FILLER = 0x3C
 _BETA = (0.5,)
+# What queueing a call takes the host, until that is measured; and the most that is waited for.
+_USUAL_LAUNCH_SECONDS, _MOST_LAUNCH_SECONDS = 1e-4, 2e-3
 # By how much of the largest value two right results may differ.
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 6e-2, "float32": 2e-4, "float64": 1e-10}
 _COMPARED_AT_ONCE = 1 << 18
@@ -45,32 +47,28 @@ class Trials:
         self._hold = Launch(compiler("hold.cu", "hold"), 1, (), threads=1, numbers="q")
         self._events = cuda.Event(), cuda.Event()
         self._launch_seconds: dict[Pass, float] = {}
-        rooms = [self._room(spec) for spec in problem.operands.values()]
-        workspace = (
-            [self._room(packed_spec((workspace_bytes,), UINT8, None))] if workspace_bytes else []
-        )
-        self._memory = [view for view, _ in rooms + workspace]
-        self._slots = [*(first for _, first in rooms), workspace[0][1] if workspace else 0]
-        self._result = self._memory[len(rooms) - 1]
-        # The second operand is scaled so that the sums are near 1.
+        specs = [*problem.operands.values(), packed_spec((workspace_bytes,), UINT8, None)]
+        self._memory, self._slots = zip(*map(self._room, specs), strict=True)
+        *inputs, self._result, _ = self._memory
         terms = max(problem.products // problem.result.size, 1)
-        for seed, (view, _) in enumerate(rooms[:-1]):
-            self._randomise(view, seed, 1 / math.sqrt(terms) if seed == 1 else 1)
+        for seed, view in enumerate(inputs):
+            self._fill(view, noise(view.spec, seed, terms if seed == 1 else 0))
         self._clear_result()
 
     def microseconds(self, built: Pass, calls: int) -> float:
         """Return the GPU's time for one call. It is held up until all are queued."""
         if built not in self._launch_seconds:
             self._run(built)  # which loads its kernels
-            start = time.perf_counter()
-            self._run(built)
-            self._launch_seconds[built] = time.perf_counter() - start
         stream, (first, last) = self._queue.handle, self._events
-        self._hold((), stream, (int(1e9 * (calls + 2) * self._launch_seconds[built]),))
+        each = min(self._launch_seconds.get(built, _USUAL_LAUNCH_SECONDS), _MOST_LAUNCH_SECONDS)
+        self._hold((), stream, (int(1e9 * (calls + 1) * 1.5 * each),))
+        start = time.perf_counter()
         first.record(stream)
         for _ in range(calls):
             self._run(built)
-        return 1e3 * first.elapsed_ms(last.record(stream)) / calls
+        last.record(stream)
+        self._launch_seconds[built] = (time.perf_counter() - start) / calls
+        return 1e3 * first.elapsed_ms(last) / calls
 
     def result(self, built: Pass) -> Array:
         """Return all the memory of a route's result, with any gaps."""
@@ -104,17 +102,13 @@ class Trials:
         """Return flat memory for a spec, and an address in it that is no better aligned."""
         low, high = spec.reach
         first = -low + (spec.alignment + low) % FULL_ALIGNMENT
-        view = self._allocate(
-            packed_spec(((first + high) // spec.dtype.itemsize,), spec.dtype, spec.device)
-        )
+        count = max((first + high) // spec.dtype.itemsize, 1)
+        view = self._allocate(packed_spec((count,), spec.dtype, spec.device))
         return view, view.ptr + first
 
-    def _randomise(self, view: View, seed: int, scale: float) -> None:
-        spec = view.spec
-        noise = np.random.default_rng(seed).uniform(-scale, scale, min(spec.size, _PERIOD))
-        noise = (np.abs(noise) * 16 if spec.dtype.kind in "biu" else noise).astype(spec.dtype)
-        self._transfer(view.ptr, noise.ctypes.data, done := noise.nbytes)
-        while more := min(done, spec.nbytes - done):
+    def _fill(self, view: View, values: Array) -> None:
+        self._transfer(view.ptr, values.ctypes.data, done := values.nbytes)
+        while more := min(done, view.spec.nbytes - done):
             cu.cuMemcpyDtoDAsync(view.ptr + done, view.ptr, more, self._queue.handle)
             done += more
 
@@ -124,3 +118,13 @@ class Trials:
     def _transfer(self, dst: int, src: int, nbytes: int) -> None:
         cu.cuMemcpyAsync(dst, src, nbytes, self._queue.handle)
         cu.cuStreamSynchronize(self._queue.handle)
+
+
+def noise(spec: Spec, seed: int, terms: int) -> Array:
+    """Return one period of an operand. With `terms`, sums of that many products keep their size."""
+    values = np.random.default_rng(seed).uniform(-1, 1, min(spec.size, _PERIOD))
+    if spec.dtype.kind not in "biu":
+        return (values / math.sqrt(terms or 1)).astype(spec.dtype)
+    if terms:  # a few ones among zeros
+        return (values >= np.quantile(values, 1 - 1 / terms)).astype(spec.dtype)
+    return (np.abs(values) * 100).astype(spec.dtype)

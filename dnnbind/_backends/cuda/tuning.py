@@ -19,13 +19,13 @@ from dnnbind._core import cache
 from dnnbind._core.conv import ConvProblem
 from dnnbind._core.options import Policy
 from dnnbind.bindings.cuda._kernel import compiler_version
-from dnnbind.errors import CudnnError
+from dnnbind.errors import CudnnError, DnnbindError
 
 _log = logging.getLogger("dnnbind")
 
 # Of cuDNN's configurations, the most to build for one form; and for all, of those that compile.
 _MOST_PER_FORM, _MOST_COMPILED = 24, 3
-# After one run each, those within this factor of the best are timed properly.
+# After two runs each, those within this factor of the best are timed properly.
 _PROMISING, _MOST_FINALISTS = 1.4, 12
 _ROUNDS, _ROUND_MICROSECONDS, _MOST_CALLS = 5, 300, 12
 _MOST_CHECKED, _MOST_WITNESSES = 3, 2
@@ -72,7 +72,8 @@ class Tuner:
         report.note("tuning", summary)
         if winner:
             content = f"{winner.candidate.key}\n{summary}".encode()
-            cache.store("choice", key, f"{problem}: {winner.candidate}", content)
+            setting = f"{problem.geometry}, {search.policy}, {self._platform}"
+            cache.store("choice", key, f"{problem}: {winner.candidate} ({setting})", content)
         return winner.built if winner else None
 
     def _find(self, search: Search) -> tuple[_Entrant | None, str]:
@@ -85,6 +86,8 @@ class Tuner:
         try:
             trials = self._trials(problem, max(each.built.workspace_bytes for each in entrants))
         except (MemoryError, RuntimeError) as error:  # PyTorch's allocator raises the latter
+            if isinstance(error, DnnbindError) and not isinstance(error, MemoryError):
+                raise
             return None, f"there is no room for scratch tensors: {error}"
         times = _race(entrants, trials)
         fastest = sorted(times, key=times.__getitem__)
@@ -99,6 +102,7 @@ class Tuner:
                     f"{time.perf_counter() - start:.1f} s to try"
                 )
             _log.warning("no other route agrees with %s on %s", entrant.candidate, problem)
+        _log.warning("%s takes the route that it would without tuning, unchecked", problem)
         return None, "no two routes agree"
 
 
@@ -126,7 +130,7 @@ def _race(entrants: list[_Entrant], trials: Trials) -> dict[int, float]:
     times = {}
     for place, entrant in enumerate(entrants):
         try:
-            times[place] = trials.microseconds(entrant.built, 1)
+            times[place] = min(trials.microseconds(entrant.built, 1) for _ in range(2))
         except CudnnError as error:
             _log.debug("%s does not run: %s", entrant.candidate, declined(error))
     ranked = sorted(times, key=times.__getitem__)[:_MOST_FINALISTS]

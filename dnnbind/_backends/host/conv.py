@@ -61,8 +61,8 @@ class HostConv(Route):
         if not problem.y.size:
             return
         arrays = operand_arrays(problem, views)
-        filters = self._filter_matrices(arrays["w"])
         with np.errstate(all="ignore"):
+            filters = self._filter_matrices(arrays["w"])
             for box in self._tiles:
                 patch = padded_patch(problem, arrays["x"], box, self._channels_last)
                 store(problem, arrays, box, self._correlate(patch, filters), scalars)
