@@ -11,7 +11,8 @@ import torch
 import dnnbind as db
 from benchmarks.measure import capture, check, gpu_microseconds, heading, line
 
-SEEDS = range(300)
+# The rule was fitted to other seeds than these.
+SEEDS = range(300, 600)
 _MOST_PRODUCTS = 4e9
 _FORWARD = {1: db.conv1d, 2: db.conv2d, 3: db.conv3d}
 

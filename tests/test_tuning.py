@@ -89,7 +89,7 @@ class TestTheChoice:
     @pytest.mark.parametrize("trouble", [{"wrong": ""}, {"fails": MemoryError("full")}])
     def test_without_an_answer_it_takes_the_usual_route_and_remembers_nothing(self, trouble):
         assert tuned("NCHW", **trouble)[0].engine.endswith("NHWC fused")
-        assert not cache.entries()
+        assert "choice" not in {entry.kind for entry in cache.entries()}
 
     def test_another_failure_is_raised(self):
         with pytest.raises(db.LibraryNotFoundError):

@@ -11,14 +11,15 @@ from dnnbind._backends.cuda.correlations import Correlation, correlations
 from dnnbind._backends.cuda.direct import FEW_CHANNELS
 from dnnbind._backends.cuda.launch import WORTH_COMPILING, ceil_div
 from dnnbind._backends.cuda.tiles import tiles
-from dnnbind._core.conv import ConvProblem
+from dnnbind._core.conv import ConvProblem, Direction
 from dnnbind._core.dtypes import FLOAT32, FLOAT64, is_half
 from dnnbind._core.options import Policy
 
-# With less work a launch's own time counts, and each phase is a launch.
+# Each phase is a launch, whose own time counts with less work. cuDNN needs no phases, but is good
+# at such gradients only with channels last.
 _PRODUCTS_PER_PHASE = 1 << 21
 # Each of a thread's passes waits for memory. Other threads hide that only if there are enough.
-_FEW_PASSES, _THREADS_PER_PASS, _ENOUGH_THREADS = 4, 1 << 9, 1 << 14
+_FEW_PASSES, _THREADS_PER_PASS, _ENOUGH_THREADS = 2, 1 << 9, 1 << 14
 # Tiles that stick out of a thin image do work for nothing.
 _MOST_WASTE = 3
 # Tensor cores are mostly idle for a group with so few weights: where cuDNN reads the layout as it
@@ -34,9 +35,10 @@ def direct_wins(problem: ConvProblem, policy: Policy) -> bool:
     """Judge a problem that has products, and that the direct kernel can take."""
     work, grouped = correlations(problem), problem.geometry.groups > 1
     dtype, is_volume = problem.x.dtype, len(problem.x.shape) == 5
-    least = WORTH_COMPILING if len(work) == 1 else len(work) * _PRODUCTS_PER_PHASE
     if dtype == FLOAT64 or (dtype == FLOAT32 and grouped and is_volume):  # cuDNN is slow at these
-        return problem.products >= (_WORTH_ONE_LAUNCH if grouped else least)
+        return problem.products >= (_WORTH_ONE_LAUNCH if grouped else WORTH_COMPILING)
+    phased = len(work) > 1 and work[0].is_interleaved
+    least = len(work) * _PRODUCTS_PER_PHASE if phased else WORTH_COMPILING
     tensor_cores = is_half(dtype) or (policy.tf32 and not grouped)
     return problem.products >= least and _keeps_busy(work[0]) and _suits(work[0], tensor_cores)
 
@@ -56,10 +58,10 @@ def _keeps_busy(work: Correlation) -> bool:
 def _suits(work: Correlation, tensor_cores: bool) -> bool:
     inputs, outputs = work.group_inputs, work.group_outputs
     taps, interleaved = math.prod(work.problem.w.shape[2:]), work.problem.first.channels_last
-    if inputs == 1:  # one tap for each of many channels is only a product
-        return not (
-            taps == outputs == 1 and interleaved and work.problem.geometry.groups >= FEW_CHANNELS
-        )
+    if inputs == 1:
+        return True
+    if inputs > FEW_CHANNELS and interleaved and work.problem.direction is Direction.DATA:
+        return False  # a warp's reads lie far apart, and cuDNN has an engine for a first layer
     if not tensor_cores:
         return outputs <= FEW_CHANNELS or not interleaved
     if inputs > FEW_CHANNELS or (interleaved and outputs > FEW_CHANNELS):

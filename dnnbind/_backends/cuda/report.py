@@ -71,8 +71,9 @@ class Report:
             self._problem.w,
         )
         tensor_cores = is_half(w.dtype) or (w.dtype == FLOAT32 and policy.tf32)
-        if not (tensor_cores or policy.autotune or policy.deterministic):
-            yield "without tensor cores, options(autotune=True) often finds a better engine"
+        misjudged = not tensor_cores or problem.is_depthwise
+        if misjudged and not (policy.autotune or policy.deterministic):
+            yield "options(autotune=True) often finds a better engine for such a problem"
         if problem.activation not in (None, "relu"):
             yield f"{problem.activation!r} takes a pass of its own; cuDNN fuses only 'relu' well"
         second = problem.direction.inputs[1]

@@ -25,7 +25,8 @@ _log = logging.getLogger("dnnbind")
 
 # Of cuDNN's configurations, the most to build for one form; and for all, of those that compile.
 _MOST_PER_FORM, _MOST_COMPILED = 24, 3
-# After two runs each, those within this factor of the best are timed properly.
+# Within the first factor of the best, a route gets a second run; within the next, five rounds.
+_HOPELESS = 10
 _PROMISING, _MOST_FINALISTS = 1.4, 12
 _ROUNDS, _ROUND_MICROSECONDS, _MOST_CALLS = 5, 300, 12
 _MOST_CHECKED, _MOST_WITNESSES = 3, 2
@@ -130,7 +131,9 @@ def _race(entrants: list[_Entrant], trials: Trials) -> dict[int, float]:
     times = {}
     for place, entrant in enumerate(entrants):
         try:
-            times[place] = min(trials.microseconds(entrant.built, 1) for _ in range(2))
+            times[place] = trials.microseconds(entrant.built, 1)
+            if times[place] < _HOPELESS * min(times.values()):  # it may have been disturbed
+                times[place] = min(times[place], trials.microseconds(entrant.built, 1))
         except CudnnError as error:
             _log.debug("%s does not run: %s", entrant.candidate, declined(error))
     ranked = sorted(times, key=times.__getitem__)[:_MOST_FINALISTS]

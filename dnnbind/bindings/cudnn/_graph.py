@@ -103,9 +103,12 @@ class Descriptor(Owner):
         self._read(attribute, c.CUDNN_TYPE_CHAR, text)
         return text.value
 
-    def get_descriptors(self, attribute: int, kind: int) -> list[Descriptor]:
+    def get_descriptors(
+        self, attribute: int, kind: int, room: int | None = None
+    ) -> list[Descriptor]:
         """Read an attribute that cuDNN writes into descriptors of the caller's making."""
-        room = self._read(attribute, c.CUDNN_TYPE_BACKEND_DESCRIPTOR, None)
+        if room is None:
+            room = self._read(attribute, c.CUDNN_TYPE_BACKEND_DESCRIPTOR, None)
         results = [Descriptor(kind) for _ in range(room)]
         array = (ctypes.c_void_p * room)(*(result.ptr for result in results))
         return results[: self._read(attribute, c.CUDNN_TYPE_BACKEND_DESCRIPTOR, array)]
@@ -290,6 +293,20 @@ class Engine:
     def is_fixed(self) -> bool:
         """Whether its workspace is all that can be chosen."""
         return self._knobs() == [c.CUDNN_KNOB_TYPE_WORKSPACE]
+
+    @property
+    def tile(self) -> int | None:
+        """The engine's own number for the size of its tiles, if it has a choice of them."""
+        choices = self._config.get_descriptors(
+            c.CUDNN_ATTR_ENGINECFG_KNOB_CHOICES,
+            c.CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR,
+            len(self._knobs()),
+        )
+        for choice in choices:
+            (kind,) = choice.get(c.CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, c.CUDNN_TYPE_KNOB_TYPE)
+            if kind == c.CUDNN_KNOB_TYPE_TILE_SIZE:
+                return int(choice.get(c.CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, c.CUDNN_TYPE_INT64)[0])
+        return None
 
     def _knobs(self) -> list[int]:
         attribute, kind = c.CUDNN_ATTR_ENGINE_KNOB_INFO, c.CUDNN_BACKEND_KNOB_INFO_DESCRIPTOR
