@@ -107,6 +107,16 @@ def test_a_large_float32_filters_gradient_gets_what_the_options_allow(policy):
     assert (engines.Note.NONDETERMINISTIC in notes) == (policy == Policy())
 
 
+@pytest.mark.parametrize(("batch", "tile"), [(1, 12), (8, 4), (16, 4), (48, 4)])
+@pytest.mark.parametrize("tf32", [False, True])
+def test_a_float32_layers_tile_fits_its_result(tf32, batch, tile):
+    problem = describe(spec((batch, 256, 56, 56), "float32"), spec((256, 256, 3, 3), "float32"))
+    candidates = described_planner().candidates(problem, ("cudnn",), None)
+    first = next(c.engine for c in candidates if not engines._objection(c, Policy(tf32=tf32)))
+    assert (engines.Note.TENSOR_CORE in first.notes) == tf32
+    assert tf32 or first.tiling == (tile, 0)
+
+
 def test_a_bare_relu_is_fused_with_a_zero_bias():
     line = route(spec(X), spec(W), activation="relu")
     assert "zero bias" in line

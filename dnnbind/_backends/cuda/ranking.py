@@ -18,11 +18,16 @@ _NEAR_THE_TOP = 5
 _LONG_SUM, _VERY_LONG_SUM = 768, 16384
 _MANY_CHANNELS = 128
 _LARGE_RESULT = 1 << 21
+# The float32 engine's `tiling`s, and the sizes of result for which each is the fastest.
+_SMALLEST_TILE, _NEEDS_SMALLEST_TILES = (12, 0), 810_000
+_LARGEST_TILE, _FILLS_LARGEST_TILES, _LARGEST_TILE_FILTERS = (4, 0), 5_500_000, 64
 
 
 def ranked(graph: Graph, arrangement: Arrangement) -> list[Engine]:
     """Return cuDNN's ranking of the engines for an arrangement, with one perhaps moved up."""
     problem, engines = arrangement.problem, graph.engines()
+    if problem.x.dtype == FLOAT32 and problem.direction is Direction.FORWARD:
+        return _with_fitting_tile(engines, graph, problem)
     if not is_half(problem.x.dtype):
         return _with_large_tiles(engines, graph) if _wants_large_tiles(problem) else engines
     top = engines[:_NEAR_THE_TOP]
@@ -37,6 +42,24 @@ def ranked(graph: Graph, arrangement: Arrangement) -> list[Engine]:
 def _terms(problem: ConvProblem) -> int:
     """Return how many products make up one value of the result, on average."""
     return problem.products // problem.result.size
+
+
+def _with_fitting_tile(engines: list[Engine], graph: Graph, problem: ConvProblem) -> list[Engine]:
+    """Without tensor cores, cuDNN often picks a tile that is up to 2.6 times as slow as another.
+
+    A small result needs the smallest to fill the GPU, and a large one is fastest with the largest.
+    """
+    size, filters = problem.y.size, problem.w.shape[0]
+    large = size >= _FILLS_LARGEST_TILES and filters >= _LARGEST_TILE_FILTERS
+    if problem.geometry.groups > 1 or not (large or size <= _NEEDS_SMALLEST_TILES):
+        return engines
+    ahead = list(itertools.takewhile(lambda each: each.notes or each.is_fixed, engines))
+    rest = engines[len(ahead) :]
+    if not rest or not rest[0].tiling:
+        return engines
+    wanted = rest[0].index, _LARGEST_TILE if large else _SMALLEST_TILE
+    fitting = (e for e in rest + graph.engines(fallback=True) if (e.index, e.tiling) == wanted)
+    return [*ahead, *itertools.islice(fitting, 1), *rest]
 
 
 def _wants_large_tiles(problem: ConvProblem) -> bool:

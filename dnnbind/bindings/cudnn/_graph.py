@@ -295,18 +295,20 @@ class Engine:
         return self._knobs() == [c.CUDNN_KNOB_TYPE_WORKSPACE]
 
     @property
-    def tile(self) -> int | None:
-        """The engine's own number for the size of its tiles, if it has a choice of them."""
-        choices = self._config.get_descriptors(
+    def tiling(self) -> tuple[int, int] | None:
+        """Its numbers for the size of a tile and the way to index, if that is all to choose."""
+        choices, knobs = self._choices(), (c.CUDNN_KNOB_TYPE_TILE_SIZE, c.CUDNN_KNOB_TYPE_IDX_MODE)
+        return (choices[knobs[0]], choices[knobs[1]]) if choices.keys() == set(knobs) else None
+
+    def _choices(self) -> dict[int, int]:
+        attribute, kind = (
             c.CUDNN_ATTR_ENGINECFG_KNOB_CHOICES,
             c.CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR,
-            len(self._knobs()),
         )
-        for choice in choices:
-            (kind,) = choice.get(c.CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, c.CUDNN_TYPE_KNOB_TYPE)
-            if kind == c.CUDNN_KNOB_TYPE_TILE_SIZE:
-                return int(choice.get(c.CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, c.CUDNN_TYPE_INT64)[0])
-        return None
+        chosen = self._config.get_descriptors(attribute, kind, len(self._knobs()))
+        knobs = (k.get(c.CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, c.CUDNN_TYPE_KNOB_TYPE) for k in chosen)
+        values = (k.get(c.CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, c.CUDNN_TYPE_INT64) for k in chosen)
+        return {knob: value for (knob,), (value,) in zip(knobs, values, strict=True)}
 
     def _knobs(self) -> list[int]:
         attribute, kind = c.CUDNN_ATTR_ENGINE_KNOB_INFO, c.CUDNN_BACKEND_KNOB_INFO_DESCRIPTOR
