@@ -15,7 +15,7 @@ from dnnbind._backends.cuda.elementwise import (
     fill_kernel,
 )
 from dnnbind._backends.cuda.launch import Compiler, Launch
-from dnnbind._backends.cuda.steps import WORKSPACE, Place, aligned
+from dnnbind._backends.cuda.steps import WORKSPACE, Place, aligned, named_places
 from dnnbind._core.conv import ConvProblem
 from dnnbind._core.geometry import Geometry
 from dnnbind._core.layout import axis_order
@@ -65,9 +65,7 @@ class Arrangement:
         self.after: list[Step] = []
         self.tensors: dict[str, Place] = {}
         self.geometry = even_out(problem)
-        self._given = {
-            name: Place(slot, spec) for slot, (name, spec) in enumerate(problem.operands.items())
-        }
+        self._given = named_places(problem.operands)
         self._result = self._given[problem.direction.target]
         if problem.has_products:
             self._arrange()

@@ -49,8 +49,8 @@ def _keeps_busy(work: Correlation) -> bool:
     passes = work.depth.taps * work.group_inputs // tile.inputs
     passes *= ceil_div(work.rows.taps, rows) * ceil_div(work.columns.taps, columns)
     outputs = math.prod((*y.shape[:2], *(line.outputs for line in work.lines)))
-    across = ceil_div(work.rows.outputs, tile.rows) * ceil_div(work.columns.outputs, tile.columns)
-    waste = across * tile.rows * tile.columns / (work.rows.outputs * work.columns.outputs)
+    covered = math.prod(tile.grid(work)) * tile.rows * tile.columns
+    waste = covered / (work.rows.outputs * work.columns.outputs)
     wanted = min(passes * _THREADS_PER_PASS, _ENOUGH_THREADS) if passes > _FEW_PASSES else 0
     return outputs // tile.sums >= wanted and waste <= _MOST_WASTE
 

@@ -9,9 +9,10 @@ from dnnbind._backends.cuda.axes import aligned_elements, divider
 from dnnbind._backends.cuda.conv import Pass
 from dnnbind._backends.cuda.correlations import Correlation, Line, correlations
 from dnnbind._backends.cuda.launch import Compiler, Launch, ceil_div, index_type, template
-from dnnbind._backends.cuda.steps import Place, Steps
+from dnnbind._backends.cuda.steps import Place, Steps, named_places
 from dnnbind._backends.cuda.tiles import Tile, tiles
 from dnnbind._core.conv import BORDERS, ConvProblem, Direction, ImageProblem
+from dnnbind._core.dtypes import FLOAT32, compute_dtype
 from dnnbind._core.options import Policy
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec
 
@@ -47,9 +48,7 @@ class DirectCandidate:
 
     def build(self, policy: Policy, steps: Steps) -> Pass:
         problem = self.work[0].problem
-        given = {
-            name: Place(slot, spec) for slot, (name, spec) in enumerate(problem.operands.items())
-        }
+        given = named_places(problem.operands)
         x, w, y = (given[name] for name in (*problem.direction.inputs, problem.direction.target))
         for work in self.work:
             w_part = _from(w, sum(line.w_start for line in work.lines))
@@ -89,32 +88,14 @@ def _from(place: Place, start: int) -> Place:
 
 
 def _launch(compiler: Compiler, work: Correlation, tile: Tile) -> Launch:
-    problem, (pass_rows, pass_columns) = work.problem, tile.taps_per_pass(work)
-    x, y = problem.first, problem.result
-    weights = pass_rows * pass_columns * tile.inputs * tile.groups * tile.outputs
-    lanes = y.shape[1] // (tile.groups * tile.outputs)
-    most_lanes = 1
-    if lanes > 1 and x.channels_last:
-        most_lanes = min(max(_SHARED_BYTES // (weights * max(x.dtype.itemsize, 4)), 1), max(_LANES))
-    deep = work.depth.taps > 1 or tile.inputs < work.group_inputs
-    arguments = (
-        _index_type(work),
-        _walk(work.rows, tile.rows, pass_rows),
-        _walk(work.columns, tile.columns, pass_columns),
-        template("Channels", tile.groups, tile.inputs, tile.outputs, deep, most_lanes),
-        problem.border == "constant",
-        _input(x, tile.groups * tile.inputs),
-        problem.w.dtype,
-        template("Operand", problem.bias.dtype if problem.bias else "void"),
-        _patch(y if problem.has_beta else problem.residual, work.columns.steps.residual, tile),
-        _patch(y, work.columns.steps.y, tile),
-        f"activation::{problem.activation or 'none'}",
-        _THREADS,
-    )
+    x, lanes = work.problem.first, work.problem.result.shape[1] // (tile.groups * tile.outputs)
+    weights = math.prod(tile.taps_per_pass(work)) * tile.inputs * tile.groups * tile.outputs
+    room = max(_SHARED_BYTES // (weights * compute_dtype(x.dtype).itemsize), 1)
+    most_lanes = min(room, max(_LANES)) if lanes > 1 and x.channels_last else 1
     # A light kernel waits for memory most of the time, and has registers to spare.
     light = tile.sums <= _LIGHT_SUMS and weights * tile.rows * tile.columns <= _LIGHT_PRODUCTS
-    for resident in range(5 if light and x.dtype.itemsize == 4 else 4, 1, -1):
-        kernel = compiler("direct.cu", template("direct", *arguments, resident))
+    for resident in range(5 if light and x.dtype == FLOAT32 else 4, 1, -1):
+        kernel = compiler("direct.cu", _name(work, tile, most_lanes, resident))
         if kernel._spilled_bytes <= _TOLERABLE_SPILL:
             break
     dividing = (n for n in (lanes, *_LANES) if n <= most_lanes and lanes % n == 0)
@@ -122,12 +103,32 @@ def _launch(compiler: Compiler, work: Correlation, tile: Tile) -> Launch:
     return Launch(kernel, blocks, [*sizes, *_geometry(work)], threads=threads, numbers="d")
 
 
+def _name(work: Correlation, tile: Tile, most_lanes: int, resident: int) -> str:
+    problem, (pass_rows, pass_columns) = work.problem, tile.taps_per_pass(work)
+    residual = problem.result if problem.has_beta else problem.residual
+    deep = work.depth.taps > 1 or tile.inputs < work.group_inputs
+    near = max(map(_farthest, work.lines)) < _FARTHEST_FOR_INT32
+    return template(
+        "direct",
+        index_type(*problem.operands.values()) if near else "int64",
+        _walk(work.rows, tile.rows, pass_rows),
+        _walk(work.columns, tile.columns, pass_columns),
+        template("Channels", tile.groups, tile.inputs, tile.outputs, deep, most_lanes),
+        problem.border == "constant",
+        _input(problem.first, tile.groups * tile.inputs),
+        problem.w.dtype,
+        template("Operand", problem.bias.dtype if problem.bias else "void"),
+        _patch(residual, work.columns.steps.residual, tile),
+        _patch(problem.result, work.columns.steps.y, tile),
+        f"activation::{problem.activation or 'none'}",
+        _THREADS,
+        resident,
+    )
+
+
 def _grid(work: Correlation, tile: Tile, lanes: int, per_block: int) -> tuple[int, int, list[int]]:
     """Return the blocks, their threads, and the fields of direct.cu's `Launch` up to `slices`."""
-    across, down = (
-        ceil_div(work.columns.outputs, tile.columns),
-        ceil_div(work.rows.outputs, tile.rows),
-    )
+    down, across = tile.grid(work)
     count = work.problem.result.shape[0] * work.depth.outputs * down * across
     tiles_per_block, lane_blocks = _THREADS // per_block, ceil_div(lanes, per_block)
     fields = [BORDERS.index(work.problem.border), lanes, count, tiles_per_block, work.group_inputs]
@@ -152,17 +153,10 @@ def _geometry(work: Correlation) -> list[int]:
     return [*fields, *work.w_steps, problem.bias.strides[0] if problem.bias else 0]
 
 
-def _index_type(work: Correlation) -> str:
-    farthest = max(
-        abs(line.origin)
-        + line.inputs
-        + (line.outputs + 8) * line.stride
-        + 2 * line.taps * line.dilation
-        for line in work.lines
-    )
-    return (
-        index_type(*work.problem.operands.values()) if farthest < _FARTHEST_FOR_INT32 else "int64"
-    )
+def _farthest(line: Line) -> int:
+    """Return a bound on the positions that a thread works out. Its last tile and pass stick out."""
+    reach = (line.outputs + 8) * line.stride + 2 * line.taps * line.dilation
+    return abs(line.origin) + line.inputs + reach
 
 
 def _walk(line: Line, outputs: int, taps: int) -> str:

@@ -56,20 +56,15 @@ class Report:
                     f"a separable kernel, such as a Gaussian, takes {rows + columns} products "
                     f"instead of {rows * columns} as (1, {columns}) and then ({rows}, 1)"
                 )
-        if x.size > 1 and not any(
-            abs(s) == 1 for n, s in zip(x.shape, x.strides, strict=True) if n > 1
-        ):
+        steps = (abs(step) for n, step in zip(x.shape, x.strides, strict=True) if n > 1)
+        if min(steps, default=1) > 1:
             yield f"no two values of {name} are neighbours in memory; use its clone()"
         if is_wide(problem) and x.shape[1] % VECTOR:
             yield f"channels move {VECTOR} at a time, if their count is a multiple of that"
 
     def _for_cudnn(self) -> Iterator[str]:
-        problem, policy, first, w = (
-            self._problem,
-            self._policy,
-            self._problem.first,
-            self._problem.w,
-        )
+        problem, policy = self._problem, self._policy
+        first, w = problem.first, problem.w
         tensor_cores = is_half(w.dtype) or (w.dtype == FLOAT32 and policy.tf32)
         misjudged = not tensor_cores or problem.is_depthwise
         if misjudged and not (policy.autotune or policy.deterministic):

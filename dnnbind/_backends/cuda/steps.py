@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from dnnbind._backends.base import Route, Scalars
@@ -39,6 +39,11 @@ def aligned(nbytes: int) -> int:
 def operand_places(*specs: Spec | None) -> list[Place]:
     """Return the places of a problem's inputs and results, leaving out those that it lacks."""
     return [Place(slot, spec) for slot, spec in enumerate(filter(None, specs))]
+
+
+def named_places(operands: Mapping[str, Spec]) -> dict[str, Place]:
+    """Like `operand_places`, by name."""
+    return dict(zip(operands, operand_places(*operands.values()), strict=True))
 
 
 class Steps(Route):

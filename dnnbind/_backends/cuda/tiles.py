@@ -41,6 +41,10 @@ class Tile(NamedTuple):
     def sums(self) -> int:
         return self.rows * self.columns * self.groups * self.outputs
 
+    def grid(self, work: Correlation) -> tuple[int, int]:
+        """Return how many cover a plane of the result, down and across."""
+        return ceil_div(work.rows.outputs, self.rows), ceil_div(work.columns.outputs, self.columns)
+
     def taps_per_pass(self, work: Correlation) -> tuple[int, int]:
         """Return the rows and the columns of the filter that one pass takes."""
         taps = max(_MOST_PRODUCTS // (self.sums * self.inputs), 1)

@@ -137,10 +137,8 @@ def _race(entrants: list[_Entrant], trials: Trials) -> dict[int, float]:
         except CudnnError as error:
             _log.debug("%s does not run: %s", entrant.candidate, declined(error))
     ranked = sorted(times, key=times.__getitem__)[:_MOST_FINALISTS]
-    finalists = {
-        *(p for p in ranked if times[p] <= _PROMISING * times[ranked[0]]),
-        *list(times)[:1],
-    }
+    finalists = {place for place in ranked if times[place] <= _PROMISING * times[ranked[0]]}
+    finalists.update(list(times)[:1])  # the first choice, to compare with
     rounds = collections.defaultdict(list)
     for _ in range(_ROUNDS):  # they take turns, so that drift hits all alike
         for place in finalists:

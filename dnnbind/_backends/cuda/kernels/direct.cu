@@ -288,7 +288,8 @@ struct Correlation {
       UNROLL(i, Rows::reads) UNROLL(c, INPUTS / X::width) {
         const T* first = X::interleaved ? x + moved(top, rows.offset[i]) + c * X::width
                                         : x + moved(moved(top, channel_step, c), rows.offset[i]);
-        column[i][c] = ZEROS ? read_if<X::width>(inside & 1u << i, first) : read_chunk<X::width>(first);
+        column[i][c] =
+            ZEROS ? read_if<X::width>(inside & 1u << i, first) : read_chunk<X::width>(first);
       }
       if (j == 0) fetch_weights(pass);  // while the first reads are under way
       multiply(column, j, pass);
