@@ -89,7 +89,6 @@ def test_an_image_may_be_smaller_than_the_kernel(border, size):
     image, kernel = photo("float32")[90:, 150:][: size[0], : size[1]].copy(), sharpener((9, 12))
     result = db.filter2d(image, kernel, border=border)
     np.testing.assert_allclose(result, by_opencv(image, kernel, border), rtol=0, atol=1e-4)
-    # SciPy's own borders go wrong this far out, so NumPy pads.
     mode = {"replicate": "edge", "reflect": "symmetric", "reflect101": "reflect"}.get(
         border, border
     )
