@@ -1,5 +1,8 @@
 """Every cuDNN engine that the planner would accept gives the right answer, not only its first."""
 
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from problems import KINDS, random_call
@@ -9,6 +12,7 @@ import dnnbind as db
 from dnnbind._backends.cuda.conv import IDLE
 from dnnbind._backends.cuda.routes import Planner
 from dnnbind._ops.dispatch import plan_cache
+from dnnbind.bindings._owner import live_handles
 
 pytestmark = pytest.mark.gpu
 
@@ -54,6 +58,26 @@ def test_every_acceptable_engine_agrees(seed, kind, plans):
         # NVIDIA gives no figure for a workspace's alignment, so this has no more than we promise.
         room = db.empty(plan.workspace_bytes + 512, dtype="uint8", device="cuda")
         call.check(plan(**arrays, workspace=room[(256 - room.ptr) % 512 :]), note=plan.engine)
+
+
+@pytest.mark.filterwarnings("error::ResourceWarning")
+def test_any_engine_may_be_collected_on_a_thread_without_a_context(plans):
+    """The layer is large enough for the engines that load a kernel of their own."""
+
+    def collect(plan):
+        before = live_handles()["cudnn.Descriptor"]
+        plan_cache().cache_clear()
+        vars(plan).clear()
+        gc.collect()
+        return live_handles().get("cudnn.Descriptor", 0) < before
+
+    shapes = (2, 64, 16, 16), (64, 64, 1, 1)
+    x, w = (db.full(shape, 1, dtype="float16", device="cuda", layout="NHWC") for shape in shapes)
+    for plan in plans(db.conv2d, x, w, activation="relu"):
+        y = plan(x, w)
+        with ThreadPoolExecutor(1) as thread:
+            assert thread.submit(collect, plan).result()
+        assert (y.numpy() == 64).all()
 
 
 def test_a_1x1_layer_loses_no_engine_to_the_rule_on_transforms():
