@@ -140,6 +140,17 @@ def test_a_colour_survives_every_mode(mode, name, tmp_path):
     np.testing.assert_allclose(imread(tmp_path / name), np.full((8, 16, 3), (204, 51, 102)), atol=3)
 
 
+def test_the_first_page_of_an_uncompressed_ycbcr_tiff(tmp_path):
+    rgb = np.random.default_rng(0).integers(40, 200, (5, 7, 3), dtype="uint8")
+    page, path = Image.fromarray(rgb).convert("YCbCr"), tmp_path / "a.tif"
+    page.save(path, save_all=True, append_images=[page])
+    np.testing.assert_allclose(imread(path), rgb, atol=3)
+    subsampling = b"\x12\2\3\0\2\0\0\0"
+    path.write_bytes(path.read_bytes().replace(subsampling + b"\1", subsampling + b"\2"))
+    with pytest.raises(ValueError, match="subsampled"):
+        imread(path)
+
+
 def test_a_giant_claim_is_refused_under_a_memory_cap(tmp_path):
     (tmp_path / "a.png").write_bytes(png_header(60000, 60000))
     (tmp_path / "a.pgm").write_bytes(b"P5 2000000000 2000000000 255\n")

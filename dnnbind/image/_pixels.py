@@ -13,8 +13,9 @@ from dnnbind._core.dtypes import Array
 
 _GREY_MODES = ("1", "L", "LA", "La")
 _WHITE = 65535
-# TIFF's tag for what the samples mean, and its value for grey whose zero is white.
-_PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0
+# TIFF's tag for what the samples mean, and two of its values.
+_PHOTOMETRIC, _WHITE_IS_ZERO, _YCBCR = 262, 0, 6
+_SUBSAMPLING = 530
 
 
 def shown_pixels(picture: Any) -> Array:
@@ -22,9 +23,14 @@ def shown_pixels(picture: Any) -> Array:
     packing = picture.tile[0].args if picture.format == "PNG" and picture.tile else None
     if packing == "LA;16B":  # Pillow would keep only the high bytes
         picture.tile = [picture.tile[0]._replace(args="RGBA")]
+    # Before version 13, Pillow takes these samples for RGBX.
+    if mistaken := _is_plain_ycbcr(picture) and picture.mode == "RGB":
+        picture.tile = [t._replace(args=(t.args[0][:3], *t.args[1:])) for t in picture.tile]
     picture.load()
     with contextlib.suppress(SyntaxError, TypeError, ValueError, struct.error):  # damaged EXIF
         ImageOps.exif_transpose(picture, in_place=True)
+    if mistaken:
+        picture = Image.merge("YCbCr", picture.split())
     if packing == "LA;16B":
         grey, alpha = np.moveaxis(np.asarray(picture).view(">u2").astype(np.uint32), 2, 0)
         return np.asarray(_WHITE - ((_WHITE - grey) * alpha + _WHITE // 2) // _WHITE, np.uint16)
@@ -37,6 +43,16 @@ def shown_pixels(picture: Any) -> Array:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))
     return np.array(picture if picture.mode == mode else picture.convert(mode))
+
+
+def _is_plain_ycbcr(picture: Any) -> bool:
+    """Tell whether it is an uncompressed TIFF in YCbCr. Refuse one that Pillow would garble."""
+    tags = picture.tag_v2 if picture.format == "TIFF" else {}
+    if tags.get(_PHOTOMETRIC) != _YCBCR or picture.info["compression"] != "raw":
+        return False
+    if tags.get(_SUBSAMPLING, (2, 2)) != (1, 1) and picture.mode != "L":
+        raise ValueError("Pillow reads subsampled YCbCr only from a compressed TIFF")
+    return True
 
 
 def _key_in_8_bits(key: Any, packing: str | None) -> Any:
