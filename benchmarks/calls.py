@@ -1,6 +1,7 @@
 """Host time of one small convolution."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import dnnbind as db
 from benchmarks.measure import Work, best_seconds, check, heading, line, second_thread, verdict
 from dnnbind.integrations.torch import conv2d as differentiable
 
-_CALLS = 400
+_CALLS, _THREADS = 400, 8
 
 #: Takes PyTorch's x and w, and returns a function that makes one call.
 Case = Callable[[torch.Tensor, torch.Tensor], Work]
@@ -23,6 +24,8 @@ def run() -> None:
     _time("torch tensors", _call(foreign=True), 16)
     with second_thread():
         _time("beside a thread", _call(), 17)
+    with ThreadPoolExecutor(_THREADS) as threads:
+        _time(f"from {_THREADS} threads at once", _call(), 22, threads=threads)
     _time("integrations.torch.conv2d", _differentiable, 18)
     verdict("small Tensors", min(ratios), 1.4)
 
@@ -70,22 +73,30 @@ def _differentiable(x: torch.Tensor, w: torch.Tensor) -> Work:
     return lambda: differentiable(x, w, padding=1)
 
 
-def _time(name: str, case: Case, size: int, channels: int = 64) -> float:
+def _time(
+    name: str, case: Case, size: int, channels: int = 64, threads: ThreadPoolExecutor | None = None
+) -> float:
     x, w = (
         torch.randn(shape, device="cuda").to(torch.float16, memory_format=torch.channels_last)
         for shape in ((1, channels, size, size), (channels, channels, 3, 3))
     )
     ours = case(x, w)
-    works = [_repeated(ours), _repeated(lambda: torch.nn.functional.conv2d(x, w, padding=1))]
+    calls = ours, lambda: torch.nn.functional.conv2d(x, w, padding=1)
+    works = [_shared_out(call, threads) if threads else _repeated(call) for call in calls]
     seconds = best_seconds(works, 40, between=torch.cuda.synchronize)
     check(torch.from_dlpack(ours()), torch.conv2d(x.double(), w.double(), padding=1))
     line(name, *(each * 1e6 / _CALLS for each in seconds), seconds[1] / seconds[0])
     return seconds[1] / seconds[0]
 
 
-def _repeated(work: Work) -> Work:
+def _repeated(work: Work, times: int = _CALLS) -> Work:
     def calls() -> None:
-        for _ in range(_CALLS):
+        for _ in range(times):
             work()
 
     return calls
+
+
+def _shared_out(work: Work, threads: ThreadPoolExecutor) -> Work:
+    share = _repeated(work, _CALLS // _THREADS)
+    return lambda: list(threads.map(lambda _: share(), range(_THREADS)))
