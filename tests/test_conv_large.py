@@ -69,7 +69,7 @@ def check_every_cell(batch, side):
     # Few enough cells for exact sums: the ends, and both sides of the first cut.
     m, p = (np.isin(np.arange(k), [0, k // 2 - 1, k // 2, k - 1]) * 1 for k in (batch, side))
     taps = (np.correlate(np.pad(each, 1), p) for each in (a, b))
-    # For larger pieces of one channel, the fast engines may need more than workspace_limit.
+    # For one channel in pieces of 2 GiB, cuDNN may have only its generic engine.
     with mock.patch.object(split, "LARGEST_TENSOR", 2**25):
         dw = db.conv_backward_filter(x, outer(m, p, p), w.shape, padding=1)
     np.testing.assert_array_equal(dw.numpy()[0, 0], n @ m * np.outer(*taps))
