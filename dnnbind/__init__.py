@@ -10,15 +10,15 @@ from dnnbind._core.layout import Layout
 from dnnbind._core.options import configure, options
 from dnnbind._core.version import VERSION as _VERSION
 from dnnbind._diagnostics import diagnostics
+from dnnbind._dispatch.operands import TensorSpec
+from dnnbind._dispatch.plan import Plan
 from dnnbind._ops.activation import activation, activation_backward
 from dnnbind._ops.batch_norm import batch_norm
 from dnnbind._ops.blas import gemv, matmul
 from dnnbind._ops.capture import Graph, capture
 from dnnbind._ops.conv import conv1d, conv2d, conv3d, conv_transpose, laplacian_filter
 from dnnbind._ops.conv_gradients import conv_backward_data, conv_backward_filter
-from dnnbind._ops.dispatch import Plan
 from dnnbind._ops.elementwise import add, divide, multiply, power, subtract
-from dnnbind._ops.operands import TensorSpec
 from dnnbind._ops.plan import plan
 from dnnbind._ops.pool import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from dnnbind._ops.rearrange import concat, split, take, tile

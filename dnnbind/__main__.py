@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from dnnbind._core import cache
+from dnnbind._core import disk_cache as cache
 from dnnbind._core.options import options
 from dnnbind._diagnostics import diagnostics
 from dnnbind._ops.conv import conv2d

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from dnnbind._backends import HOST, started_gpus
-from dnnbind._core import cache
+from dnnbind._core import disk_cache as cache
 from dnnbind._core.version import VERSION
-from dnnbind._ops.dispatch import plan_cache
+from dnnbind._dispatch.plan import plan_cache
 from dnnbind._runtime.devices import default_device
 from dnnbind.bindings import _installation
 from dnnbind.bindings._installation import Found

@@ -18,11 +18,11 @@ from cuda.bindings import driver, nvrtc
 
 import dnnbind as db
 from dnnbind import _backends
-from dnnbind._backends.cuda import tuning
-from dnnbind._backends.cuda.replay import CALLS_BEFORE_CAPTURE
-from dnnbind._core import cache
+from dnnbind._backends.cuda.planning import autotune as tuning
+from dnnbind._backends.cuda.runtime.replay import CALLS_BEFORE_CAPTURE
+from dnnbind._core import disk_cache as cache
 from dnnbind._core.spec import make_spec
-from dnnbind._ops.dispatch import plan_cache
+from dnnbind._dispatch.plan import plan_cache
 from dnnbind.bindings._owner import live_handles, release_deferred
 from dnnbind.bindings.cuda import _context
 from dnnbind.bindings.cuda._api import cu

@@ -16,13 +16,13 @@ from scipy import ndimage
 from torch.nn import functional
 
 import dnnbind as db
-from dnnbind._backends.cuda.engines import Cudnn
-from dnnbind._backends.cuda.launch import kernel_source
-from dnnbind._backends.cuda.routes import Planner
-from dnnbind._backends.cuda.solvers import solve
-from dnnbind._backends.cuda.steps import Steps
+from dnnbind._backends.cuda.cudnn.engines import Cudnn
+from dnnbind._backends.cuda.jit.launch import kernel_source
+from dnnbind._backends.cuda.ops.lowerings import solve
+from dnnbind._backends.cuda.planning.launch_list import Steps
+from dnnbind._backends.cuda.planning.select import Planner
 from dnnbind._core.options import Policy
-from dnnbind._ops.dispatch import PLAN_ONLY
+from dnnbind._dispatch.plan import PLAN_ONLY
 from dnnbind.bindings import cuda
 from dnnbind.bindings._library import locate
 from dnnbind.bindings.cuda._driver import Card
@@ -273,7 +273,7 @@ def copy_of_cudnn(folder, without="nothing"):
 
 @functools.cache
 def _spinner():
-    return cuda.Kernel(kernel_source("hold.cu"), "hold")
+    return cuda.Kernel(kernel_source("planning/hold.cu"), "hold")
 
 
 def hold_up(stream):

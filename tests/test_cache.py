@@ -7,8 +7,8 @@ import sys
 import pytest
 from support import ROOT, needs_cudnn, run_python
 
-from dnnbind._backends.cuda import launch
-from dnnbind._core import cache
+from dnnbind._backends.cuda.jit import launch
+from dnnbind._core import disk_cache as cache
 
 KEY, CONTENT = ("a GPU", "a problem"), bytes(range(256)) * 4
 
@@ -79,7 +79,7 @@ def test_the_entries_that_were_used_longest_ago_go(limit, folder, monkeypatch):
 def test_processes_may_write_at_once(folder):
     code = """if True:
     import sys
-    from dnnbind._core import cache
+    from dnnbind._core import disk_cache as cache
     cache.MOST_FILES = 2
     for i in range(150):
         cache.store("kernel", (str(i % 3),), "", sys.argv[1].encode() * 50_000)
@@ -95,7 +95,9 @@ def test_processes_may_write_at_once(folder):
 def test_a_kernel_is_compiled_once_for_an_architecture(monkeypatch):
     calls, compile_kernel = [], launch.compile_kernel
     monkeypatch.setattr(launch, "compile_kernel", lambda *a: calls.append(a) or compile_kernel(*a))
-    first, other, again = (launch.machine_code("hold.cu", "hold", f"sm_{n}") for n in (90, 80, 90))
+    first, other, again = (
+        launch.machine_code("planning/hold.cu", "hold", f"sm_{n}") for n in (90, 80, 90)
+    )
     assert first == again != other
     assert len(calls) == 2
 

@@ -8,8 +8,8 @@ from problems import KINDS, random_call, random_problem
 from support import awkward_view
 
 import dnnbind as db
-from dnnbind._backends.cuda import split
-from dnnbind._ops.dispatch import plan_cache
+from dnnbind._backends.cuda.ops.conv import split
+from dnnbind._dispatch.plan import plan_cache
 
 
 @pytest.fixture(params=["cudnn", "auto"])

@@ -19,8 +19,8 @@ from support import (
 
 import dnnbind as db
 from dnnbind._backends import backend_for
-from dnnbind._backends.cuda import direct
-from dnnbind._backends.cuda.correlations import correlations
+from dnnbind._backends.cuda.ops.conv import direct
+from dnnbind._backends.cuda.ops.conv.correlations import correlations
 
 KINDS = ("forward", "data", "transpose")
 gpu = pytest.mark.gpu

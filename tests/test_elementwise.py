@@ -18,7 +18,7 @@ from support import (
 )
 
 import dnnbind as db
-from dnnbind._ops.dispatch import plan_cache
+from dnnbind._dispatch.plan import plan_cache
 
 pytestmark = pytest.mark.usefixtures("device")
 

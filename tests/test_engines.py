@@ -9,9 +9,9 @@ from problems import KINDS, random_call
 from support import awkward_view, reference_conv, reference_gradients
 
 import dnnbind as db
-from dnnbind._backends.cuda.conv import IDLE
-from dnnbind._backends.cuda.routes import Planner
-from dnnbind._ops.dispatch import plan_cache
+from dnnbind._backends.cuda.planning.candidate import IDLE
+from dnnbind._backends.cuda.planning.select import Planner
+from dnnbind._dispatch.plan import plan_cache
 from dnnbind.bindings._owner import live_handles
 
 pytestmark = pytest.mark.gpu

@@ -9,7 +9,7 @@ from problems import KINDS, random_call
 from support import every_operation, hold_up
 
 import dnnbind as db
-from dnnbind._ops.dispatch import plan_cache
+from dnnbind._dispatch.plan import plan_cache
 from dnnbind.bindings import cuda
 
 pytestmark = pytest.mark.gpu

@@ -13,7 +13,7 @@ import torch
 from support import hold_up
 
 import dnnbind as db
-from dnnbind._backends.cuda import backlog
+from dnnbind._backends.cuda.runtime import keepalive as backlog
 from dnnbind.bindings import cuda
 from dnnbind.bindings.cuda._api import cu
 

@@ -13,7 +13,7 @@ from PIL import Image
 from support import DTYPES, FLOATS, as_float64, numpy_dtype, random_values
 
 import dnnbind as db
-from dnnbind._core import cache
+from dnnbind._core import disk_cache as cache
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "300"))
 TOKENS = [

@@ -9,6 +9,7 @@ from support import (
     DTYPES,
     FLOATS,
     INTEGERS,
+    ROOT,
     described_planner,
     gpu_steps,
     needs_cudnn,
@@ -18,27 +19,19 @@ from support import (
 )
 
 import dnnbind as db
-from dnnbind._backends.cuda import elementwise
-from dnnbind._backends.cuda.launch import kernel_source
-from dnnbind._core import problems
+from dnnbind._backends.cuda.jit import elementwise
+from dnnbind._backends.cuda.jit.launch import kernel_source
 from dnnbind._core.dtypes import as_dtype
 from dnnbind._core.options import Policy
+from dnnbind._core.problems import base as problems
 from dnnbind._core.spec import make_spec, packed_spec
 from dnnbind.bindings.cuda._kernel import compile_kernel
 
 pytestmark = needs_cudnn
 
-FILES = (
-    "elementwise",
-    "transpose",
-    "take",
-    "reduce",
-    "softmax",
-    "sort",
-    "boxes",
-    "pool",
-    "direct",
-    "stem",
+PACKAGE = ROOT / "dnnbind/_backends/cuda"
+FILES = sorted(
+    {str(file.relative_to(PACKAGE)) for file in PACKAGE.rglob("*.cu")} - {"planning/hold.cu"}
 )
 # Short rows, aligned rows, columns, and one slice that is long enough for 64-bit positions.
 SLICES = (((999, 21), 1), ((99, 4096), 1), ((256, 640), 0), ((2**31,), 0))
@@ -150,17 +143,17 @@ def kernels():
         gpu_steps(problem, note)
     for problem in sample_convolutions():
         described_planner(note).plan(problem, Policy(engine="direct"))
-    assert set(names) == {f"{file}.cu" for file in FILES}
+    assert set(names) == set(FILES)
     return names
 
 
 @pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_100"])
 @pytest.mark.parametrize("file", FILES)
 def test_every_kernel_compiles(file, architecture, kernels):
-    names = sorted(kernels[f"{file}.cu"])
+    names = sorted(kernels[file])
     first, *others = names if architecture == "sm_90" else names[::3]
     table = "".join(f"out[{i}] = (void*){name};\n" for i, name in enumerate(others))
-    source = f"{kernel_source(f'{file}.cu')}\n__global__ void keep(void** out) {{ {table} }}"
+    source = f"{kernel_source(file)}\n__global__ void keep(void** out) {{ {table} }}"
     image, symbol = compile_kernel(source, first, architecture)
     assert symbol in image
     assert image.count(b".text._Z") > len(others)

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dnnbind._backends.cuda import memory
+from dnnbind._backends.cuda.runtime import allocator as memory
 
 
 class Stream:

@@ -7,7 +7,7 @@ import pytest
 from support import every_operation, hold_up, script_output
 
 import dnnbind as db
-from dnnbind._backends.cuda import replay
+from dnnbind._backends.cuda.runtime import replay
 from dnnbind.bindings import cuda
 
 pytestmark = pytest.mark.gpu

@@ -7,9 +7,9 @@ from problems import KINDS, random_call
 from support import FLOATS, described_planner, needs_cudnn, problem_of
 
 import dnnbind as db
-from dnnbind._backends.cuda import engines
-from dnnbind._backends.cuda import split as cutting
-from dnnbind._backends.cuda.split import split
+from dnnbind._backends.cuda.cudnn import engines
+from dnnbind._backends.cuda.ops.conv import split as cutting
+from dnnbind._backends.cuda.ops.conv.split import split
 from dnnbind._core.dtypes import as_dtype
 from dnnbind._core.options import Policy
 from dnnbind._core.spec import make_spec, packed_spec

@@ -17,9 +17,9 @@ from support import (
 )
 
 import dnnbind as db
-from dnnbind._backends.cuda import stem
-from dnnbind._backends.cuda.correlations import correlations
-from dnnbind._backends.cuda.routes import Planner
+from dnnbind._backends.cuda.ops.conv import stem
+from dnnbind._backends.cuda.ops.conv.correlations import correlations
+from dnnbind._backends.cuda.planning.select import Planner
 from dnnbind._core.options import Policy
 
 gpu = pytest.mark.gpu

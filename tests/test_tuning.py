@@ -18,9 +18,9 @@ from support import (
 )
 
 import dnnbind as db
-from dnnbind._backends.cuda.trials import Trials, noise
-from dnnbind._backends.cuda.tuning import Tuner
-from dnnbind._core import cache
+from dnnbind._backends.cuda.planning.autotune import Tuner
+from dnnbind._backends.cuda.planning.harness import Trials, noise
+from dnnbind._core import disk_cache as cache
 from dnnbind._core.options import Policy
 from dnnbind._core.spec import packed_spec
 

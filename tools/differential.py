@@ -32,9 +32,9 @@ from problems import KINDS, LAYERS, SMALL, Call, random_call
 from support import TOLERANCE, VIEW_KINDS, as_float64, awkward_view
 
 import dnnbind as db
-from dnnbind._backends.cuda import split
-from dnnbind._backends.cuda.replay import CALLS_BEFORE_CAPTURE
-from dnnbind._ops.dispatch import plan_cache
+from dnnbind._backends.cuda.ops.conv import split
+from dnnbind._backends.cuda.runtime.replay import CALLS_BEFORE_CAPTURE
+from dnnbind._dispatch.plan import plan_cache
 
 #: The options, and how often each set is drawn.
 SETTINGS = (

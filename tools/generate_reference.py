@@ -24,7 +24,11 @@ bindings that holds a native handle also has `ptr` and `close()`, and works in `
 #: The sections for `dnnbind` itself: a title, a page, and the modules that define its names.
 TOPICS = (
     ("Convolutions", "guide.md#convolutions", "_ops.conv _ops.conv_gradients _core.geometry"),
-    ("Plans and graphs", "guide.md#plans", "_ops.plan _ops.dispatch _ops.operands _ops.capture"),
+    (
+        "Plans and graphs",
+        "guide.md#plans",
+        "_ops.plan _dispatch.plan _dispatch.operands _ops.capture",
+    ),
     ("Between layers", "networks.md", "_ops.pool _ops.activation _ops.batch_norm _ops.softmax"),
     (
         "Other operations",

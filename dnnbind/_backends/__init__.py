@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 
 from dnnbind._backends.base import Backend
-from dnnbind._backends.host import HostBackend
+from dnnbind._backends.cpu.backend import HostBackend
 from dnnbind._core.device import Device
 from dnnbind.bindings.cuda._driver import require_gpu
 

@@ -11,11 +11,11 @@ from collections.abc import Callable, Sequence, Sized
 from typing import Any, NamedTuple
 
 from dnnbind._core.buffer import Queue
+from dnnbind._core.capture import Replay
 from dnnbind._core.device import Device
 from dnnbind._core.dtypes import Array
 from dnnbind._core.options import Allocator, Policy
-from dnnbind._core.problems import Problem
-from dnnbind._core.recording import Replay
+from dnnbind._core.problems.base import Problem
 from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dnnbind._core.recording import Recording
+    from dnnbind._core.capture import Recording
 
 # Beyond this many readers a buffer stops listing them, so that it keeps few streams alive.
 _MAX_USERS = 16

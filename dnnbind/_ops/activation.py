@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from dnnbind._core.arguments import choice
-from dnnbind._core.conv import ACTIVATIONS
-from dnnbind._core.problems import ActivationProblem
+from dnnbind._core.problems.base import ActivationProblem
+from dnnbind._core.problems.conv import ACTIVATIONS
 from dnnbind._core.spec import Spec
+from dnnbind._dispatch.plan import dispatch
 from dnnbind._ops.checks import check_floats, check_gradient
-from dnnbind._ops.dispatch import dispatch
 
 
 def activation(x: Any, name: str, *, out: Any = None, stream: Any = None) -> Any:

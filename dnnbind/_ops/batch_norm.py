@@ -6,10 +6,10 @@ import math
 from typing import Any
 
 from dnnbind._core.arguments import real
-from dnnbind._core.problems import BatchNormProblem
+from dnnbind._core.problems.base import BatchNormProblem
 from dnnbind._core.spec import Spec
+from dnnbind._dispatch.plan import dispatch
 from dnnbind._ops.checks import check_floats
-from dnnbind._ops.dispatch import dispatch
 
 
 def batch_norm(

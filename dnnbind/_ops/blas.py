@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from dnnbind._core.arguments import flag, real
-from dnnbind._core.problems import MatmulProblem
+from dnnbind._core.problems.base import MatmulProblem
 from dnnbind._core.spec import Spec
+from dnnbind._dispatch.plan import dispatch
 from dnnbind._ops.checks import check_beta, check_floats, common_shape, result_spec
-from dnnbind._ops.dispatch import dispatch
 
 
 def gemv(

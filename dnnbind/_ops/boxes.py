@@ -9,13 +9,13 @@ from typing import Any, cast
 import numpy as np
 
 from dnnbind._core.arguments import real
+from dnnbind._core.capture import refuse_in_capture
 from dnnbind._core.dtypes import INT64, Array
-from dnnbind._core.problems import DecodeProblem, IouProblem, NmsProblem
-from dnnbind._core.recording import refuse_in_capture
+from dnnbind._core.problems.base import DecodeProblem, IouProblem, NmsProblem
 from dnnbind._core.spec import Spec, packed_spec
+from dnnbind._dispatch.operands import common_device, gather_any
+from dnnbind._dispatch.plan import dispatch
 from dnnbind._ops.checks import check_floats, check_integers, result_spec
-from dnnbind._ops.dispatch import dispatch
-from dnnbind._ops.operands import common_device, gather_any
 from dnnbind._tensor.tensor import Tensor
 
 #: The 24-byte C record of one detection. `bbox` is centre x, centre y, width and height.

@@ -8,11 +8,11 @@ from typing import Any, NoReturn, Self
 
 from dnnbind._backends import backend_for
 from dnnbind._core.buffer import Queue
+from dnnbind._core.capture import Replay, refuse_in_capture, submit
 from dnnbind._core.dtypes import FLOAT32
 from dnnbind._core.options import capturing
-from dnnbind._core.recording import Replay, refuse_in_capture, submit
 from dnnbind._core.view import View
-from dnnbind._ops.operands import common_device
+from dnnbind._dispatch.operands import common_device
 from dnnbind._runtime import transfer
 from dnnbind._runtime.devices import default_device
 from dnnbind._runtime.streams import Stream, choose_queue

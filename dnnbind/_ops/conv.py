@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from dnnbind._core.arguments import choice, integer
-from dnnbind._core.conv import ACTIVATIONS, ConvProblem, Direction
 from dnnbind._core.device import DeviceLike
 from dnnbind._core.dtypes import as_dtype, convert
 from dnnbind._core.geometry import Conv2dParam, Window
+from dnnbind._core.problems.conv import ACTIVATIONS, ConvProblem, Direction
 from dnnbind._core.spec import Spec
+from dnnbind._dispatch.plan import dispatch
 from dnnbind._ops.checks import check_floats, layout_spec
 from dnnbind._ops.conv_arguments import (
     ONE,
@@ -22,7 +23,6 @@ from dnnbind._ops.conv_arguments import (
     nested,
     window_fields,
 )
-from dnnbind._ops.dispatch import dispatch
 from dnnbind._tensor.tensor import Tensor
 
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from dnnbind._core.arguments import integers, real
-from dnnbind._core.conv import ConvProblem, Direction
 from dnnbind._core.geometry import Conv2dParam, Window
+from dnnbind._core.problems.conv import ConvProblem, Direction
 from dnnbind._core.spec import Spec
+from dnnbind._dispatch.plan import PLAN_ONLY, dispatch
 from dnnbind._ops.checks import check_beta, check_floats, check_gradient, layout_spec
 from dnnbind._ops.conv_arguments import ONE, ZERO, Padding, PerAxis, check_ranks, window_fields
-from dnnbind._ops.dispatch import PLAN_ONLY, dispatch
 
 
 def conv_backward_data(

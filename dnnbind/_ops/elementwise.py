@@ -9,10 +9,10 @@ import numpy as np
 
 from dnnbind._core.arguments import is_number, real
 from dnnbind._core.dtypes import BOOL, FLOAT32
-from dnnbind._core.problems import ElementwiseProblem
+from dnnbind._core.problems.base import ElementwiseProblem
 from dnnbind._core.spec import Spec
+from dnnbind._dispatch.plan import dispatch
 from dnnbind._ops.checks import check_floats, common_shape, result_spec
-from dnnbind._ops.dispatch import dispatch
 from dnnbind._tensor.literals import is_literal, literal_array
 
 _ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from dnnbind._core.arguments import choice
-from dnnbind._core.conv import BORDERS, Direction, ImageProblem, as_batch
 from dnnbind._core.dtypes import BOOL, DType, as_dtype
 from dnnbind._core.geometry import Geometry
+from dnnbind._core.problems.conv import BORDERS, Direction, ImageProblem, as_batch
 from dnnbind._core.spec import Spec, check_size, packed_spec
-from dnnbind._ops.dispatch import dispatch
+from dnnbind._dispatch.plan import dispatch
 
 _PIXELS = ("uint8", "uint16", "int16", "float32")
 

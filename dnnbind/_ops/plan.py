@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from dnnbind._core.options import current_options
+from dnnbind._dispatch.plan import PLAN_ONLY, Plan
 from dnnbind._ops.conv import conv1d, conv2d, conv3d, conv_transpose
 from dnnbind._ops.conv_gradients import conv_backward_data, conv_backward_filter
-from dnnbind._ops.dispatch import PLAN_ONLY, Plan
 from dnnbind._ops.filter import filter2d
 from dnnbind._runtime.streams import as_queue
 

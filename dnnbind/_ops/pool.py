@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from dnnbind._core.arguments import Shape, flag, integers
-from dnnbind._core.pool import PoolGradientProblem, Pooling, PoolProblem, slides_over
+from dnnbind._core.problems.pool import PoolGradientProblem, Pooling, PoolProblem, slides_over
 from dnnbind._core.spec import Spec
+from dnnbind._dispatch.plan import dispatch
 from dnnbind._ops.checks import check_floats, check_gradient, layout_spec
 from dnnbind._ops.conv_arguments import PerAxis, check_ranks, nested
-from dnnbind._ops.dispatch import dispatch
 
 #: The arguments of `slides_over`, then `count_include_pad`, which a maximum lacks.
 _Arguments = tuple[tuple[Any, ...], bool | None]

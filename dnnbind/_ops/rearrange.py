@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from dnnbind._core.arguments import Shape, choice, integer, integers
-from dnnbind._core.problems import ConcatProblem, TakeProblem, TileProblem
+from dnnbind._core.problems.base import ConcatProblem, TakeProblem, TileProblem
 from dnnbind._core.spec import Spec
+from dnnbind._dispatch.operands import gather_any
+from dnnbind._dispatch.plan import dispatch
 from dnnbind._ops.checks import check_integers, check_one_dtype, resolve_axis, result_spec
-from dnnbind._ops.dispatch import dispatch
-from dnnbind._ops.operands import gather_any
 from dnnbind._ops.reduce import farthest_index
 from dnnbind._tensor.creation import asarray
 from dnnbind._tensor.tensor import Tensor

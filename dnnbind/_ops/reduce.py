@@ -7,10 +7,10 @@ from typing import Any
 
 from dnnbind._core.arguments import Shape, flag, integer, integers
 from dnnbind._core.dtypes import INT64
-from dnnbind._core.problems import ArgmaxProblem, ReduceProblem
+from dnnbind._core.problems.base import ArgmaxProblem, ReduceProblem
 from dnnbind._core.spec import Spec
+from dnnbind._dispatch.plan import dispatch
 from dnnbind._ops.checks import check_floats, resolve_axis, result_spec
-from dnnbind._ops.dispatch import dispatch
 
 Axes = int | Sequence[int] | None
 

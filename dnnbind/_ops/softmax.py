@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from dnnbind._core.arguments import flag, integer
-from dnnbind._core.problems import SoftmaxProblem
+from dnnbind._core.problems.base import SoftmaxProblem
 from dnnbind._core.spec import Spec
+from dnnbind._dispatch.plan import dispatch
 from dnnbind._ops.checks import check_floats, check_gradient, resolve_axis
-from dnnbind._ops.dispatch import dispatch
 
 
 def softmax(

@@ -6,9 +6,9 @@ from typing import Any
 
 from dnnbind._core.arguments import flag
 from dnnbind._core.dtypes import INT64
-from dnnbind._core.problems import SortProblem
+from dnnbind._core.problems.base import SortProblem
 from dnnbind._core.spec import Spec
-from dnnbind._ops.dispatch import dispatch
+from dnnbind._dispatch.plan import dispatch
 
 
 def sort(a: Any, *, descending: bool = False, out: Any = None, stream: Any = None) -> Any:

@@ -6,9 +6,9 @@ import os
 
 from dnnbind._backends import HOST, backend_for, started_gpus
 from dnnbind._backends.base import MemoryInfo
+from dnnbind._core.capture import refuse_in_capture
 from dnnbind._core.device import CPU, Device, DeviceLike
 from dnnbind._core.options import current_options
-from dnnbind._core.recording import refuse_in_capture
 from dnnbind.bindings.cuda._driver import probe, require_gpu
 
 _FIRST_GPU = Device("cuda:0")

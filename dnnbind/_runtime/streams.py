@@ -10,9 +10,9 @@ from dnnbind._backends import HOST, backend_for
 from dnnbind._backends.base import Backend, Marker
 from dnnbind._core.arguments import stream_handle
 from dnnbind._core.buffer import Queue
+from dnnbind._core.capture import not_capturable, refuse_in_capture
 from dnnbind._core.device import Device, DeviceLike
 from dnnbind._core.options import current_options
-from dnnbind._core.recording import not_capturable, refuse_in_capture
 from dnnbind._runtime.devices import resolve_device
 from dnnbind.bindings import cuda
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from dnnbind._backends import HOST, backend_for
 from dnnbind._core.buffer import Queue
+from dnnbind._core.capture import submit
 from dnnbind._core.device import CPU
 from dnnbind._core.dtypes import Array
 from dnnbind._core.options import current_options
-from dnnbind._core.recording import submit
 from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
 from dnnbind._runtime.streams import choose_queue

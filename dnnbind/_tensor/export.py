@@ -7,8 +7,8 @@ from typing import Any
 from dnnbind._backends import backend_for
 from dnnbind._core.arguments import integer
 from dnnbind._core.buffer import Queue
+from dnnbind._core.capture import refuse_in_capture
 from dnnbind._core.device import CPU
-from dnnbind._core.recording import refuse_in_capture
 from dnnbind._core.view import View
 from dnnbind._runtime.transfer import clone
 from dnnbind._tensor.frameworks import current_queues

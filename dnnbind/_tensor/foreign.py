@@ -11,10 +11,10 @@ import numpy as np
 from dnnbind._backends import HOST, backend_for
 from dnnbind._core.arguments import Shape, stream_handle
 from dnnbind._core.buffer import Buffer, Queue, borrowed
+from dnnbind._core.capture import refuse_in_capture
 from dnnbind._core.device import Device, gpu
 from dnnbind._core.dtypes import UINT8, Array, DType, as_dtype
 from dnnbind._core.layout import layout_strides
-from dnnbind._core.recording import refuse_in_capture
 from dnnbind._core.spec import FULL_ALIGNMENT, make_spec
 from dnnbind._core.view import View
 from dnnbind._runtime.devices import default_device

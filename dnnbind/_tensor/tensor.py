@@ -10,10 +10,10 @@ import numpy as np
 from dnnbind._backends import backend_for
 from dnnbind._core.arguments import Shape, integer, integers
 from dnnbind._core.buffer import Buffer
+from dnnbind._core.capture import refuse_in_capture
 from dnnbind._core.device import CPU, Device, DeviceLike
 from dnnbind._core.dtypes import Array, DType, as_dtype
 from dnnbind._core.layout import Layout, layout_strides
-from dnnbind._core.recording import refuse_in_capture
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec, make_spec, packed_spec
 from dnnbind._core.view import View, resolve_shape
 from dnnbind._runtime import transfer

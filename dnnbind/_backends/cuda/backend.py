@@ -9,28 +9,28 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from dnnbind._backends.base import Backend, Marker, MemoryInfo, Route
-from dnnbind._backends.cuda import blas
-from dnnbind._backends.cuda.captures import Captures
-from dnnbind._backends.cuda.conv import CudaConv
-from dnnbind._backends.cuda.elementwise import copy_kernel, fill_kernel
-from dnnbind._backends.cuda.engines import Cudnn, Executor
-from dnnbind._backends.cuda.launch import machine_code
-from dnnbind._backends.cuda.loans import Loans
-from dnnbind._backends.cuda.memory import Pool
-from dnnbind._backends.cuda.queues import CudaMarker, Queues
-from dnnbind._backends.cuda.replay import Replayer
-from dnnbind._backends.cuda.routes import Planner
-from dnnbind._backends.cuda.solvers import solve
-from dnnbind._backends.cuda.steps import Steps
-from dnnbind._backends.cuda.trials import Trials
-from dnnbind._backends.cuda.tuning import Tuner
+from dnnbind._backends.cuda.cudnn.engines import Cudnn, Executor
+from dnnbind._backends.cuda.jit.elementwise import copy_kernel, fill_kernel
+from dnnbind._backends.cuda.jit.launch import machine_code
+from dnnbind._backends.cuda.ops import matmul as blas
+from dnnbind._backends.cuda.ops.lowerings import solve
+from dnnbind._backends.cuda.planning.autotune import Tuner
+from dnnbind._backends.cuda.planning.candidate import CudaConv
+from dnnbind._backends.cuda.planning.harness import Trials
+from dnnbind._backends.cuda.planning.launch_list import Steps
+from dnnbind._backends.cuda.planning.select import Planner
+from dnnbind._backends.cuda.runtime.allocator import Pool
+from dnnbind._backends.cuda.runtime.capture import Captures
+from dnnbind._backends.cuda.runtime.external_allocator import Loans
+from dnnbind._backends.cuda.runtime.replay import Replayer
+from dnnbind._backends.cuda.runtime.streams import CudaMarker, Queues
 from dnnbind._core.buffer import Buffer, Queue
-from dnnbind._core.conv import ConvProblem
+from dnnbind._core.capture import Recording, Replay, not_capturable
 from dnnbind._core.device import gpu
 from dnnbind._core.dtypes import Array
 from dnnbind._core.options import Allocator, Policy
-from dnnbind._core.problems import Problem
-from dnnbind._core.recording import Recording, Replay, not_capturable
+from dnnbind._core.problems.base import Problem
+from dnnbind._core.problems.conv import ConvProblem
 from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
 from dnnbind.bindings import cuda, cudnn

@@ -7,9 +7,9 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from dnnbind._core.conv import Direction
 from dnnbind._core.dtypes import DType, compute_dtype
 from dnnbind._core.geometry import Geometry
+from dnnbind._core.problems.conv import Direction
 from dnnbind._core.spec import Spec
 from dnnbind.bindings._library import create_handle
 from dnnbind.bindings._owner import Owner

@@ -1,0 +1,1 @@
+"""The NumPy back end, one family of operations a file."""

@@ -1,0 +1,101 @@
+"""Convolution on BLAS: each tile of the output is a product with its unfolded input.
+
+Unfolding is a copy per tap, on one core. So where it pays, the filter's rows are not unfolded:
+each row multiplies the same matrix, shifted, and the products are added.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from dnnbind._backends.cpu.tiles import ENOUGH_CHANNELS, Box, TiledRoute, Tiles, padded_patch
+from dnnbind._core.arguments import Shape
+from dnnbind._core.dtypes import Array
+from dnnbind._core.problems.conv import ConvProblem
+
+# A tile's temporaries should stay in the cache, unless that leaves BLAS too few columns.
+_CACHED_BYTES = 2 << 20
+_MOST_BYTES = 32 << 20
+_ENOUGH_COLUMNS = 8192
+
+
+class HostConv(TiledRoute):
+    """Works in float32 or float64, in memory bounded by the tile and one copy of the filter."""
+
+    engine = "host im2col"
+
+    def __init__(self, problem: ConvProblem) -> None:
+        super().__init__(problem)
+        self._channels_last = problem.x.channels_last and problem.w.shape[1] >= ENOUGH_CHANNELS
+        filters, channels, rows, *taps = problem.w.shape
+        pays = filters // problem.geometry.groups <= channels * math.prod(taps)
+        self._shifts = rows if pays and problem.geometry.stride[0] == 1 else 1
+        self._tiles = Tiles(problem.y.shape, self._fits)
+
+    def explain(self) -> list[str]:
+        return [f"route: NumPy, as {self._dtype} matrix products over tiles of {self._tiles.size}"]
+
+    def _fits(self, tile: Shape) -> bool:
+        problem, columns = self._problem, math.prod(tile)
+        window, taps = problem.geometry.window(problem.w.shape[2:]), math.prod(problem.w.shape[2:])
+        axes = zip(tile[1:], problem.geometry.stride, window, strict=True)
+        patch = tile[0] * math.prod((n - 1) * s + k for n, s, k in axes)
+        halo = window[0] - 1 if self._shifts > 1 else 0
+        unfolded = columns // tile[1] * (tile[1] + halo) * taps // self._shifts
+        items = problem.x.shape[1] * (patch + unfolded) + 2 * problem.w.shape[0] * columns
+        limit = _CACHED_BYTES if columns > _ENOUGH_COLUMNS else _MOST_BYTES
+        return items * self._dtype.itemsize <= limit
+
+    def _sums(self, arrays: Mapping[str, Array]) -> Iterator[tuple[Box, Array]]:
+        filters = self._filter_matrices(arrays["w"])
+        for box in self._tiles:
+            patch = padded_patch(self._problem, arrays["x"], box, self._channels_last)
+            yield box, self._correlate(patch, filters)
+
+    def _filter_matrices(self, w: Array) -> Array:
+        """Return (shifts, groups, filters per group, inputs each), in `_unfold`'s order."""
+        if self._problem.geometry.flip:
+            w = np.flip(w, tuple(range(2, w.ndim)))
+        w = np.moveaxis(w, 2, 0) if self._shifts > 1 else w[None]
+        if self._channels_last:
+            w = np.moveaxis(w, 2, -1)
+        groups = self._problem.geometry.groups
+        shape = (len(w), groups, w.shape[1] // groups, math.prod(w.shape[2:]))
+        return np.require(w, self._dtype, ["C", "A"]).reshape(shape)
+
+    def _unfold(self, patch: Array) -> tuple[Array, Shape]:
+        """Return (groups, inputs, positions), and the positions' shape: (rows, N, ...)."""
+        geometry, rank = self._problem.geometry, patch.ndim - 2
+        window = geometry.window(self._problem.w.shape[2:])
+        windows: Any = np.lib.stride_tricks.sliding_window_view(
+            patch.reshape(len(patch), geometry.groups, self._problem.w.shape[1], *patch.shape[2:]),
+            (1, *window[1:]) if self._shifts > 1 else window,
+            axis=tuple(range(3, 3 + rank)),
+        )
+        steps = geometry.stride + geometry.dilation
+        windows = windows[..., *(slice(None, None, step) for step in steps)]
+        positions, taps = (3, 0, *range(4, 3 + rank)), range(3 + rank, 3 + 2 * rank)
+        shape = tuple(windows.shape[axis] for axis in positions)
+        count, depth = math.prod(shape), math.prod(windows.shape[axis] for axis in (2, *taps))
+        if self._channels_last:
+            rows = np.ascontiguousarray(windows.transpose(1, *positions, *taps, 2))
+            return rows.reshape(geometry.groups, count, depth).mT, shape
+        columns = np.ascontiguousarray(windows.transpose(1, 2, *taps, *positions))
+        return columns.reshape(geometry.groups, depth, count), shape
+
+    def _correlate(self, patch: Array, filters: Array) -> Array:
+        """Return the unpadded correlation of a patch, as (N, K, ...)."""
+        columns, (_, *inner) = self._unfold(patch)
+        step = self._problem.geometry.dilation[0] * math.prod(inner)
+        count = columns.shape[2] - (len(filters) - 1) * step
+        shifted = [columns[..., shift * step :][..., :count] for shift in range(len(filters))]
+        # Either way round is the same product; this one leaves it in the layout's order.
+        multiply = (lambda w, x: (x.mT @ w.mT).mT) if self._channels_last else np.matmul
+        sums: Array = functools.reduce(operator.iadd, map(multiply, filters, shifted))
+        return np.moveaxis(sums.reshape(self._problem.w.shape[0], -1, *inner), 2, 0)

@@ -1,0 +1,27 @@
+"""Sorting."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dnnbind._backends.base import Scalars
+from dnnbind._core.dtypes import Array, widen
+from dnnbind._core.problems.base import SortProblem
+from dnnbind._core.view import View
+
+
+def sort(problem: SortProblem, views: Sequence[View], scalars: Scalars) -> None:
+    """Sort along the last axis."""
+    a, values, indices = (view.numpy() for view in views)
+    indices[...] = stable_order(a, problem.descending)
+    values[...] = np.take_along_axis(a, indices, -1)
+
+
+def stable_order(a: Array, descending: bool) -> Array:
+    """Return the indices that sort the last axis. Mirroring the keys leaves ties and NaN alone."""
+    keys = widen(a)
+    if descending:
+        keys = -keys if keys.dtype.kind == "f" else ~keys
+    return np.argsort(keys, kind="stable")

@@ -1,0 +1,120 @@
+"""What the host's convolutions share: tiles that bound their memory, and the epilogue."""
+
+from __future__ import annotations
+
+import abc
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from dnnbind._backends.base import Route, Scalars
+from dnnbind._backends.cpu.activation import ACTIVATIONS
+from dnnbind._core.arguments import Shape
+from dnnbind._core.buffer import Queue
+from dnnbind._core.dtypes import Array, compute_dtype, convert
+from dnnbind._core.problems.conv import ConvProblem
+from dnnbind._core.view import View
+
+#: Images, all channels, then a range along each spatial axis.
+Box = tuple[slice, ...]
+
+#: With fewer adjacent channels than this, NumPy's loops are longer along rows.
+ENOUGH_CHANNELS = 16
+
+
+class Tiles:
+    """The boxes that cover a tensor. `fits` judges a size of (images, *spatial)."""
+
+    def __init__(self, shape: Shape, fits: Callable[[Shape], bool]) -> None:
+        self._positions = (shape[0], *shape[2:])
+        size = [max(n, 1) for n in self._positions]
+        while max(size) > 1 and not fits(tuple(size)):
+            axis = next(axis for axis, n in enumerate(size) if n > 1)
+            size[axis] = -(-size[axis] // 2)
+        self.size = tuple(size)
+
+    def __iter__(self) -> Iterator[Box]:
+        cuts = [
+            [slice(start, min(start + step, size)) for start in range(0, size, step)]
+            for size, step in zip(self._positions, self.size, strict=True)
+        ]
+        return ((images, slice(None), *rest) for images, *rest in itertools.product(*cuts))
+
+
+class TiledRoute(Route):
+    """A convolution that is computed a tile at a time."""
+
+    def __init__(self, problem: ConvProblem) -> None:
+        self._problem = problem
+        self._dtype = compute_dtype(problem.x.dtype)
+
+    def run(self, views: Sequence[View], queue: Queue, workspace: int, scalars: Scalars) -> None:
+        if not self._problem.result.size:
+            return
+        operands = zip(self._problem.operands.items(), views, strict=True)
+        arrays = {name: view.seen_as(spec).numpy() for (name, spec), view in operands}
+        with np.errstate(all="ignore"):
+            for box, sums in self._sums(arrays):
+                _store(self._problem, arrays, box, sums, scalars)
+
+    @abc.abstractmethod
+    def _sums(self, arrays: Mapping[str, Array]) -> Iterator[tuple[Box, Array]]:
+        """Yield each box of the result with its sums, for the operands of those names."""
+
+
+def padded_patch(problem: ConvProblem, x: Array, box: Box, channels_last: bool = False) -> Array:
+    """Return the padded, widened input that a box of outputs reads, as (N, C, ...)."""
+    inputs, geometry = problem.geometry.crop(box[2:], x.shape[2:], problem.w.shape[2:])
+    source, dtype = x[box[0], :, *inputs], compute_dtype(x.dtype)
+    size = geometry.padded(source.shape[2:])
+    if channels_last:
+        patch = np.moveaxis(np.zeros((len(source), *size, x.shape[1]), dtype), -1, 1)
+    else:
+        patch = np.zeros((*source.shape[:2], *size), dtype)
+    patch[:, :, *geometry.inside(source.shape[2:])] = source
+    if problem.border != "constant":
+        _fill_border(problem, x[box[0]], box, patch)
+    return patch
+
+
+def _fill_border(problem: ConvProblem, x: Array, box: Box, patch: Array) -> None:
+    """Give the cells of an image's patch that lie outside it the values of those they stand for."""
+    axes = zip(box[2:], problem.geometry.padding, patch.shape[2:], strict=True)
+    wanted = [np.arange(size) + cut.start - before for cut, (before, _), size in axes]
+    rows, columns = (
+        _fold(at, n, problem.border) for at, n in zip(wanted, x.shape[2:], strict=True)
+    )
+    patch[:, :, rows != wanted[0]] = x[:, :, rows[rows != wanted[0], None], columns]
+    patch[..., columns != wanted[1]] = x[:, :, rows[:, None], columns[columns != wanted[1]]]
+
+
+def _fold(at: Array, size: int, border: str) -> Array:
+    if border == "replicate" or size == 1:
+        return np.asarray(at.clip(0, size - 1))
+    period = {"wrap": size, "reflect": 2 * size, "reflect101": 2 * size - 2}[border]
+    at = at % period
+    return np.where(at < size, at, period - at - (border == "reflect"))
+
+
+def _store(
+    problem: ConvProblem, arrays: Mapping[str, Array], box: Box, sums: Array, scalars: Scalars
+) -> None:
+    """Apply the epilogue to a box's sums, which it may overwrite, and write them to the result."""
+    target = arrays[problem.direction.target][box]
+    if problem.bias:
+        sums += arrays["bias"].astype(sums.dtype).reshape(-1, *[1] * (sums.ndim - 2))
+    if problem.residual:
+        sums += arrays["residual"][box].astype(sums.dtype, copy=False)
+    if problem.has_beta:
+        sums += scalars[0] * target.astype(sums.dtype, copy=False)
+    if problem.activation:
+        sums = ACTIVATIONS[problem.activation](sums)
+    if target.dtype.kind in "iu":
+        sums = convert(sums, target.dtype)
+    if target.shape[1] >= ENOUGH_CHANNELS:
+        target[...] = sums
+        return
+    # NumPy's inner loop follows the target, which may be only a few channels long.
+    for channel in range(target.shape[1]):
+        target[:, channel] = sums[:, channel]

@@ -1,0 +1,1 @@
+"""Convolutions on cuDNN's graph API."""

@@ -1,0 +1,99 @@
+"""Corrections to cuDNN's ranking of engines, from measurements on an H100."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+from dnnbind._backends.cuda.cudnn.lowering import Arrangement
+from dnnbind._core.dtypes import FLOAT32, is_half
+from dnnbind._core.problems.conv import ConvProblem, Direction
+from dnnbind.bindings.cudnn._generated import NumericalNote as Note
+from dnnbind.bindings.cudnn._graph import Engine, Graph
+
+#: It takes nearly any graph, and can be 15 times slower than another.
+GENERIC_ENGINE = 0
+
+_NEAR_THE_TOP = 5
+_LONG_SUM, _VERY_LONG_SUM = 768, 16384
+_MANY_CHANNELS = 128
+_LARGE_RESULT = 1 << 21
+# The float32 engine's `tiling`s, and the sizes of result for which each is the fastest.
+_SMALLEST_TILE, _NEEDS_SMALLEST_TILES = (12, 0), 810_000
+_LARGEST_TILE, _FILLS_LARGEST_TILES, _LARGEST_TILE_FILTERS = (4, 0), 5_500_000, 64
+
+
+def ranked(graph: Graph, arrangement: Arrangement) -> list[Engine]:
+    """Return cuDNN's ranking of the engines for an arrangement, with one perhaps moved up."""
+    problem, engines = arrangement.problem, graph.engines()
+    if problem.x.dtype == FLOAT32 and problem.direction is Direction.FORWARD:
+        return _with_fitting_tile(engines, graph, problem)
+    if not is_half(problem.x.dtype):
+        return _with_large_tiles(engines, graph) if _wants_large_tiles(problem) else engines
+    top = engines[:_NEAR_THE_TOP]
+    if problem.geometry.groups == 1:
+        best = _dense(top, problem)
+    else:
+        special = problem.is_depthwise and arrangement.form.channels_last
+        best = _depthwise(top, problem) if special else None
+    return sorted(engines, key=lambda engine: engine is not best)
+
+
+def _with_fitting_tile(engines: list[Engine], graph: Graph, problem: ConvProblem) -> list[Engine]:
+    """Without tensor cores, cuDNN often picks a tile that is up to 2.6 times as slow as another.
+
+    A small result needs the smallest to fill the GPU, and a large one is fastest with the largest.
+    """
+    size, filters = problem.y.size, problem.w.shape[0]
+    large = size >= _FILLS_LARGEST_TILES and filters >= _LARGEST_TILE_FILTERS
+    if problem.geometry.groups > 1 or not (large or size <= _NEEDS_SMALLEST_TILES):
+        return engines
+    ahead = list(itertools.takewhile(lambda each: each.notes or each.is_fixed, engines))
+    rest = engines[len(ahead) :]
+    if not rest or not rest[0].tiling:
+        return engines
+    wanted = rest[0].index, _LARGEST_TILE if large else _SMALLEST_TILE
+    fitting = (e for e in rest + graph.engines(fallback=True) if (e.index, e.tiling) == wanted)
+    return [*ahead, *itertools.islice(fitting, 1), *rest]
+
+
+def _wants_large_tiles(problem: ConvProblem) -> bool:
+    filters, channels, *_ = problem.w.shape
+    large = filters >= _MANY_CHANNELS and 2 * channels >= _MANY_CHANNELS
+    dense = problem.direction is Direction.FILTER and problem.geometry.groups == 1
+    return large and dense and problem.x.dtype == FLOAT32 and problem.terms >= _VERY_LONG_SUM
+
+
+def _with_large_tiles(engines: list[Engine], graph: Graph) -> list[Engine]:
+    """One fallback engine splits its sums, and is up to 2.6 times as fast for a large filter.
+
+    It goes behind those that use tensor cores or transforms.
+    """
+    splitting = [e for e in graph.engines(fallback=True) if e.notes == {Note.NONDETERMINISTIC}]
+    faster = {Note.TENSOR_CORE, Note.FFT}
+    ahead = list(itertools.takewhile(lambda each: each.notes & faster or each.is_fixed, engines))
+    return ahead + splitting[:1] + engines[len(ahead) :]
+
+
+def _dense(top: list[Engine], problem: ConvProblem) -> Engine | None:
+    """For small layers cuDNN puts older engines first.
+
+    But for long sums over a window, one that uses clusters is up to 1.3 times as fast. For
+    gradients, that holds only with many channels.
+    """
+    filters, channels, *taps = problem.w.shape
+    wide = problem.direction is Direction.FORWARD or min(filters, channels) >= _MANY_CHANNELS
+    if wide and math.prod(taps) > 1 and problem.terms >= _LONG_SUM:
+        return next((engine for engine in top if engine.uses_clusters), None)
+    return None
+
+
+def _depthwise(top: list[Engine], problem: ConvProblem) -> Engine | None:
+    """For a large input's gradient, cuDNN may put first the engine that compiles at run time.
+
+    Where a precompiled one also ranks above the generic engine, it is up to 1.7 times as fast.
+    """
+    if problem.direction is not Direction.DATA or problem.x.size < _LARGE_RESULT:
+        return None
+    special = itertools.takewhile(lambda engine: engine.index != GENERIC_ENGINE, top)
+    return next((each for each in special if not (each.notes or each.compiles_at_run_time)), None)

@@ -1,0 +1,1 @@
+"""Generating, compiling and launching dnnbind's own kernels."""

@@ -1,0 +1,83 @@
+"""The positions that a kernel walks, with each operand's strides."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Container, Sequence
+from typing import NamedTuple
+
+from dnnbind._backends.cuda.jit.launch import ceil_div
+from dnnbind._core.arguments import Shape
+from dnnbind._core.spec import Spec
+
+
+class Axes(NamedTuple):
+    """At least one axis, innermost first. `strides` has one entry per operand."""
+
+    shape: Shape
+    strides: tuple[Shape, ...]
+
+    @classmethod
+    def of(cls, specs: Sequence[Spec], only: Container[int] | None = None) -> Axes:
+        """Return the fewest axes that walk all operands, in the memory order of the first."""
+        shape: list[int] = []
+        columns: list[Shape] = []
+        for axis in reversed(specs[0].order):
+            size, column = specs[0].shape[axis], tuple(spec.strides[axis] for spec in specs)
+            if size == 1 or (only is not None and axis not in only):
+                continue
+            if shape and column == tuple(stride * shape[-1] for stride in columns[-1]):
+                shape[-1] *= size
+            else:
+                shape.append(size)
+                columns.append(column)
+        if not shape:
+            return cls((1,), ((0,),) * len(specs))
+        return cls(tuple(shape), tuple(zip(*columns, strict=True)))
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def fields(self) -> Shape:
+        """The struct `Axes` of axes.cuh."""
+        strides = (stride for row in self.strides for stride in row)
+        return (self.size, *self.shape, *map(divider, self.shape), *strides)
+
+    @property
+    def steps(self) -> Shape:
+        """Each operand's stride along the innermost axis."""
+        return tuple(row[0] for row in self.strides)
+
+    def chunked(self, width: int) -> Axes:
+        """Return the axes whose positions are `width` neighbours along the innermost one."""
+        shape = (ceil_div(self.shape[0], width), *self.shape[1:])
+        return Axes(shape, tuple((row[0] * width, *row[1:]) for row in self.strides))
+
+    def widest_chunk(self, specs: Sequence[Spec], others: Sequence[int] = ()) -> int:
+        """Return the most neighbours that the first operands can access at once, leaving none.
+
+        `others` are any further strides by which they move.
+        """
+        rows = self.strides[: len(specs)]
+        if any(row[0] != 1 for row in rows):
+            return 1
+        outer = (stride for row in rows for stride in row[1:])
+        return math.gcd(self.shape[0], *outer, *others, *map(aligned_elements, specs))
+
+
+def aligned_elements(spec: Spec) -> int:
+    """Return the widest chunk that an operand's address allows."""
+    return spec.alignment // spec.dtype.itemsize
+
+
+def divider(size: int) -> int:
+    """Return the factor, and above it the shift, that divide a number below 2**31 by `size`."""
+    shift = (size - 1).bit_length()
+    excess = (1 << shift) - size
+    return shift << 32 | ((excess << 32) // size + 1) & 0xFFFFFFFF

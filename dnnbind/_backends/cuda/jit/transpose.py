@@ -1,0 +1,75 @@
+"""Fitting the tiled copy to operands that are contiguous along different axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from dnnbind._backends.cuda.jit.indexing import Axes, aligned_elements
+from dnnbind._backends.cuda.jit.launch import (
+    Compiler,
+    Launch,
+    ceil_div,
+    floor_power_of_two,
+    index_type,
+    template,
+)
+from dnnbind._core.arguments import Shape
+from dnnbind._core.spec import Spec
+
+# A write that ends inside a sector costs more than such a read, so a tile's columns are the longer.
+_HEIGHT, _NARROW = 128, 64
+_TILE_CELLS = 4096
+# The cache hides the strided access of a smaller matrix, and a smaller copy is all latency.
+_SMALLEST_MATRIX = 1024
+_SMALLEST_COPY = 1 << 15
+
+
+def transpose_kernel(
+    compiler: Compiler, dst: Spec, src: Spec, types: Sequence[str]
+) -> Launch | None:
+    """Return the launch that copies through tiles; ``None`` where the plain copy does as well."""
+    axes = Axes.of((dst, src))
+    writes, reads = axes.strides
+    # Axis 0, the output's innermost, counts the rows.
+    across = min(range(axes.rank), key=lambda axis: abs(reads[axis]) or math.inf)
+    matrix = rows, columns = axes.shape[0], axes.shape[across]
+    if not (across and reads[0]) or rows * columns < _SMALLEST_MATRIX or dst.size < _SMALLEST_COPY:
+        return None
+    cells = _TILE_CELLS * (2 if max(dst.dtype.itemsize, src.dtype.itemsize) <= 2 else 1)
+    tile = height, breadth = _tile(rows, columns, cells)
+    batch = [axis for axis in range(1, axes.rank) if axis != across]
+    out_strides, in_strides = (
+        (row[0], row[across], *(row[i] for i in batch)) for row in axes.strides
+    )
+    write = _chunk_width(dst, matrix, tile, out_strides)
+    read = _chunk_width(src, matrix[::-1], tile[::-1], (reads[across], reads[0], *in_strides[2:]))
+    tiles = Axes(
+        (ceil_div(rows, height), ceil_div(columns, breadth), *(axes.shape[i] for i in batch)),
+        (
+            (writes[0] * height, writes[across] * breadth, *out_strides[2:]),
+            (reads[0] * height, reads[across] * breadth, *in_strides[2:]),
+            (height, 0, *[0] * len(batch)),
+            (0, breadth, *[0] * len(batch)),
+        ),
+    )
+    name = template("transpose", *types, index_type(dst, src), tiles.rank, *tile, read, write)
+    sizes = *matrix, *out_strides[:2], *in_strides[:2], *tiles.fields
+    return Launch(compiler("jit/transpose.cu", name), tiles.size, sizes)
+
+
+def _tile(rows: int, columns: int, cells: int) -> tuple[int, int]:
+    """Return a tile's sides. A short side, such as an image's channels, is taken whole."""
+    if columns < min(rows, _NARROW):
+        return floor_power_of_two(cells // columns), columns
+    height = min(rows, _HEIGHT)
+    return height, floor_power_of_two(cells // height)
+
+
+def _chunk_width(spec: Spec, matrix: Shape, tile: Shape, strides: Shape) -> int:
+    """Return the widest chunk for an operand whose contiguous axis comes first in the three."""
+    if strides[0] != 1:
+        return 1
+    one_run = tile[0] == matrix[0] == strides[1]
+    runs = (math.prod(tile), math.prod(matrix)) if one_run else (tile[0], matrix[0], strides[1])
+    return math.gcd(aligned_elements(spec), *runs, *strides[2:])

@@ -1,0 +1,1 @@
+"""Each operation's lowering to launches, beside its kernels."""

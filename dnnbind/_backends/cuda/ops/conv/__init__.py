@@ -1,0 +1,1 @@
+"""Convolutions: the candidates, and dnnbind's own kernels among them."""

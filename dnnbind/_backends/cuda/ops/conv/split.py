@@ -1,0 +1,115 @@
+"""Cutting a convolution that is too large for cuDNN: by batch, then along its longest axis.
+
+The tensor that is cut is the result. A filter's gradient is cut by `y`, and its pieces add up.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from dnnbind._backends.cuda.cudnn.lowering import LARGEST_TENSOR
+from dnnbind._core.problems.conv import ConvProblem, Direction
+from dnnbind._core.spec import Spec
+from dnnbind.errors import NotSupportedError
+
+#: Ranges of the images, then along each spatial axis.
+_Box = tuple[slice, ...]
+
+
+class Piece(NamedTuple):
+    """A part of a problem that cuDNN can take."""
+
+    problem: ConvProblem
+    #: Where it starts in each of the whole problem's operands, in bytes.
+    offsets: tuple[int, ...]
+    #: Whether it adds to what earlier pieces wrote, with a beta of 1.
+    adds: bool = False
+
+
+def whole(problem: ConvProblem) -> Piece:
+    """Return the piece that is all of a problem."""
+    return Piece(problem, (0,) * len(problem.operands))
+
+
+def fits_cudnn(problem: ConvProblem) -> bool:
+    """Tell whether cuDNN can take a problem in one piece."""
+    return _is_small(problem) and _is_reached(problem)
+
+
+def split(problem: ConvProblem) -> Iterator[Piece]:
+    """Yield pieces that together solve the problem, in order."""
+    if fits_cudnn(problem):
+        yield whole(problem)
+        return
+    shape = (problem.x if problem.direction is Direction.DATA else problem.y).shape
+    pieces = _pieces(problem, tuple(slice(0, n) for n in (shape[0], *shape[2:])))
+    yield next(pieces)
+    for piece in pieces:
+        adding = Piece(dataclasses.replace(piece.problem, has_beta=True), piece.offsets, True)
+        yield adding if problem.direction is Direction.FILTER else piece
+
+
+def _is_small(problem: ConvProblem) -> bool:
+    x = problem.x
+    padded = math.prod((*x.shape[:2], *problem.geometry.padded(x.shape[2:]))) * x.dtype.itemsize
+    largest = max(padded, problem.w.nbytes, problem.y.nbytes)
+    return largest <= LARGEST_TENSOR or not problem.has_products
+
+
+def _is_reached(problem: ConvProblem) -> bool:
+    """Tell whether `x` has room for no more windows than `y` has, as cuDNN demands."""
+    shape = problem.geometry.output_shape(problem.x.shape, problem.w.shape)
+    return shape == problem.y.shape or not problem.has_products
+
+
+def _pieces(problem: ConvProblem, box: _Box) -> Iterator[Piece]:
+    piece, sizes = _piece(problem, box), [cut.stop - cut.start for cut in box]
+    if not _is_reached(piece.problem):
+        axis, length = _end_of_reach(piece.problem)
+    elif _is_small(piece.problem):
+        yield piece
+        return
+    elif max(sizes) == 1 or problem.w.nbytes > LARGEST_TENSOR:
+        raise NotSupportedError(
+            f"cuDNN takes 2 GiB a tensor; the filter {problem.w}, or its dilated window, is more"
+        )
+    else:
+        axis = 0 if sizes[0] > 1 else sizes.index(max(sizes))
+        length = sizes[axis] // 2
+    middle = box[axis].start + length
+    for part in (slice(box[axis].start, middle), slice(middle, box[axis].stop)):
+        yield from _pieces(problem, (*box[:axis], part, *box[axis + 1 :]))
+
+
+def _end_of_reach(problem: ConvProblem) -> tuple[int, int]:
+    """Return an axis of the box along which `x` goes on past the last window, and where."""
+    size, taps, outputs = problem.x.shape[2:], problem.w.shape[2:], problem.y.shape[2:]
+    read, _ = problem.geometry.crop(tuple(slice(0, n) for n in outputs), size, taps)
+    room = problem.geometry.output_size(size, taps)
+    return next((1 + axis, cut.stop) for axis, cut in enumerate(read) if room[axis] > outputs[axis])
+
+
+def _piece(problem: ConvProblem, box: _Box) -> Piece:
+    images, spatial, taps = box[0], box[1:], problem.w.shape[2:]
+    if problem.direction is Direction.DATA:
+        outputs, geometry = problem.geometry.readers(spatial, problem.y.shape[2:], taps)
+        cuts = {"x": box, "y": (images, *outputs)}
+    else:
+        inputs, geometry = problem.geometry.crop(spatial, problem.x.shape[2:], taps)
+        cuts = {"x": (images, *inputs), "residual": box, "y": box}
+    parts = {
+        name: _part(spec, cuts[name]) if name in cuts else (spec, 0)
+        for name, spec in problem.operands.items()
+    }
+    specs, offsets = zip(*parts.values(), strict=True)
+    piece = dataclasses.replace(problem, geometry=geometry, **dict(zip(parts, specs, strict=True)))
+    return Piece(piece, offsets)
+
+
+def _part(spec: Spec, box: _Box) -> tuple[Spec, int]:
+    cuts = (box[0], slice(0, spec.shape[1]), *box[1:])
+    start = sum(cut.start * stride for cut, stride in zip(cuts, spec.strides, strict=True))
+    return spec.part(tuple(cut.stop - cut.start for cut in cuts), start)

@@ -1,0 +1,163 @@
+"""The direct kernel's variant on tensor cores, for a network's first layer.
+
+cuDNN must first pad such a layer's few channels in memory. This kernel does so as it reads them.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from dnnbind._backends.cuda.jit.indexing import aligned_elements, divider
+from dnnbind._backends.cuda.jit.launch import THREADS, Launch, ceil_div, index_type, template
+from dnnbind._backends.cuda.ops.conv.correlations import Correlation, Line
+from dnnbind._backends.cuda.ops.conv.direct import addresses
+from dnnbind._backends.cuda.planning.candidate import Pass
+from dnnbind._backends.cuda.planning.launch_list import Steps
+from dnnbind._core.dtypes import is_half
+from dnnbind._core.options import Policy
+from dnnbind._core.problems.conv import Direction, ImageProblem
+from dnnbind._core.spec import Spec
+from dnnbind.bindings.cuda._driver import Card
+
+# What one matrix product takes: a pixel's channels, taps, and the pixels of a row.
+_CHANNELS, _TAPS, _COLUMNS = 4, 4, 16
+_PIXEL_BYTES = 8
+_SHARED_BYTES = 48 << 10
+_RESIDENT = 2
+_FIRST_WITH_ITS_PRODUCTS = 80
+_FARTHEST_FOR_INT32 = 2**30
+
+
+@dataclass(frozen=True)
+class StemCandidate:
+    """The kernel with tiles of so many rows, and so many filters to a block."""
+
+    work: Correlation
+    card: Card
+    rows: int
+    filters: int
+
+    family = "stem"
+    staging_bytes = 0
+
+    def __str__(self) -> str:
+        return f"direct on tensor cores, tiles of {self.rows}x{_COLUMNS}x{self.filters}"
+
+    @property
+    def key(self) -> str:
+        return str(self)
+
+    @property
+    def grid(self) -> tuple[int, int, int]:
+        """How many sets of filters there are, and how many tiles across and down an image."""
+        work = self.work
+        sizes = work.group_outputs, work.columns.outputs, work.rows.outputs
+        sets, across, down = map(ceil_div, sizes, (self.filters, _COLUMNS, self.rows))
+        return sets, across, down
+
+    @property
+    def tiles(self) -> int:
+        return self.work.problem.y.shape[0] * math.prod(self.grid[1:])
+
+    @property
+    def waste(self) -> float:
+        """The pixels that its tiles cover, for each that exists."""
+        _, across, down = self.grid
+        covered = across * _COLUMNS * down * self.rows
+        return covered / (self.work.columns.outputs * self.work.rows.outputs)
+
+    @property
+    def slots(self) -> int:
+        """The taps that a row of the filter takes up. Whole products are worth a few zeros."""
+        taps = self.work.columns.taps
+        return taps + (taps % _TAPS == _TAPS - 1)
+
+    @property
+    def neighbours(self) -> str:
+        """What a thread can store at once."""
+        problem = self.work.problem
+        specs = problem.y, problem.residual or problem.y
+        columns = max(2, 3, key=problem.x.order.index)
+        if all(_is_packed(spec, 1, self.filters // 8) for spec in specs):
+            return "FILTERS_OF_A_PIXEL"
+        return "PIXELS_OF_A_FILTER" if all(_is_packed(s, columns, 4) for s in specs) else "NONE"
+
+    @property
+    def fits(self) -> bool:
+        """Whether a block has the shared memory for it, and a thread for each column."""
+        work, columns = self.work, _reads(self.work.columns, _COLUMNS)
+        weights = ceil_div(work.rows.taps * self.slots, _TAPS) * (self.filters * _TAPS + 8)
+        patch = _reads(work.rows, self.rows) * columns
+        nbytes = (weights + patch + self.filters) * _PIXEL_BYTES
+        return columns <= THREADS and nbytes <= _SHARED_BYTES
+
+    def build(self, policy: Policy, steps: Steps) -> Pass:
+        # No more blocks than run at once, and all with about as many tiles.
+        room = max(self.card.multiprocessors * _RESIDENT // self.grid[0], 1)
+        walkers = ceil_div(self.tiles, ceil_div(self.tiles, room))
+        kernel = steps.compiler("ops/conv/stem.cu", self._name())
+        launch = Launch(kernel, walkers * self.grid[0], self._fields(walkers))
+        steps.add(launch, *addresses(self.work))
+        return Pass(str(self), str(self), steps.launch)
+
+    def _name(self) -> str:
+        work, problem = self.work, self.work.problem
+        spans = (work.rows, self.rows), (work.columns, _COLUMNS)
+        near = all(abs(s.origin) + s.outputs * s.stride < _FARTHEST_FOR_INT32 for s, _ in spans)
+        return template(
+            "stem",
+            problem.x.dtype,
+            index_type(*problem.operands.values()) if near else "int64",
+            *(template("Span", n, line.taps, line.stride, line.dilation) for line, n in spans),
+            self.slots,
+            work.group_inputs,
+            self.filters,
+            problem.bias.dtype if problem.bias else "void",
+            problem.residual is not None,
+            self.neighbours,
+            f"activation::{problem.activation or 'none'}",
+            _RESIDENT,
+        )
+
+    def _fields(self, walkers: int) -> list[int]:
+        """Return the numbers in stem.cu's `Launch`."""
+        work, problem, lines = self.work, self.work.problem, self.work.lines[1:]
+        fields = [work.group_outputs, self.tiles, walkers]
+        fields += (n for size in self.grid for n in (size, divider(size)))
+        fields += (n for line in lines for n in (line.inputs, line.outputs, line.origin))
+        for name in ("x", "w", "residual", "y"):
+            spec = problem.operands.get(name, problem.y)
+            fields += *spec.strides[:2], *(getattr(line.steps, name) for line in lines)
+        return [*fields, problem.bias.strides[0] if problem.bias else 0]
+
+
+def candidates(work: Correlation, card: Card) -> list[StemCandidate]:
+    """Return the kernel's routes, if it has any, the most promising first."""
+    problem = work.problem
+    if not (
+        card.capability >= _FIRST_WITH_ITS_PRODUCTS
+        and problem.direction is Direction.FORWARD
+        and not isinstance(problem, ImageProblem)
+        and is_half(problem.x.dtype)
+        and len(problem.x.shape) == 4
+        and problem.x.shape[1] == work.group_inputs <= _CHANNELS
+    ):
+        return []
+    # Sets of 64 filters halve the reads of the input, if they are full and still fill the GPU.
+    wide = StemCandidate(work, card, 16, 64)
+    enough = wide.tiles * wide.grid[0] >= card.multiprocessors * _RESIDENT
+    sets = (64, 32) if enough and ceil_div(work.group_outputs, 32) % 2 == 0 else (32, 64)
+    every = (StemCandidate(work, card, rows, filters) for rows in (16, 8) for filters in sets)
+    return [each for each in every if each.fits]
+
+
+def _reads(line: Line, outputs: int) -> int:
+    return (outputs - 1) * line.stride + (line.taps - 1) * line.dilation + 1
+
+
+def _is_packed(spec: Spec, axis: int, count: int) -> bool:
+    """Tell whether each `count` values along an axis are one aligned chunk."""
+    others = (step for i, step in enumerate(spec.strides) if i != axis and spec.shape[i] > 1)
+    whole = math.gcd(spec.shape[axis], aligned_elements(spec), *others) % count == 0
+    return whole and spec.strides[axis] == 1

@@ -1,0 +1,132 @@
+"""How the direct kernel shares its work among threads, from measurements on an H100.
+
+Nothing here depends on an image's size, so one compiled kernel serves all sizes.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from dnnbind._backends.cuda.jit.launch import ceil_div
+from dnnbind._backends.cuda.ops.conv.correlations import Correlation, Line
+from dnnbind._core.dtypes import FLOAT64
+from dnnbind._core.problems.conv import ConvProblem, ImageProblem
+
+# What one pass may unroll, and the cells that it may read down a column and along a row.
+_MOST_PRODUCTS = 2400
+_MOST_ROWS, _MOST_COLUMNS = 22, 31
+# The registers for a column's inputs, and for the sums.
+_MOST_INPUTS, _MOST_SUMS = 72, 64
+# Past this stride or dilation, neighbouring windows share too little.
+_FARTHEST = 4
+#: The channels that a thread moves at once, where they are neighbours.
+VECTOR = 4
+_SMALL_FILTER, _MEDIUM_FILTER = 9, 25
+_SHAPES = ((8, 1), (4, 2), (8, 2), (4, 4), (8, 4), (4, 1), (2, 1))
+_ROW_SHAPES = ((1, 2), (1, 4), (1, 8), (1, 1))
+_MOST_TILES = 4
+
+
+class Tile(NamedTuple):
+    """A thread's outputs: rows and columns, for `outputs` channels of each of `groups` groups."""
+
+    rows: int
+    columns: int
+    groups: int
+    outputs: int
+    #: The channels of a group that one pass reads.
+    inputs: int
+
+    @property
+    def sums(self) -> int:
+        return self.rows * self.columns * self.groups * self.outputs
+
+    def grid(self, work: Correlation) -> tuple[int, int]:
+        """Return how many cover a plane of the result, down and across."""
+        return ceil_div(work.rows.outputs, self.rows), ceil_div(work.columns.outputs, self.columns)
+
+    def taps_per_pass(self, work: Correlation) -> tuple[int, int]:
+        """Return the rows and the columns of the filter that one pass takes."""
+        taps = max(_MOST_PRODUCTS // (self.sums * self.inputs), 1)
+        reads = min(_MOST_INPUTS // (self.groups * self.inputs), _MOST_ROWS)
+        rows = _even_share(work.rows, self.rows, reads, taps)
+        return rows, _even_share(work.columns, self.columns, _MOST_COLUMNS, max(taps // rows, 1))
+
+
+def tiles(work: Correlation) -> list[Tile]:
+    """Return the tile that is usually fastest, then others that are worth timing."""
+    channels = _channels(work)
+    shapes = _shape(work, *channels), *(_ROW_SHAPES if work.is_one_row else _SHAPES)
+    usual, *others = (_within_reach(Tile(r, c, *channels), work) for r, c in shapes)
+    most = _MOST_SUMS // 2 if work.problem.first.dtype == FLOAT64 else _MOST_SUMS
+    others = [tile for tile in others if tile.sums <= most]
+    if isinstance(work.problem, ImageProblem):  # other rows to a pass would change a crop's bits
+        others = [t for t in others if t.taps_per_pass(work)[0] == usual.taps_per_pass(work)[0]]
+    return list(dict.fromkeys([usual, *others]))[:_MOST_TILES]
+
+
+def is_wide(problem: ConvProblem) -> bool:
+    """Tell whether neighbouring threads take neighbouring groups, instead of pixels."""
+    many = problem.geometry.groups > 1 and problem.result.shape[1] > 2 * VECTOR
+    return many and problem.first.channels_last
+
+
+def _channels(work: Correlation) -> tuple[int, int, int]:
+    """Return a tile's groups, outputs and inputs."""
+    wide, small = is_wide(work.problem), work.taps <= _SMALL_FILTER
+    in_vectors = work.is_interleaved and work.group_inputs % VECTOR == 0
+    inputs = _divisor(work.group_inputs, VECTOR if in_vectors or work.taps <= _MEDIUM_FILTER else 1)
+    outputs = _divisor(work.group_outputs, VECTOR if wide else 2 * VECTOR)
+    # A large filter gains more from sharing inputs among columns than from several channels.
+    large = work.taps > _MEDIUM_FILTER or work.columns.taps > _SMALL_FILTER
+    whole = (inputs, outputs) == (work.group_inputs, work.group_outputs)
+    if not (whole and work.is_interleaved) or (large and not wide):
+        return 1, outputs, inputs
+    room = VECTOR // 2 if wide and not small else VECTOR
+    return _divisor(work.problem.geometry.groups, room // max(inputs, outputs)), outputs, inputs
+
+
+def _shape(work: Correlation, groups: int, outputs: int, inputs: int) -> tuple[int, int]:
+    """Return a tile's rows and columns.
+
+    More columns share more inputs, but spread a warp's accesses, which suits only narrow types.
+    """
+    channels, small = groups * outputs, work.taps <= _SMALL_FILTER
+    size = max(work.problem.first.dtype.itemsize, work.problem.result.dtype.itemsize)
+    if work.is_one_row:
+        if work.is_interleaved:
+            return 1, 4
+        return (1, 8) if channels == inputs == 1 else (1, 2)
+    if size == 8 and channels > VECTOR:
+        return 2, 1
+    if size == 8 or work.columns.stride > 1 or channels > VECTOR:
+        return (8, 1) if channels == 1 else (4, 1)
+    if is_wide(work.problem):
+        if inputs > 1 and not small:  # the weights of two columns would not fit the registers
+            return 8, 1
+        return (4, 4) if channels < VECTOR or (size < 4 and inputs == 1) else (4, 2)
+    if channels == 1:
+        if work.is_interleaved and work.group_inputs > 1:
+            return 8, 1
+        return (8, 2) if small and size > 1 else (8, 4)
+    columns = 4 // size
+    return (8, columns) if columns * channels <= 6 else (4, columns)
+
+
+def _within_reach(tile: Tile, work: Correlation) -> Tile:
+    def outputs(wanted: int, line: Line, reads: int) -> int:
+        return 1 if line.stride > _FARTHEST else min(wanted, reads // line.stride)
+
+    rows = outputs(tile.rows, work.rows, _MOST_ROWS)
+    return tile._replace(rows=rows, columns=outputs(tile.columns, work.columns, _MOST_COLUMNS))
+
+
+def _even_share(line: Line, outputs: int, reads: int, limit: int) -> int:
+    """Return the taps of a line for each of the fewest passes that keep within both limits."""
+    fitting = (reads - 1 - (outputs - 1) * line.stride) // line.dilation + 1
+    most = max(min(fitting, limit), 1) if line.dilation <= _FARTHEST else 1
+    return ceil_div(line.taps, ceil_div(line.taps, most))
+
+
+def _divisor(count: int, limit: int) -> int:
+    return max(each for each in range(1, max(limit, 1) + 1) if count % each == 0)

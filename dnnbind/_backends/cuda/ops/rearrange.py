@@ -1,0 +1,33 @@
+"""Copies and picks."""
+
+from __future__ import annotations
+
+from dnnbind._backends.cuda.jit.indexing import Axes
+from dnnbind._backends.cuda.jit.launch import THREADS, Launch, bits, ceil_div, index_type, template
+from dnnbind._backends.cuda.planning.launch_list import Place, Steps, operand_places
+from dnnbind._core.problems.base import CopyProblem, TakeProblem
+
+
+def copy_pieces(steps: Steps, problem: CopyProblem) -> None:
+    """Copy each input to its place in the result."""
+    for slot, (source, target, offset) in enumerate(problem.pieces):
+        steps.copy(Place(len(problem.inputs), target, offset), Place(slot, source))
+
+
+def take(steps: Steps, problem: TakeProblem) -> None:
+    """Walk the result: the input stands still along the indices' axes, and they along its."""
+    a, indices, result, axis = problem.a, problem.indices, problem.result, problem.axis
+    before, after = a.strides[:axis], a.strides[axis + 1 :]
+    entries = a.restrided(result.shape, before + (0,) * len(indices.shape) + after)
+    picks = indices.restrided(
+        result.shape, (0,) * len(before) + indices.strides + (0,) * len(after)
+    )
+    axes = Axes.of((result, entries, picks))
+    width = 1 if axes.steps[2] else axes.widest_chunk((result, entries), [a.strides[axis]])
+    chunks = axes.chunked(width)
+    index = index_type(a, indices, result)
+    name = template("take", bits(a.dtype), indices.dtype, index, axes.rank, width)
+    sizes = a.shape[axis], a.strides[axis], problem.wraps, *chunks.fields
+    *inputs, output = operand_places(a, indices, result)
+    kernel = steps.compiler("ops/take.cu", name)
+    steps.add(Launch(kernel, ceil_div(chunks.size, THREADS), sizes), output, *inputs)

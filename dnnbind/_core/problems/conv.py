@@ -1,0 +1,155 @@
+"""The one problem that back ends get for a convolution, its gradients and its transpose."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from dnnbind._core.dtypes import FLOAT32
+from dnnbind._core.geometry import Geometry
+from dnnbind._core.problems.base import Problem
+from dnnbind._core.spec import Spec
+
+ACTIVATIONS = ("relu", "relu6", "leaky_relu", "sigmoid", "tanh", "silu", "gelu")
+BORDERS = ("constant", "replicate", "reflect", "reflect101", "wrap")
+
+
+class Direction(enum.Enum):
+    """Which tensor of ``y = conv(x, w)`` is computed, or its gradient, and from which two."""
+
+    FORWARD = ("x", "w", "y")
+    #: A transposed convolution is this too.
+    DATA = ("y", "w", "x")
+    FILTER = ("x", "y", "w")
+
+    def __init__(self, first: str, second: str, target: str) -> None:
+        self.inputs = first, second
+        self.target = target
+
+
+@dataclass(frozen=True)
+class ConvProblem(Problem):
+    """``result = activation(sums + bias + residual)``, or ``result = sums + beta * result``.
+
+    The result is the direction's target. A transposed convolution's `x` may go on further than the
+    windows of `y` reach.
+    """
+
+    direction: Direction
+    x: Spec
+    w: Spec
+    y: Spec
+    geometry: Geometry
+    bias: Spec | None = None
+    residual: Spec | None = None
+    activation: str | None = None
+    has_beta: bool = False
+    #: Whether it serves training, where speed counts for more than the last bits do.
+    is_gradient: bool = False
+    #: What the padding holds. Only an `ImageProblem` has other than zeros.
+    border: str = "constant"
+
+    def __str__(self) -> str:
+        return f"{self.direction.target} among x {self.x}, w {self.w} and y {self.y}"
+
+    @property
+    def operands(self) -> dict[str, Spec]:
+        """The tensors that it has, in the order of a route's views."""
+        names = *self.direction.inputs, "bias", "residual", self.direction.target
+        return {name: spec for name in names if (spec := getattr(self, name))}
+
+    @property
+    def signature(self) -> str:
+        """All that tells it from another problem, in the same words for any process and device."""
+        specs = [
+            (n, str(s), s.strides, s.alignment, s.channels_last) for n, s in self.operands.items()
+        ]
+        rest = self.geometry, self.activation, self.has_beta, self.is_gradient, self.border
+        return repr((specs, *rest))
+
+    def label(self, name: str) -> str:
+        """Return a word for a tensor that is right whichever public function was called."""
+        if name == self.direction.target:
+            return "the result"
+        if name == "y":
+            return "the input" if self.direction is Direction.DATA else "dy"
+        return name
+
+    @property
+    def first(self) -> Spec:
+        """The operand whose layout the work follows."""
+        return self.operands[self.direction.inputs[0]]
+
+    @property
+    def result(self) -> Spec:
+        return self.operands[self.direction.target]
+
+    @property
+    def results(self) -> tuple[Spec, ...]:
+        return (self.result,)
+
+    def writing_to(self, results: Sequence[Spec]) -> Self:
+        changes: dict[str, Any] = {self.direction.target: results[0]}
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def accumulates(self) -> bool:
+        return self.has_beta
+
+    @property
+    def products(self) -> int:
+        """How many multiplications it takes, those with padding included."""
+        return self.y.size * math.prod(self.w.shape[1:])
+
+    @property
+    def terms(self) -> int:
+        """How many products make up one value of the result, on average."""
+        return self.products // self.result.size
+
+    @property
+    def has_products(self) -> bool:
+        """Whether any sum has a term that is not padding."""
+        return bool(self.x.size and self.w.size and self.y.size)
+
+    @property
+    def has_epilogue(self) -> bool:
+        return bool(self.bias or self.residual or self.activation or self.has_beta)
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.geometry.groups > 1 and self.w.shape[1] == 1
+
+
+@dataclass(frozen=True)
+class ImageProblem(ConvProblem):
+    """A forward pass over one image, in float32 whatever the three dtypes are.
+
+    Its views have the shapes that `filter2d` takes, and begin where the specs here do.
+    """
+
+    #: Whether the result is (H, W), and not (H, W, K).
+    is_flat: bool = False
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `conv2d` could ask for the same."""
+        return self.x.dtype == self.w.dtype == self.y.dtype == FLOAT32 and self.border == "constant"
+
+    @property
+    def results(self) -> tuple[Spec, ...]:
+        y, axes = self.y, (2, 3) if self.is_flat else (2, 3, 1)
+        return (y.restrided(tuple(y.shape[a] for a in axes), tuple(y.strides[a] for a in axes)),)
+
+    def writing_to(self, results: Sequence[Spec]) -> Self:
+        return dataclasses.replace(self, y=as_batch(results[0]))
+
+
+def as_batch(image: Spec) -> Spec:
+    """Return an (H, W) or (H, W, C) image as (1, C, H, W)."""
+    rows, columns, channels = (*image.shape, 1)[:3]
+    row, column, channel = (*image.strides, 1)[:3]
+    return image.restrided((1, channels, rows, columns), (0, channel, row, column))
