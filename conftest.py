@@ -9,7 +9,7 @@ from filelock import FileLock
 
 import dnnbind as db
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("tests.helpers")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 

@@ -18,7 +18,6 @@ import time
 import traceback
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -26,15 +25,12 @@ import numpy as np
 from scipy import ndimage
 from tqdm import tqdm
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-
-from problems import KINDS, LAYERS, SMALL, Call, random_call
-from support import TOLERANCE, VIEW_KINDS, as_float64, awkward_view
-
 import dnnbind as db
 from dnnbind._backends.cuda.ops.conv import split
 from dnnbind._backends.cuda.runtime.replay import CALLS_BEFORE_CAPTURE
 from dnnbind._dispatch.plan import plan_cache
+from tests.helpers.random_calls import KINDS, LAYERS, SMALL, Call, random_call
+from tests.helpers.support import TOLERANCE, VIEW_KINDS, as_float64, awkward_view
 
 #: The options, and how often each set is drawn.
 SETTINGS = (

@@ -1,0 +1,325 @@
+"""Independent references, and helpers that several test files share."""
+
+import functools
+import os
+import subprocess
+import sys
+import textwrap
+import types
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy import ndimage
+from torch.nn import functional
+
+import dnnbind as db
+from dnnbind._backends.cuda.cudnn.engines import Cudnn
+from dnnbind._backends.cuda.jit.launch import kernel_source
+from dnnbind._backends.cuda.ops.lowerings import solve
+from dnnbind._backends.cuda.planning.launch_list import Steps
+from dnnbind._backends.cuda.planning.select import Planner
+from dnnbind._core.options import Policy
+from dnnbind._dispatch.plan import PLAN_ONLY
+from dnnbind.bindings import cuda
+from dnnbind.bindings._library import locate
+from dnnbind.bindings.cuda._driver import Card
+from dnnbind.bindings.cudnn._graph import described_gpu
+
+ROOT = Path(__file__).parents[2]
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
+DTYPES = ("bool", *INTEGERS, *FLOATS)
+# Relative to the largest value. TF32, at 5e-4, is far outside float32's.
+TOLERANCE = {"float16": 2e-3, "bfloat16": 1.6e-2, "float32": 5e-6, "float64": 1e-13}
+ACTIVATIONS = {
+    None: lambda x: x,
+    "relu": functional.relu,
+    "relu6": functional.relu6,
+    "leaky_relu": functional.leaky_relu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+}
+CONVOLUTIONS = {1: db.conv1d, 2: db.conv2d, 3: db.conv3d}
+
+needs_cudnn = pytest.mark.skipif(sys.platform != "linux", reason="needs NVIDIA's libraries")
+
+torch.set_num_threads(1)
+
+
+def numpy_dtype(name):
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def random_array(rng, shape, dtype="float32"):
+    return rng.standard_normal(shape).astype(numpy_dtype(dtype))
+
+
+def random_values(rng, shape, dtype, special=True):
+    """Return values of any dtype with many ties; with `special`, also its extremes and NaN."""
+    values = rng.integers(-40, 40, shape).astype(numpy_dtype(dtype))
+    if dtype in FLOATS:
+        smooth = random_array(rng, shape, dtype)
+        values = np.where(rng.random(shape) < 0.5, values, smooth)
+        extremes = [np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0]
+    elif dtype == "bool":
+        return np.asarray(rng.random(shape) < 0.5)
+    else:
+        limits = np.iinfo(dtype)
+        spread = rng.integers(limits.min, limits.max, shape, dtype)
+        values, extremes = (
+            np.where(rng.random(shape) < 0.5, values, spread),
+            [limits.min, limits.max],
+        )
+    if special:
+        chosen = rng.choice(np.array(extremes, values.dtype), shape)
+        values = np.where(rng.random(shape) < 0.05, chosen, values)
+    return values
+
+
+def random_shape(rng, rank, sizes=(1, 2, 3, 4, 8, 13)):
+    return tuple(int(size) for size in rng.choice(sizes, rank))
+
+
+def assert_same(result, expected):
+    """Compare shape, dtype and every bit."""
+    actual, expected = np.asarray(result), np.asarray(expected)
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    np.testing.assert_array_equal(
+        actual.view(f"u{actual.itemsize}"), expected.view(f"u{actual.itemsize}")
+    )
+
+
+def assert_close(result, expected, dtype, scale=0.0):
+    """Compare with float64 values: each to the dtype's precision, or to that share of `scale`."""
+    actual, expected = np.asarray(result), as_float64(expected)
+    assert (actual.shape, actual.dtype.name) == (expected.shape, dtype)
+    tolerance = TOLERANCE[dtype]
+    np.testing.assert_allclose(as_float64(actual), expected, rtol=tolerance, atol=tolerance * scale)
+
+
+def row(values, dtype="float32"):
+    """Return a flat list as the (1, 1, 1, W) array that conv2d takes."""
+    return np.array(values, numpy_dtype(dtype)).reshape(1, 1, 1, -1)
+
+
+def as_float64(array):
+    return np.asarray(array).astype(np.float64)
+
+
+def padding_pairs(padding, rank):
+    pairs = [padding] * rank if isinstance(padding, int) else padding
+    return [(pair, pair) if isinstance(pair, int) else pair for pair in pairs]
+
+
+def torch_conv(x, w, *, padding=0, flip=False, **window):
+    """Convolve PyTorch's tensors, with dnnbind's keywords."""
+    rank = x.ndim - 2
+    x = functional.pad(x, [n for pair in reversed(padding_pairs(padding, rank)) for n in pair])
+    w = w.flip(list(range(2, w.ndim))) if flip else w
+    return getattr(functional, f"conv{rank}d")(x, w, **window)
+
+
+def torch_transpose(x, w, *, padding=0, output_padding=None, flip=False, **window):
+    """Like `torch_conv`, transposed. PyTorch cuts off equal padding only, so it cuts none."""
+    rank = x.ndim - 2
+    w = w.flip(list(range(2, w.ndim))) if flip else w
+    whole = getattr(functional, f"conv_transpose{rank}d")(x, w, **window)
+    whole = functional.pad(whole, [n for e in reversed(output_padding or []) for n in (0, e)])
+    axes = zip(padding_pairs(padding, rank), whole.shape[2:], strict=True)
+    return whole[:, :, *(slice(before, n - after) for (before, after), n in axes)]
+
+
+def reference_conv(x, w, *, bias=None, residual=None, activation=None, by=torch_conv, **window):
+    """Return PyTorch's result in float64, and the size of the terms that it was summed from."""
+    terms = [by(*(torch.from_numpy(as_float64(array)) for array in (x, w)), **window)]
+    if bias is not None:
+        terms.append(torch.from_numpy(as_float64(bias)).reshape(-1, *[1] * (x.ndim - 2)))
+    if residual is not None:
+        terms.append(torch.from_numpy(as_float64(residual)))
+    scale = max(1.0, *(float(term.abs().max()) for term in terms))
+    return ACTIVATIONS[activation](sum(terms)).numpy(), scale
+
+
+def reference_gradients(x, w, dy, **window):
+    """Return autograd's gradients of `x` and `w`, in float64."""
+    x, w, dy = (torch.from_numpy(as_float64(array)) for array in (x, w, dy))
+    y = torch_conv(x.requires_grad_(), w.requires_grad_(), **window)
+    return [gradient.numpy() for gradient in torch.autograd.grad(y, (x, w), dy)]
+
+
+def assert_sums(result, expected, dtype, scale, note=""):
+    """Compare with float64 values, to the dtype's share of `scale`."""
+    actual = np.asarray(result)
+    assert (actual.shape, actual.dtype) == (expected.shape, dtype)
+    atol = TOLERANCE[dtype.name] * scale
+    np.testing.assert_allclose(as_float64(actual), expected, rtol=0, atol=atol, err_msg=note)
+
+
+def assert_conv(result, x, w, note="", **keywords):
+    expected, scale = reference_conv(x, w, **keywords)
+    assert_sums(result, expected, x.dtype, scale, note)
+
+
+def scipy_edges(path):
+    pixels = np.asarray(Image.open(path).convert("RGB"), "int32")
+    edges = ndimage.correlate(pixels.sum(2), [[1, 1, 1], [1, -8, 1], [1, 1, 1]], mode="constant")
+    return np.dstack([edges.clip(0, 255).astype("uint8")] * 3)
+
+
+def awkward_view(rng, values, kind):
+    """Return a tensor with these values, on the default device, lying in memory as `kind` says."""
+    rank, shape = values.ndim, values.shape
+    order = list(range(rank))
+    if kind == "permuted":
+        order = rng.permutation(rank).tolist()
+    elif rank > 2 and (kind == "NHWC" or (kind != "NCHW" and rng.random() < 0.5)):
+        order = [0, *range(2, rank), 1]
+    room, key = list(shape), [slice(None)] * rank
+    axis = int(rng.integers(rank))
+    if kind == "cropped":
+        for axis in range(rank):
+            before, after = rng.choice([0, 0, 1, 8], 2)
+            room[axis] += before + after
+            key[axis] = slice(before, before + shape[axis])
+    elif kind == "stepped":
+        room[axis] *= 2
+        key[axis] = slice(None, None, 2)
+    elif kind == "reversed":
+        key[axis] = slice(None, None, -1)
+    skip = int(kind == "misaligned")
+    # NaN in the gaps shows any read of them.
+    flat = db.full(int(np.prod(room)) + skip, np.nan, dtype=values.dtype)[skip:]
+    base = flat.reshape([room[axis] for axis in order]).permute(np.argsort(order))
+    return base[tuple(key)].fill(values)
+
+
+VIEW_KINDS = ("NCHW", "NHWC", "cropped", "stepped", "reversed", "permuted", "misaligned")
+
+
+def any_view(rng, values):
+    """Return a tensor with these values that lies in memory in a randomly chosen way."""
+    values = np.asarray(values)
+    return awkward_view(rng, values, rng.choice(VIEW_KINDS)) if values.ndim else db.asarray(values)
+
+
+def any_out(rng, shape, dtype):
+    """Return such a tensor to write to. It is full of NaN, or of 7 where there is no NaN."""
+    return any_view(
+        rng, np.full(shape, np.nan if dtype in FLOATS else 7).astype(numpy_dtype(dtype))
+    )
+
+
+def run_python(*arguments, python=sys.executable, **environment):
+    """Run a fresh interpreter that sees this checkout, and the tests' helpers."""
+    folders = str(ROOT), os.environ.get("PYTHONPATH")
+    path = os.pathsep.join(filter(None, folders))
+    return subprocess.run(
+        [python, *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": path} | environment,
+        capture_output=True,
+        text=True,
+        timeout=200,
+        check=False,
+    )
+
+
+def script_output(code, **environment):
+    """Return what a script prints. It must exit cleanly, with nothing on stderr."""
+    done = run_python("-c", textwrap.dedent(code), **environment)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.strip()
+
+
+_CAP = """
+import os, resource
+import numpy as np
+import dnnbind as db
+
+def cap(room):
+    with open("/proc/self/statm") as file:
+        taken = int(file.read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+    resource.setrlimit(resource.RLIMIT_AS, (taken + room, resource.RLIM_INFINITY))
+"""
+
+
+def capped_output(code):
+    """Like `script_output`, on the CPU. After its ``cap(nbytes)`` it can take only so much more."""
+    if sys.platform != "linux":
+        pytest.skip("caps the address space")
+    return script_output(_CAP + textwrap.dedent(code), DNNBIND_DEVICE="cpu")
+
+
+def cudnn_folder():
+    return locate("cudnn", "cuDNN").parent
+
+
+def copy_of_cudnn(folder, without="nothing"):
+    """Return a folder with its own shim and graph library, and links to the rest."""
+    folder.mkdir()
+    for file in cudnn_folder().glob("*.so.9"):
+        if file.name in ("libcudnn.so.9", "libcudnn_graph.so.9") and without not in file.name:
+            (folder / file.name).write_bytes(file.read_bytes())
+        elif without not in file.name:
+            (folder / file.name).symlink_to(file)
+    return folder
+
+
+@functools.cache
+def _spinner():
+    return cuda.Kernel(kernel_source("planning/hold.cu"), "hold")
+
+
+def hold_up(stream):
+    """Keep a stream busy for about a tenth of a second."""
+    _spinner()(1, 1, np.int64(100_000_000), stream=stream)
+
+
+def every_operation(x, picks):
+    """Return the results of all operations that need not wait, for an (N, 4) array."""
+    return [
+        2 ** (x + x[0]),
+        db.gemv(x, x[0]),
+        db.matmul(x.T, x, bias=x[1]),
+        db.concat(db.split(db.tile(x, 2), sizes=(3, 5), axis=1)[::-1], 1),
+        db.take(x, picks, mode="clip"),
+        db.mean(x, 0),
+        *db.max_argmax(x, 1),
+        *db.sort(x.T),
+        db.softmax_backward(x, db.softmax(x, 0), 0),
+        db.activation_backward(x, db.activation(x, "silu"), "tanh"),
+        db.batch_norm(x, mean=x[0], var=x[1] * x[1]),
+        db.max_pool_backward(db.avg_pool(x[None], 2), x[None], 2),
+        db.avg_pool_backward(db.max_pool(x[None], 2), x[None].shape, 2),
+        db.boxes.iou(x[:9], db.boxes.decode(x, x, input_size=(2, 2), image_size=(9, 9))),
+    ]
+
+
+def problem_of(operation, *args, **keywords):
+    """Return what an operation asks of a back end. A TensorSpec may stand for an array."""
+    with db.options(device="cpu"):
+        return operation(*args, **keywords, stream=PLAN_ONLY)._problem
+
+
+def no_kernel(file, name):
+    """Stand for the compiler where there is no GPU to load a kernel."""
+    return types.SimpleNamespace(_spilled_bytes=0)
+
+
+@functools.cache
+def described_planner(compiler=no_kernel):
+    """Return a planner with the real cuDNN, for an H100 that need not be there."""
+    gpu = described_gpu((ROOT / "tests" / "data" / "h100-deviceprop.json").read_bytes())
+    library = Cudnn(gpu, execute=print, platform="described")
+    return Planner(Card("H100", 90, 132), lambda: library, functools.partial(Steps, compiler))
+
+
+def gpu_steps(problem, compiler=no_kernel):
+    """Return the route that a GPU would get. It cannot be run."""
+    return solve(Steps(compiler), problem, Policy(), library=lambda: None)

@@ -1,0 +1,110 @@
+"""Every cuDNN engine that the planner would accept gives the right answer, not only its first."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import dnnbind as db
+from dnnbind._backends.cuda.planning.candidate import IDLE
+from dnnbind._backends.cuda.planning.select import Planner
+from dnnbind._dispatch.plan import plan_cache
+from dnnbind.bindings._owner import live_handles
+from tests.helpers.random_calls import KINDS, random_call
+from tests.helpers.support import awkward_view, reference_conv, reference_gradients
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """Return a function that yields a plan for each engine and form in turn."""
+    tried, offered = [], Planner.candidates
+
+    def untried(*args):
+        return (each for each in offered(*args) if str(each) not in tried)
+
+    def each_plan(*args, **keywords):
+        # A plan that multiplies only padding has no engine to strike off.
+        while IDLE not in tried:
+            plan_cache().cache_clear()
+            try:
+                with db.options(engine="cudnn"):
+                    plan = db.plan(*args, **keywords)
+            except db.NotSupportedError:
+                break
+            tried.append(plan.engine)
+            yield plan
+            vars(plan).clear()  # or the next plan would share its route
+        plan_cache().cache_clear()
+        assert tried
+
+    monkeypatch.setattr(Planner, "candidates", untried)
+    return each_plan
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("seed", range(1000, 1060))
+def test_every_acceptable_engine_agrees(seed, kind, plans):
+    call = random_call(kind, seed)
+    first, values = next(iter(call.arrays.items()))
+    with db.options(device="cuda"):
+        view = awkward_view(call.rng, values, ("NCHW", "NHWC", "cropped")[seed % 3])
+        out = db.empty(call.start.shape, dtype=view.dtype, layout=view.layout)
+    arrays = call.arrays | {first: view, "out": out}
+    for plan in plans(call.operation, **arrays, **call.keywords):
+        out.fill(call.start)
+        # NVIDIA gives no figure for a workspace's alignment, so this has no more than we promise.
+        room = db.empty(plan.workspace_bytes + 512, dtype="uint8", device="cuda")
+        call.check(plan(**arrays, workspace=room[(256 - room.ptr) % 512 :]), note=plan.engine)
+
+
+@pytest.mark.filterwarnings("error::ResourceWarning")
+def test_any_engine_may_be_collected_on_a_thread_without_a_context(plans):
+    """The layer is large enough for the engines that load a kernel of their own."""
+
+    def collect(plan):
+        before = live_handles()["cudnn.Descriptor"]
+        plan_cache().cache_clear()
+        vars(plan).clear()
+        gc.collect()
+        return live_handles().get("cudnn.Descriptor", 0) < before
+
+    shapes = (2, 64, 16, 16), (64, 64, 1, 1)
+    x, w = (db.full(shape, 1, dtype="float16", device="cuda", layout="NHWC") for shape in shapes)
+    for plan in plans(db.conv2d, x, w, activation="relu"):
+        y = plan(x, w)
+        with ThreadPoolExecutor(1) as thread:
+            assert thread.submit(collect, plan).result()
+        assert (y.numpy() == 64).all()
+
+
+def test_a_1x1_layer_loses_no_engine_to_the_rule_on_transforms():
+    x, w = (db.TensorSpec(shape, "float16") for shape in ((8, 64, 56, 56), (64, 64, 1, 1)))
+    with db.options(device="cuda"):
+        for p in (db.plan(db.conv2d, x, w), db.plan(db.conv_backward_filter, x, x, w.shape)):
+            assert "transformed" not in p.explain()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("taps", [3, 5])
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_no_acceptable_engine_rounds_sums_of_integers(dtype, taps, kind, plans):
+    """These are the filters that Winograd engines take. Only large gradients may use one."""
+    batch, window = 1 if kind in ("data", "filter") else 8, {"padding": taps // 2}
+    rng = np.random.default_rng(0)
+    x, w, dy = (
+        rng.integers(-1, 2, shape).astype(dtype)
+        for shape in ((batch, 64, 24, 24), (64, 64, taps, taps), (batch, 64, 24, 24))
+    )
+    dx, dw = reference_gradients(x, w, dy, **window)
+    operation, arrays, shape, expected = {
+        "forward": (db.conv2d, (x, w), (), reference_conv(x, w, **window)[0]),
+        "transpose": (db.conv_transpose, (dy, w), (), dx),
+        "data": (db.conv_backward_data, (dy, w), (x.shape,), dx),
+        "filter": (db.conv_backward_filter, (x, dy), (w.shape,), dw),
+    }[kind]
+    arrays = [db.asarray(array, device="cuda") for array in arrays]
+    for plan in plans(operation, *arrays, *shape, **window):
+        np.testing.assert_array_equal(plan(*arrays), expected, plan.engine)

@@ -1,0 +1,189 @@
+"""NVRTC compiles every kernel for every supported architecture. No GPU is needed."""
+
+import collections
+
+import numpy as np
+import pytest
+
+import dnnbind as db
+from dnnbind._backends.cuda.jit import elementwise
+from dnnbind._backends.cuda.jit.launch import kernel_source
+from dnnbind._core.dtypes import as_dtype
+from dnnbind._core.options import Policy
+from dnnbind._core.problems import base as problems
+from dnnbind._core.spec import make_spec, packed_spec
+from dnnbind.bindings.cuda._kernel import compile_kernel
+from tests.helpers.support import (
+    ACTIVATIONS,
+    DTYPES,
+    FLOATS,
+    INTEGERS,
+    ROOT,
+    described_planner,
+    gpu_steps,
+    needs_cudnn,
+    no_kernel,
+    problem_of,
+    script_output,
+)
+
+pytestmark = needs_cudnn
+
+PACKAGE = ROOT / "dnnbind/_backends/cuda"
+FILES = sorted(
+    {str(file.relative_to(PACKAGE)) for file in PACKAGE.rglob("*.cu")} - {"planning/hold.cu"}
+)
+# Short rows, aligned rows, columns, and one slice that is long enough for 64-bit positions.
+SLICES = (((999, 21), 1), ((99, 4096), 1), ((256, 640), 0), ((2**31,), 0))
+
+
+def spec(dtype, strides=(64, 1), shape=(5, 64)):
+    return make_spec(shape, strides, as_dtype(dtype), None)
+
+
+def sample_problems():
+    for dtype in ("uint8", "int64", "bool", *FLOATS):
+        for shape, axis in SLICES:
+            yield problem_of(db.max_argmax, db.TensorSpec(shape, dtype), axis)
+        for length in (3, 5000, 2**20, 2**31):
+            yield problem_of(db.sort, db.TensorSpec((length,), dtype))
+        yield problems.ElementwiseProblem("differs", (spec(dtype),) * 2, spec("bool"), None)
+    for dtype in INTEGERS:
+        table, indices = db.TensorSpec((9, 16), dtype), db.TensorSpec((5,), dtype)
+        yield problem_of(db.take, table, indices, mode="clip")
+        yield problems.ReduceProblem("farthest", spec(dtype), spec(dtype, (), ()), (0, 1))
+    for dtype in FLOATS:
+        boxes = db.TensorSpec((9, 4), dtype)
+        for shape, axis in SLICES:
+            yield problem_of(db.sum, db.TensorSpec(shape, dtype), axis)
+            yield problem_of(db.softmax, db.TensorSpec(shape, dtype), axis, log=dtype == "float16")
+            y = db.TensorSpec(shape, dtype)
+            yield problem_of(db.softmax_backward, y, y, axis, log=dtype == "bfloat16")
+        for name in filter(None, ACTIVATIONS):
+            yield problem_of(db.activation_backward, boxes, boxes, name)
+        vector = db.TensorSpec((4,), dtype)
+        for scale in (None, vector):
+            yield problem_of(db.batch_norm, boxes, mean=vector, var=vector, scale=scale)
+        yield from sample_pools(dtype)
+        for operation in (db.add, db.subtract, db.multiply, db.divide, db.power):
+            yield problem_of(operation, boxes, boxes)
+            yield problem_of(operation, 1.5, boxes)
+        for exponent in (0.5, -0.5, 3):
+            yield problem_of(db.power, boxes, exponent)
+        yield problem_of(db.boxes.iou, boxes, boxes)
+        yield problem_of(db.boxes.decode, boxes, boxes, input_size=(9, 9), image_size=(9, 9))
+        corners, scores = (packed_spec(shape, as_dtype(dtype), None) for shape in ((9, 4), (9,)))
+        kept, count = (packed_spec(shape, np.dtype("int64"), None) for shape in ((9,), ()))
+        for classes in (None, kept):
+            yield problems.NmsProblem(corners, scores, classes, kept, count)
+
+
+def sample_pools(dtype):
+    for shape, taps, stride in (
+        ((2, 8, 9, 9), 3, 2),
+        ((1, 1, 2**31), 300, 1),
+        ((1, 3, 4, 4, 4), 4, 4),
+    ):
+        x = db.TensorSpec(shape, dtype, "NHWC")
+        yield (forward := problem_of(db.max_pool, x, taps, stride=stride))
+        yield problem_of(db.avg_pool, x, taps, stride=stride)
+        dy = db.TensorSpec(forward.result.shape, dtype, "NHWC")
+        yield problem_of(db.max_pool_backward, dy, x, taps, stride=stride)
+        yield problem_of(db.avg_pool_backward, dy, shape, taps, stride=stride)
+
+
+def sample_convolutions():
+    for dtype, layout, batch in (("float16", "NHWC", 1), ("bfloat16", "NCHW", 2**16)):
+        shapes = (batch, 3, 64, 64), (64, 3, 7, 7), (batch, 64, 32, 32)
+        x, w, y = (db.TensorSpec(shape, dtype, layout) for shape in shapes)
+        bias = db.TensorSpec((64,), "float32")
+        yield problem_of(db.conv2d, x, w, stride=2, padding=3, bias=bias, residual=y)
+    for dtype, border in zip(
+        ("uint8", "int16", "float32"), ("wrap", "constant", "wrap"), strict=True
+    ):
+        image = db.TensorSpec((2**15, 2**16 if dtype == "int16" else 9, 3), dtype)
+        yield problem_of(db.filter2d, image, db.TensorSpec((2, 3), "float64"), border=border)
+    for dtype, layout in zip(FLOATS, ("NHWC", "NCHW", "NHWC", "NHWC"), strict=True):
+        x, w = (db.TensorSpec(shape, dtype, layout) for shape in ((1, 16, 9, 9), (16, 1, 2, 2)))
+        epilogue = {"bias": db.TensorSpec((16,), dtype), "residual": x, "activation": "gelu"}
+        yield problem_of(db.conv2d, x, w, padding="same", groups=16, **epilogue)
+    # Its last pass is short, and it has more conditions than there are registers for them.
+    x, w = (db.TensorSpec(shape, "float16") for shape in ((1, 3, 20, 20), (3, 3, 11, 11)))
+    yield problem_of(db.conv2d, x, w)
+    x, w = (db.TensorSpec(shape, "float32") for shape in ((1, 8, 4, 4, 50), (2, 8, 2, 1, 37)))
+    yield problem_of(db.conv3d, x, w)
+
+
+@pytest.fixture(scope="module")
+def kernels():
+    names = collections.defaultdict(set)
+
+    def note(file, name):
+        names[file].add(name)
+        return no_kernel(file, name)
+
+    for dst in DTYPES:
+        elementwise.fill_kernel(note, spec(dst, (2**33, 2)))
+        for src in DTYPES:
+            elementwise.copy_kernel(note, spec(dst), spec(src, (1, 5)))
+        for rows in (3, 512):
+            shape = (rows, 2**14)
+            for src in (dst, "float32"):
+                elementwise.copy_kernel(
+                    note, spec(dst, (2**14, 1), shape), spec(src, (1, rows), shape)
+                )
+    for dtype in FLOATS:
+        elementwise.epilogue_kernel(note, spec(dtype), [], None)
+        for terms in ([], [spec(dtype)]):
+            elementwise.accumulate_kernel(note, spec(dtype), terms)
+        for activation in ACTIVATIONS:
+            terms = [spec(dtype), spec("float32", (1, 0))]
+            elementwise.epilogue_kernel(note, spec(dtype), terms, activation)
+    for problem in sample_problems():
+        gpu_steps(problem, note)
+    for problem in sample_convolutions():
+        described_planner(note).plan(problem, Policy(engine="direct"))
+    assert set(names) == set(FILES)
+    return names
+
+
+@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_100"])
+@pytest.mark.parametrize("file", FILES)
+def test_every_kernel_compiles(file, architecture, kernels):
+    names = sorted(kernels[file])
+    first, *others = names if architecture == "sm_90" else names[::3]
+    table = "".join(f"out[{i}] = (void*){name};\n" for i, name in enumerate(others))
+    source = f"{kernel_source(file)}\n__global__ void keep(void** out) {{ {table} }}"
+    image, symbol = compile_kernel(source, first, architecture)
+    assert symbol in image
+    assert image.count(b".text._Z") > len(others)
+
+
+def test_a_compile_error_carries_the_log():
+    with pytest.raises(db.CudaError, match=r'kernel.cu\(2\).*"missing" is undefined') as caught:
+        compile_kernel("__global__ void f() {\n missing; }", "f", "sm_90")
+    assert caught.value.status_name == "NVRTC_ERROR_COMPILATION"
+
+
+def test_an_empty_log_overwrites_no_constant():
+    """CPython has one object for each single byte, and NVRTC writes a NUL into its buffer."""
+    code = """
+        import dnnbind as db
+        from dnnbind.bindings.cuda._kernel import compile_kernel, nvrtc
+        nvrtc.nvrtcCompileProgram = db.check_cuda(lambda *_: 1)
+        try:
+            compile_kernel("", "f", "sm_90")
+        except db.CudaError:
+            print(all(bytes([n])[0] == n for n in range(256)), " ".encode())
+    """
+    assert script_output(code) == "True b' '"
+
+
+def test_a_missing_header_says_where_headers_come_from():
+    with pytest.raises(db.CudaError, match=r"(?s)missing\.h.*extras cu13 and cu12"):
+        compile_kernel("#include <missing.h>", "f", "sm_90")
+
+
+def test_cuda_headers_are_found():
+    source = "#include <cuda_fp16.h>\n__global__ void f(__half* x) { *x = __float2half(1); }"
+    assert compile_kernel(source, "f", "sm_90")[0].startswith(b"\x7fELF")

@@ -1,0 +1,64 @@
+"""The manual: its code runs, its links lead somewhere, and its reference is the public API."""
+
+import re
+import runpy
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import dnnbind as db
+from tests.helpers.support import ROOT, needs_cudnn, scipy_edges
+
+PAGES = {
+    page: page.read_text("utf-8") for page in sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+}
+REFERENCE = ROOT / "docs" / "reference.md"
+
+
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=needs_cudnn if page.stem == "bindings" else ())
+        for page, text in PAGES.items()
+        if "```python" in text
+    ],
+)
+def test_its_code_runs(page, device, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGES[page], re.S)), names := {})
+    assert len(names) > 1
+    if page.name == "README.md":
+        np.testing.assert_array_equal(Image.open("edges.png"), scipy_edges("examples/cat.png"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_its_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", PAGES[page]):
+        target = (page.parent / (file or page.name)).resolve(strict=True)
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", PAGES[target], re.M)
+            assert anchor in [re.sub(r"[^\w-]", "", h.lower().replace(" ", "-")) for h in headings]
+
+
+def test_the_tests_that_it_names_exist():
+    named = re.findall(r"`(test_\w+\.py)(?:::(\w+))?`", "".join(PAGES.values()))
+    for file, name in named:
+        assert f"def {name}" in (ROOT / "tests" / file).read_text("utf-8")
+    assert named
+
+
+def test_the_reference_is_the_public_api():
+    generated = runpy.run_path(ROOT / "tools" / "generate_reference.py")["reference"]()
+    assert generated == PAGES[REFERENCE], "run python tools/generate_reference.py"
+
+
+def test_a_page_explains_every_public_name():
+    manual = "".join(
+        text for page, text in PAGES.items() if page.parent.name == "docs" and page != REFERENCE
+    )
+    modules = db, db.boxes, db.image, db.bindings.cublas, db.bindings.curand
+    names = {name for module in modules for name in module.__all__}
+    assert names - set(re.findall(r"\w+", manual)) == set()
