@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from dnnbind._core import disk_cache as cache
+from dnnbind._core import disk_cache
 from dnnbind._core.options import options
 from dnnbind._diagnostics import diagnostics
 from dnnbind._ops.conv import conv2d
@@ -69,17 +69,17 @@ def _words(value: Any) -> str:
 
 def _cache(arguments: argparse.Namespace) -> None:
     try:
-        entries = cache.entries()
+        entries = disk_cache.entries()
         for entry in entries if arguments.clear else ():
             entry.path.unlink(missing_ok=True)
     except (OSError, RuntimeError) as error:
-        sys.exit(f"python -m dnnbind: {error}. {cache.FOLDER_HINT}.")
+        sys.exit(f"python -m dnnbind: {error}. {disk_cache.FOLDER_HINT}.")
     size = f"{sum(entry.nbytes for entry in entries) / 2**20:.1f} MiB"
     if arguments.clear:
-        print(f"{cache.folder()}: removed {len(entries)} files, {size}")
+        print(f"{disk_cache.folder()}: removed {len(entries)} files, {size}")
         return
-    print(f"{cache.folder()}: {size} of at most {cache.MOST_BYTES >> 20} MiB")
-    for kind in reversed(cache.KINDS):
+    print(f"{disk_cache.folder()}: {size} of at most {disk_cache.MOST_BYTES >> 20} MiB")
+    for kind in reversed(disk_cache.KINDS):
         print(f"{_NOUNS[kind]}: {sum(entry.kind == kind for entry in entries)}")
     for title in sorted(entry.title() for entry in entries if entry.kind == "choice"):
         print(f"  {title}")

@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from dnnbind._backends import HOST, started_gpus
-from dnnbind._core import disk_cache as cache
+from dnnbind._core import disk_cache
 from dnnbind._core.version import VERSION
-from dnnbind._dispatch.plan import plan_cache
+from dnnbind._dispatch.cache import plan_cache
 from dnnbind._runtime.devices import default_device
 from dnnbind.bindings import _installation
 from dnnbind.bindings._installation import Found
 from dnnbind.bindings._owner import live_handles
 from dnnbind.bindings.cuda._driver import (
-    Card,
-    describe,
+    DeviceProperties,
+    device_properties,
     driver_version,
     probe,
     require_cuda,
@@ -68,7 +68,7 @@ def diagnostics() -> dict[str, Any]:
     dict_keys(['used', 'reserved'])
     """
     problems, packages = _Problems(), _installation.packages()
-    driver, cards = _driver(problems)
+    driver, gpus = _driver(problems)
     libraries = {title: _library(title, driver is not None, problems) for title in _LIBRARIES}
     with problems.of("packages"):
         _installation.check_packages(packages)
@@ -79,16 +79,16 @@ def diagnostics() -> dict[str, Any]:
     if libraries["NVRTC"]:
         with problems.of("headers"):
             headers = _installation.find_headers()
-        for device, card in cards.items():
+        for device, properties in gpus.items():
             with problems.of(device):
-                _installation.check_card(card)
+                _installation.check_gpu(properties)
     return {
         "dnnbind": {"version": VERSION, "path": str(Path(__file__).parent)},
         "python": {"version": platform.python_version(), "path": sys.executable},
         "system": platform.platform(),
         "driver": driver,
         "default_device": _default_device(problems),
-        "devices": _devices(cards, problems),
+        "devices": _devices(gpus, problems),
         "libraries": libraries,
         "headers": headers,
         "packages": packages,
@@ -99,14 +99,14 @@ def diagnostics() -> dict[str, Any]:
     }
 
 
-def _driver(problems: _Problems) -> tuple[dict[str, str] | None, dict[str, Card]]:
-    found, driver, cards = probe(), None, {}
+def _driver(problems: _Problems) -> tuple[dict[str, str] | None, dict[str, DeviceProperties]]:
+    found, driver, gpus = probe(), None, {}
     if not found.gpus:
         problems["driver"] = found.problem
     with contextlib.suppress(ImportError), problems.of("driver"):
         driver = {"cuda": f"{driver_version() // 1000}.{driver_version() % 1000 // 10}"}
-        cards = {f"cuda:{index}": describe(index) for index in range(found.gpus)}
-    return driver, cards
+        gpus = {f"cuda:{index}": device_properties(index) for index in range(found.gpus)}
+    return driver, gpus
 
 
 def _library(title: str, has_driver: bool, problems: _Problems) -> dict[str, Any] | None:
@@ -125,9 +125,9 @@ def _default_device(problems: _Problems) -> str | None:
     return None
 
 
-def _devices(cards: dict[str, Card], problems: _Problems) -> dict[str, dict[str, Any]]:
+def _devices(gpus: dict[str, DeviceProperties], problems: _Problems) -> dict[str, dict[str, Any]]:
     devices: dict[str, dict[str, Any]] = {"cpu": {}}
-    devices |= {device: card._asdict() for device, card in cards.items()}
+    devices |= {device: properties._asdict() for device, properties in gpus.items()}
     for backend in (HOST, *started_gpus()):
         if (device := str(backend.device)) in devices:  # a forked child has lost its parent's
             with problems.of(device):
@@ -140,12 +140,23 @@ def _devices(cards: dict[str, Card], problems: _Problems) -> dict[str, dict[str,
 def _caches(problems: _Problems) -> dict[str, dict[str, Any] | None]:
     caches: dict[str, dict[str, Any] | None] = {"plans": None, "disk": None}
     with problems.of("plans"):
-        hits, misses, limit, count = plan_cache().cache_info()
-        caches["plans"] = {"count": count, "limit": limit, "hits": hits, "misses": misses}
+        plans = plan_cache()
+        caches["plans"] = {
+            "count": len(plans),
+            "limit": plans.max_count,
+            "hits": plans.hits,
+            "misses": plans.misses,
+        }
     try:
-        sizes = [entry.nbytes for entry in cache.entries()]
-        caches["disk"] = {"path": str(cache.folder()), "files": len(sizes), "bytes": sum(sizes)}
-        cache.check_writable()
+        sizes = [entry.nbytes for entry in disk_cache.entries()]
+        caches["disk"] = {
+            "path": str(disk_cache.folder()),
+            "files": len(sizes),
+            "bytes": sum(sizes),
+        }
+        disk_cache.check_writable()
     except (OSError, RuntimeError) as error:
-        problems["disk"] = f"Each process compiles and tunes anew: {error}. {cache.FOLDER_HINT}."
+        problems["disk"] = (
+            f"Each process compiles and tunes anew: {error}. {disk_cache.FOLDER_HINT}."
+        )
     return caches

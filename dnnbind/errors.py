@@ -113,6 +113,10 @@ class _CublasNotSupportedError(CublasError, NotSupportedError): ...
 
 #: Says why the GPU can do no more work, if so. The driver's binding replaces it.
 _sticky_error: Callable[[], str] = str
+#: Tells whether the GPU is all but full. The driver's binding replaces it too.
+_memory_is_exhausted: Callable[[], bool] = bool
+# An error's location is the first frame outside these.
+_PLUMBING = ("dnnbind", "contextlib", "functools")
 
 
 @dataclass
@@ -121,6 +125,8 @@ class _Library:
 
     error: type[NativeError]
     special: Mapping[Any, type[NativeError]]
+    #: The statuses that the library may also give when it runs out of GPU memory, and their class.
+    vague: Mapping[int, type[NativeError]]
     name: Callable[[Any], str]
     explain: Callable[[Any], str] = lambda status: ""
 
@@ -128,6 +134,8 @@ class _Library:
         code = operator.index(status)
         name, explanation, location = self.name(status), self.explain(status), _caller()
         kind = self.special.get(name) or self.special.get(code, self.error)
+        if kind is self.error and code in self.vague and _memory_is_exhausted():
+            kind, explanation = self.vague[code], f"The GPU is out of memory. {explanation}".strip()
         if not issubclass(kind, CudaError | NotSupportedError):
             explanation = " ".join(filter(None, (_sticky_error(), explanation)))
         message = f"{function} failed with {name} ({code}) at {location}"
@@ -161,7 +169,7 @@ class _Library:
 
 def _caller() -> str:
     frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == "dnnbind":
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _PLUMBING:
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
@@ -177,20 +185,28 @@ _CUDA = _Library(
         ("CUDA_ERROR_OUT_OF_MEMORY", "cudaErrorMemoryAllocation", "NVRTC_ERROR_OUT_OF_MEMORY"),
         _CudaOutOfMemoryError,
     ),
+    {},
     _names("CUDA", {}),
 )
 _CUDNN = _Library(
     CudnnError,
     dict.fromkeys((4003, 4004), _CudnnOutOfMemoryError)
     | dict.fromkeys(range(3000, 4000), _CudnnNotSupportedError),
+    dict.fromkeys((1001, *range(4000, 6000)), _CudnnOutOfMemoryError),
     _names("CUDNN", _statuses.CUDNN),
 )
 _CUBLAS = _Library(
     CublasError,
     {3: _CublasOutOfMemoryError, 15: _CublasNotSupportedError},
+    dict.fromkeys((1, 13, 14), _CublasOutOfMemoryError),
     _names("CUBLAS", _statuses.CUBLAS),
 )
-_CURAND = _Library(CurandError, {102: _CurandOutOfMemoryError}, _names("CURAND", _statuses.CURAND))
+_CURAND = _Library(
+    CurandError,
+    {102: _CurandOutOfMemoryError},
+    dict.fromkeys((201, 203), _CurandOutOfMemoryError),
+    _names("CURAND", _statuses.CURAND),
+)
 
 
 def check_cuda(function: Callable[_P, Any]) -> Callable[_P, Any]:

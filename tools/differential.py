@@ -27,7 +27,6 @@ from tqdm import tqdm
 
 import dnnbind as db
 from dnnbind._backends.cuda.ops.conv import split
-from dnnbind._backends.cuda.runtime.replay import CALLS_BEFORE_CAPTURE
 from dnnbind._dispatch.plan import plan_cache
 from tests.helpers.random_calls import KINDS, LAYERS, SMALL, Call, random_call
 from tests.helpers.support import TOLERANCE, VIEW_KINDS, as_float64, awkward_view
@@ -41,7 +40,7 @@ SETTINGS = (
     ({"workspace_limit": 0}, 0.08),
     ({"autotune": True}, 0.02),
 )
-MANNERS = ("call", "call", "out", "out", "plan", "capture", "replay", "pieces")
+MANNERS = ("call", "call", "out", "out", "plan", "capture", "again", "pieces")
 SCIPY_BORDERS = {
     "constant": "constant",
     "replicate": "nearest",
@@ -49,7 +48,7 @@ SCIPY_BORDERS = {
     "reflect101": "mirror",
     "wrap": "wrap",
 }
-# From so many products on, the manual allows a float32 gradient ten times the usual error.
+# From so many multiply-adds on, the manual allows a float32 gradient ten times the usual error.
 MAY_TRANSFORM = 1 << 26
 
 
@@ -102,7 +101,7 @@ def in_pieces(call: Call) -> Iterator[None]:
         with mock.patch.object(split, "LARGEST_TENSOR", limit):
             yield
     finally:
-        plan_cache().cache_clear()
+        plan_cache().clear()
 
 
 def compute(call: Call, manner: str, arrays: dict[str, Any]) -> tuple[db.Tensor, db.Plan]:
@@ -115,9 +114,8 @@ def compute(call: Call, manner: str, arrays: dict[str, Any]) -> tuple[db.Tensor,
         return plan(**arrays, workspace=db.empty(plan.workspace_bytes, dtype="uint8")), plan
     if manner == "capture":
         return db.capture(run)(), plan
-    if manner == "replay" and arrays["out"].is_gpu:
-        for _ in range(CALLS_BEFORE_CAPTURE + 1):
-            run().fill(call.start)
+    if manner == "again":  # with the plan and the variant pack from their caches
+        run().fill(call.start)
     return run(), plan
 
 

@@ -42,6 +42,8 @@ LIBRARIES = {
                 "A classic algorithm for the filter's gradient.",
             ),
             "NumericalNote": ("CUDNN_NUMERICAL_NOTE_", "A fact about how an engine computes."),
+            "PointwiseMode": ("CUDNN_POINTWISE_", "An elementwise operation of a graph."),
+            "ReductionMode": ("CUDNN_REDUCE_TENSOR_", "A reduction of a graph."),
         },
     ),
     "cublas": Library(
@@ -120,7 +122,7 @@ def generate(package: str, library: Library) -> str:
     for title, (prefix, docstring) in library.enums.items():
         lines += ["", "", f"class {title}(IntEnum):", f'    """{docstring}"""', ""]
         for name, value in values.items():
-            if name.startswith(prefix) and not name.endswith("_COUNT"):
+            if name.startswith(prefix) and not name.endswith(("_COUNT", "_INDICES")):
                 short = name.removeprefix(prefix)
                 lines.append(f"    {'ALGO_' if short.isdigit() else ''}{short} = {value}")
     return "\n".join([*lines, "", "", "SIGNATURES = {", *signatures, "}", ""])

@@ -5,14 +5,14 @@ from __future__ import annotations
 import threading
 
 from dnnbind._backends.base import Backend
-from dnnbind._backends.cpu.backend import HostBackend
+from dnnbind._backends.cpu.backend import CpuBackend
 from dnnbind._core.device import Device
 from dnnbind.bindings.cuda._driver import require_gpu
 
-HOST = HostBackend()
+HOST = CpuBackend()
 
 _gpus: dict[int, Backend] = {}
-_lock = threading.Lock()
+_lock = threading.RLock()
 
 
 def backend_for(device: Device | None) -> Backend:

@@ -1,6 +1,6 @@
 """The whole interface between the device-independent layers and a device.
 
-A back end gets views and frozen problems. It never sees a `Tensor`, validates an argument,
+A back end gets frozen problems and addresses. It never sees a `Tensor`, validates an argument,
 allocates a result, reads an option, or orders one stream against another unasked.
 """
 
@@ -10,16 +10,19 @@ import abc
 from collections.abc import Callable, Sequence, Sized
 from typing import Any, NamedTuple
 
-from dnnbind._core.buffer import Queue
-from dnnbind._core.capture import Replay
+from dnnbind._core.buffer import Buffer
 from dnnbind._core.device import Device
-from dnnbind._core.dtypes import Array
+from dnnbind._core.dtypes import UINT8
 from dnnbind._core.options import Allocator, Policy
-from dnnbind._core.problems.base import Problem
-from dnnbind._core.spec import Spec
+from dnnbind._core.problems.base import Problem, Scalars
+from dnnbind._core.spec import Spec, packed_spec
+from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
 
-Scalars = tuple[float, ...]
+#: Takes addresses, a stream's handle and scalars, and queues work. Any thread may call it.
+Run = Callable[[tuple[int, ...], int, Scalars], None]
+
+_USUAL_HOST_BYTES = 4 << 10
 
 
 class MemoryInfo(NamedTuple):
@@ -31,40 +34,61 @@ class MemoryInfo(NamedTuple):
     reserved: int
 
 
-class Route(abc.ABC):
-    """One way of solving one problem, ready to run from any thread."""
+class Executable:
+    """One way to compute one problem, with everything bound but addresses, stream and scalars.
 
-    engine: str
-    workspace_bytes: int = 0
-    #: The part of the workspace that no route could do without, if it takes that past the limit.
-    excess_bytes: int = 0
+    Args:
+        run: Gets the addresses of the problem's operands, then that of the workspace if it has one.
+            A result overlaps no input, unless the problem works in place and the two coincide.
+        engine: What does the work.
+        results: The specs of the results.
+        workspace_bytes: The scratch memory that it needs.
+        excess_bytes: The part of that which no candidate could do without, if it breaks the limit.
+        library_bytes: An estimate of the host memory that NVIDIA's libraries hold for it.
+        explain: Returns lines on what runs, what was refused and why, and what would be faster.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        engine: str,
+        results: tuple[Spec, ...],
+        *,
+        workspace_bytes: int = 0,
+        excess_bytes: int = 0,
+        library_bytes: int = 0,
+        explain: Callable[[], list[str]] = list,
+    ) -> None:
+        self.run = run
+        self.engine = engine
+        self.results = results
+        self.workspace_bytes = workspace_bytes
+        self.workspace: Spec | None = None
+        if workspace_bytes:
+            self.workspace = packed_spec((workspace_bytes,), UINT8, results[0].device)
+        self.excess_bytes = excess_bytes
+        self.host_bytes = _USUAL_HOST_BYTES + library_bytes
+        self.explain = explain
+
+
+class CapturedGraph(NamedTuple):
+    """A finished capture. Its `run` needs no addresses, and keeps alive all that the work uses."""
+
+    run: Run
+    reads: Sequence[Buffer]
+    writes: Sequence[Buffer]
+
+
+class DeviceEvent(abc.ABC):
+    """A point in a stream's work."""
 
     @abc.abstractmethod
-    def run(self, views: Sequence[View], queue: Queue, workspace: int, scalars: Scalars) -> None:
-        """Queue the work on the problem's inputs and results.
-
-        A result overlaps no input, unless the problem works in place and it coincides with one.
-        """
-
-    def record(self, views: Sequence[View], queue: Queue, workspace: int, scalars: Scalars) -> None:
-        """Like `run`, on a queue that is being captured."""
-        self.run(views, queue, workspace, scalars)
-
-    def explain(self) -> list[str]:
-        """Return lines that say what runs, what was refused and why, and what would be faster."""
-        return []
-
-
-class Marker(abc.ABC):
-    """A point in a queue's work."""
+    def record(self, stream: DeviceStream) -> None:
+        """Move the point to the end of the work queued on `stream`."""
 
     @abc.abstractmethod
-    def record(self, queue: Queue) -> None:
-        """Move the point to the end of what `queue` holds."""
-
-    @abc.abstractmethod
-    def hold_back(self, queue: Queue) -> None:
-        """Make later work on `queue` wait for this point."""
+    def hold_back(self, stream: DeviceStream) -> None:
+        """Make later work on `stream` wait for this point."""
 
     @abc.abstractmethod
     def synchronize(self) -> None:
@@ -72,27 +96,27 @@ class Marker(abc.ABC):
 
     @abc.abstractmethod
     def elapsed_ms(self, end: Any) -> float:
-        """Wait for this marker and for `end`, and return the time between them."""
+        """Wait for this event and for `end`, and return the time between them."""
 
 
 class Backend(abc.ABC):
     """One device."""
 
     device: Device
-    default_queue: Queue
-    #: Other people's graphs that hold work of ours.
+    default_stream: DeviceStream
+    #: Other libraries' graphs that hold work of ours.
     foreign_graphs: Sized = ()
 
     @abc.abstractmethod
-    def new_queue(self) -> Queue:
+    def new_stream(self) -> DeviceStream:
         """Make a stream."""
 
     @abc.abstractmethod
-    def adopt_queue(self, handle: int, owner: Any) -> Queue:
-        """Return the queue of a foreign stream. `owner`, if there is one, keeps that alive."""
+    def adopt_stream(self, handle: int, owner: Any) -> DeviceStream:
+        """Return another library's stream. `owner`, if there is one, keeps that alive."""
 
     @abc.abstractmethod
-    def new_marker(self) -> Marker:
+    def new_event(self) -> DeviceEvent:
         """Make an event."""
 
     @abc.abstractmethod
@@ -100,21 +124,21 @@ class Backend(abc.ABC):
         """Block until all of the device's work is done."""
 
     @abc.abstractmethod
-    def capture(self, record: Callable[[Queue], object]) -> Replay:
-        """Call `record` with a new queue, and capture the work that it sends there."""
+    def capture(self, record: Callable[[DeviceStream], object]) -> CapturedGraph:
+        """Call `record` with a new stream, and capture the work that it sends there."""
 
-    def divert(self, queue: Queue, current: Queue | None) -> Queue:
-        """Return where work for `queue` must go, so that someone else's capture does not miss it.
+    def redirect(self, stream: DeviceStream, current: DeviceStream | None) -> DeviceStream:
+        """Return where work for `stream` must go, so that another library's capture gets it.
 
         `current` is the stream of a framework whose arrays the work uses.
         """
-        return queue
+        return stream
 
     @abc.abstractmethod
-    def allocate(self, spec: Spec, queue: Queue, allocator: Allocator | None) -> View:
-        """Return uninitialised memory for a dense spec, valid from here on in `queue`.
+    def allocate(self, spec: Spec, stream: DeviceStream, allocator: Allocator | None) -> View:
+        """Return uninitialised memory for a dense spec, valid from here on in `stream`.
 
-        A queue that is being captured gets its memory from its recording instead.
+        It is asked only if the stream has no free block, and is not being captured.
         """
 
     @abc.abstractmethod
@@ -126,17 +150,5 @@ class Backend(abc.ABC):
         """Hand unused memory back to the system."""
 
     @abc.abstractmethod
-    def copy(self, dst: View, src: View, queue: Queue) -> None:
-        """Copy between disjoint views of one shape on this device, converting as `convert` does."""
-
-    @abc.abstractmethod
-    def fill(self, dst: View, value: Array, queue: Queue) -> None:
-        """Set every element to `value`, a 0-d array of the same dtype."""
-
-    @abc.abstractmethod
-    def transfer(self, dst: View, src: View, queue: Queue) -> None:
-        """Copy the bytes of a dense view between this device and the host, and wait."""
-
-    @abc.abstractmethod
-    def prepare(self, problem: Problem, policy: Policy, allocator: Allocator | None) -> Route:
-        """Choose and build a route, or raise `NotSupportedError`. Only tuning allocates."""
+    def prepare(self, problem: Problem, policy: Policy, allocator: Allocator | None) -> Executable:
+        """Choose and build an executable, or raise `NotSupportedError`. Only tuning allocates."""

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import operator
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
 
 Shape = tuple[int, ...]
 
+_BOOLS = (bool, np.bool_)
+
 
 def integer(name: str, value: Any, minimum: int | None = None, maximum: int | None = None) -> int:
     """Return `value` as an int. Floats and bools are refused, whatever their value."""
-    if isinstance(value, bool | np.bool_) or not hasattr(value, "__index__"):
+    if type(value) is not int and (isinstance(value, _BOOLS) or not hasattr(value, "__index__")):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     number = operator.index(value)
     if minimum is not None and number < minimum:
@@ -26,6 +29,8 @@ def integer(name: str, value: Any, minimum: int | None = None, maximum: int | No
 
 def integers(name: str, values: Any, minimum: int | None = None) -> tuple[int, ...]:
     """Return one integer, or an iterable of them, as a tuple."""
+    if type(values) is int and minimum is None:
+        return (values,)
     if getattr(values, "ndim", 1) > 1:
         raise TypeError(f"{name} must be integers, not an array of shape {tuple(values.shape)}")
     if not np.iterable(values):
@@ -33,16 +38,20 @@ def integers(name: str, values: Any, minimum: int | None = None) -> tuple[int, .
     return tuple(integer(f"each entry of {name}", value, minimum) for value in values)
 
 
-def is_number(value: Any) -> bool:
-    """Tell whether `value` is one real number: Python's, or a NumPy scalar."""
-    if isinstance(value, np.generic):
-        return value.dtype.kind in "biuf" or value.dtype.name == "bfloat16"
-    return isinstance(value, (int, float, numbers.Real))
+def _is_number_type(kind: type) -> bool:
+    """Tell whether values of a type are real numbers: Python's, or NumPy scalars."""
+    if issubclass(kind, np.generic):
+        return np.dtype(kind).kind in "biuf" or kind.__name__ == "bfloat16"
+    return issubclass(kind, numbers.Real)
+
+
+#: Cached, as it is on the launch path.
+is_number_type: Callable[[type], bool] = functools.lru_cache(256)(_is_number_type)
 
 
 def real(name: str, value: Any) -> float:
     """Return a number as a float."""
-    if not is_number(value):
+    if not is_number_type(type(value)):
         raise TypeError(f"{name} must be a real number, not {type(value).__name__}")
     try:
         return float(value)
@@ -52,6 +61,8 @@ def real(name: str, value: Any) -> float:
 
 def flag(name: str, value: Any) -> bool:
     """Return `value` as a bool. Truthy strings such as ``"false"`` are refused."""
+    if type(value) is bool:
+        return value
     if not isinstance(value, int | np.bool_) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return bool(value)

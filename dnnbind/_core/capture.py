@@ -4,60 +4,39 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
 
-from dnnbind._core.buffer import Buffer, Queue, order_after, order_before
+from dnnbind._core import ordering
+from dnnbind._core.buffer import Buffer
 from dnnbind._core.options import Allocator, current_options
 from dnnbind._core.spec import Spec
+from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
 from dnnbind.errors import NotSupportedError
 
 Buffers = Sequence[Buffer]
 
 
-class Recording(abc.ABC):
-    """A capture in progress. It depends on no work outside it: whoever replays it orders it."""
+class Capture(abc.ABC):
+    """A capture in progress. It waits for no work outside it: whoever launches the graph does."""
 
     @abc.abstractmethod
-    def allocate(self, spec: Spec, queue: Queue, allocator: Allocator | None) -> View:
-        """Return memory that lasts as long as the captured work can be replayed."""
+    def allocate(self, spec: Spec, stream: DeviceStream, allocator: Allocator | None) -> View:
+        """Return memory that lasts as long as the graph can be launched."""
 
     @abc.abstractmethod
     def add(
-        self, queue: Queue, reads: Buffers, writes: Buffers, work: Callable[..., None], *args: Any
+        self, stream: DeviceStream, reads: Buffers, writes: Buffers, work: Callable[[], None]
     ) -> None:
-        """Capture ``work(*args)``, and keep what it needs."""
+        """Capture ``work()``, and keep alive both the function and the buffers."""
 
-    def share(self, buffer: Buffer, queue: Queue) -> None:
-        """Let another library use `buffer` on `queue`, which is part of this capture."""
-        self.add(queue, [], [buffer], lambda: None)
-        buffer.share(queue, wait=False)
-
-
-class Replay(NamedTuple):
-    """A finished capture. It keeps alive all that its work uses."""
-
-    launch: Callable[[Queue], None]
-    reads: Buffers
-    writes: Buffers
-
-
-def submit(
-    queue: Queue, reads: Buffers, writes: Buffers, work: Callable[..., None], *args: Any
-) -> None:
-    """Queue ``work(*args)`` in order with all other work on these buffers, or capture it."""
-    if recording := queue.recording():
-        recording.add(queue, reads, writes, work, *args)
-        return
-    ticket = order_before(queue, reads, writes)
-    try:
-        work(*args)
-    finally:
-        order_after(queue, reads, writes, ticket)
+    def share(self, buffer: Buffer, stream: DeviceStream) -> None:
+        """Let another library use `buffer` on `stream`, which is part of this capture."""
+        self.add(stream, [], [buffer], lambda: None)
+        ordering.share(buffer, stream, wait=False)
 
 
 def not_capturable(what: str) -> NotSupportedError:
-    """Return the error for something that a replay could not repeat."""
+    """Return the error for something that a graph could not repeat."""
     return NotSupportedError(f"{what} cannot be captured; do it before or after the capture")
 
 

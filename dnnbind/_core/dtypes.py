@@ -46,8 +46,18 @@ def is_half(dtype: DType) -> bool:
 
 
 def compute_dtype(dtype: DType) -> DType:
-    """Return the type in which arithmetic on `dtype` is done."""
+    """Return the type in which arithmetic on `dtype` is done: itself, or float32 for a half."""
+    return FLOAT32 if is_half(dtype) else dtype
+
+
+def accumulator_dtype(dtype: DType) -> DType:
+    """Return the floating-point type in which products with `dtype` are summed."""
     return FLOAT64 if dtype == FLOAT64 else FLOAT32
+
+
+def bits_dtype(dtype: DType) -> DType:
+    """Return the unsigned type in which elements are moved unchanged."""
+    return np.dtype(f"uint{8 * dtype.itemsize}")
 
 
 def widen(values: Array) -> Array:

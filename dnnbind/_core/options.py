@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypedDict, Unpack
+import functools
+import io
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack
 
 from dnnbind._core.arguments import choice, flag, integer, stream_handle
 from dnnbind._core.device import Device, DeviceLike
+
+_T = TypeVar("_T")
 
 #: ``allocate(nbytes, device_index, stream_ptr) -> (ptr, owner)``
 Allocator = Callable[[int, int, int], tuple[int, Any]]
@@ -63,13 +67,21 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 }
 
 
+class _Defaults:
+    """The process's settings. `configure` replaces the whole object, so readers need no lock."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.settings = settings
+        self.replaced = False
+
+
 class Options:
     """The options in force: a context's own settings on top of the process's."""
 
-    def __init__(self, own: dict[str, Any], base: Options | None = None) -> None:
+    def __init__(self, own: dict[str, Any]) -> None:
         self.own = own
-        self.base = base
-        merged = (base.own if base else {}) | own
+        self.defaults = _defaults
+        merged = self.defaults.settings | own
         self.device: Device | None = merged.pop("device", None)
         self.stream: Any = merged.pop("stream", None)
         self.allocator: Allocator | None = merged.pop("allocator", None)
@@ -84,17 +96,18 @@ class Options:
         return named | self.policy._asdict()
 
 
-_process = Options({})
-_local: contextvars.ContextVar[Options | None] = contextvars.ContextVar("options", default=None)
+_defaults = _Defaults({})
+_local = contextvars.ContextVar("options", default=Options({}))  # noqa: B039 - it is never changed
+
+#: `current_options` without a Python call. The result is stale if ``defaults.replaced`` is set.
+peek_options = _local.get
 
 
 def current_options() -> Options:
     """Return the options for the calling thread or task."""
     local = _local.get()
-    if local is None:
-        return _process
-    if local.base is not _process:
-        _local.set(local := Options(local.own, _process))
+    if local.defaults is not _defaults:
+        _local.set(local := Options(local.own))
     return local
 
 
@@ -106,8 +119,9 @@ def _checked(settings: Settings) -> dict[str, Any]:
 
 def configure(**settings: Unpack[Settings]) -> None:
     """Set options for the whole process. Takes the keywords of `options`, which overrides it."""
-    global _process  # noqa: PLW0603 - replaced whole, so that readers need no lock
-    _process = Options(_process.own | _checked(settings))
+    global _defaults
+    old, new = _defaults, _Defaults(_defaults.settings | _checked(settings))
+    _defaults, old.replaced = new, True
 
 
 def options(**settings: Unpack[Settings]) -> contextlib.AbstractContextManager[dict[str, Any]]:
@@ -120,8 +134,8 @@ def options(**settings: Unpack[Settings]) -> contextlib.AbstractContextManager[d
         stream: The stream for calls that name none.
         tf32: Allow TF32 for float32. Off by default.
         deterministic: Use only engines that give the same bits on every run. Off by default.
-        engine: ``"auto"``, or ``"cudnn"`` or ``"direct"`` to force a GPU convolution's route.
-        autotune: Time a new convolution's routes on a GPU, take the fastest, and remember it on
+        engine: ``"auto"``, or ``"cudnn"`` or ``"direct"`` to force what runs a GPU convolution.
+        autotune: Time a new problem's candidates on a GPU, take the fastest, and remember it on
             disk. Off by default, and ignored under `deterministic`.
         workspace_limit: The most scratch memory that a plan may ask for; 1 GiB by default.
         allocator: Where GPU memory comes from, instead of dnnbind's pool. It is called as
@@ -132,19 +146,39 @@ def options(**settings: Unpack[Settings]) -> contextlib.AbstractContextManager[d
     ...     db.zeros((2, 3)).device
     Device('cpu')
     """
-    return _scope(_checked(settings))
+    return _Scope(_checked(settings))
 
 
-def capturing(stream: Any, device: Device) -> contextlib.AbstractContextManager[object]:
-    """Send all work of this thread or task to a stream that is being captured."""
-    return _scope({"capture": stream, "device": device})
+def call_in_capture(function: Callable[[], _T], stream: Any, device: Device) -> _T:
+    """Call `function` with all its work sent to a stream that is being captured."""
+    context = contextvars.copy_context()  # so that there is nothing to restore
+    context.run(_local.set, Options(_local.get().own | {"capture": stream, "device": device}))
+    return context.run(function)
 
 
-@contextlib.contextmanager
-def _scope(settings: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    outer = _local.get()
-    token = _local.set(inner := Options((outer.own if outer else {}) | settings, _process))
-    try:
-        yield inner.settings()
-    finally:
-        _local.reset(token)
+class _Scope(io.IOBase, contextlib.ContextDecorator):
+    """What `options` returns.
+
+    An interrupt at the start of an ``__exit__`` written in Python would leave the options set for
+    good. That of `io.IOBase` is written in C, and only calls ``close``, a built-in here.
+    """
+
+    closed = True  # or the collector would call ``close`` again
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+
+    def _recreate_cm(self) -> _Scope:
+        return _Scope(self._settings)
+
+    def __enter__(self) -> Any:
+        if "close" in vars(self):
+            raise RuntimeError("these options have been entered before; call options() again")
+        outer = _local.get()
+        inner = Options(outer.own | self._settings)
+        try:
+            vars(self)["close"] = functools.partial(_local.reset, _local.set(inner))
+            return inner.settings()
+        except BaseException:
+            _local.set(outer)
+            raise

@@ -24,6 +24,9 @@ from dnnbind._core.layout import (
 FULL_ALIGNMENT = 16
 # That of an allocation, and so of a workspace and of each temporary in it.
 BLOCK_ALIGNMENT = 256
+# The GPU takes longer to fill a larger block than the driver takes to find one.
+LARGEST_SIZE_CLASS = 64 << 20
+_GRANULE, _SIZE_CLASSES_PER_OCTAVE = 512, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +52,14 @@ class Spec:
         return self.size * self.dtype.itemsize
 
     @functools.cached_property
+    def block_bytes(self) -> int:
+        """The size of the pool's block for it. Sizes share blocks, within 1/8 of their bytes."""
+        if self.nbytes > LARGEST_SIZE_CLASS:
+            return -(-self.nbytes // _GRANULE) * _GRANULE
+        step = max((1 << self.nbytes.bit_length()) // (2 * _SIZE_CLASSES_PER_OCTAVE), _GRANULE)
+        return -(-self.nbytes // step) * step
+
+    @functools.cached_property
     def on_gpu(self) -> bool:
         return self.device is not None and self.device.index is not None
 
@@ -63,7 +74,7 @@ class Spec:
 
     @functools.cached_property
     def order(self) -> Shape:
-        """The axes from slowest to fastest. One whose stride says nothing keeps its usual place."""
+        """The axes from slowest to fastest. An axis of one element or stride 0 stays in place."""
         usual = axis_order(len(self.shape), self.channels_last)
         telling = [axis for axis in usual if self.shape[axis] > 1 and self.strides[axis]]
         ranked = iter(sorted(telling, key=lambda axis: -abs(self.strides[axis])))
@@ -113,6 +124,11 @@ class Spec:
         """Return the spec of another walk from the same first element."""
         return make_spec(shape, strides, self.dtype, self.device, self.alignment)
 
+    def viewed_as(self, dtype: DType) -> Spec:
+        """Return the spec of the same bytes as another dtype of the same width."""
+        fields = self.shape, self.strides, dtype, self.device
+        return make_spec(*fields, self.alignment, self.channels_last)
+
     def broadcast(self, shape: Shape) -> Spec:
         """Repeat along new or size-1 axes, and drop leading size-1 axes that `shape` lacks."""
         if shape == self.shape:
@@ -145,7 +161,7 @@ class Spec:
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Spec] = weakref.WeakValueDictionary()
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=8192)
 def make_spec(
     shape: Shape,
     strides: Shape,
@@ -166,6 +182,11 @@ def packed_spec(
 ) -> Spec:
     """Return the spec of a fresh array in one of the two layouts."""
     return make_spec(shape, layout_strides(shape, channels_last), dtype, device, 0, channels_last)
+
+
+def aligned(nbytes: int) -> int:
+    """Round a size up, so that what follows it in a workspace is aligned."""
+    return -(-nbytes // BLOCK_ALIGNMENT) * BLOCK_ALIGNMENT
 
 
 def check_size(what: str, shape: Shape, dtype: DType) -> None:

@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from dnnbind._backends import HOST
-from dnnbind._core.arguments import Shape, integers, stream_handle
-from dnnbind._core.buffer import Buffer, Queue
-from dnnbind._core.device import Device
-from dnnbind._core.dtypes import FLOAT32, as_dtype, compute_dtype
+from dnnbind._core.arguments import Shape, integers
+from dnnbind._core.buffer import Buffer
+from dnnbind._core.device import CPU, Device
+from dnnbind._core.dtypes import FLOAT32, accumulator_dtype, as_dtype
 from dnnbind._core.layout import Layout, is_channels_last
 from dnnbind._core.spec import Spec, packed_spec
+from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
-from dnnbind._ops.checks import MAY_BE_WIDE, STATISTICS
+from dnnbind._dispatch.schema import BIAS, INDEX, OWN, STATISTIC, DTypeRule, Operation
 from dnnbind._runtime.devices import default_device
 from dnnbind._tensor.foreign import Imported
 from dnnbind._tensor.literals import index_array, is_literal, literal_dtype
-from dnnbind._tensor.pytorch import GLANCES
-from dnnbind._tensor.tensor import Tensor, as_operand, as_output
+from dnnbind._tensor.tensor import as_operand, as_output
+
+#: What a plan depends on in a call's arrays: the spec of each operand (``None`` if it is absent),
+#: those of `out`, and where the work runs if no operand says so.
+Signature = tuple[tuple[Spec | None, ...], tuple[Spec, ...], Device | None]
+
+#: A call's signature; the views of its inputs, then of its outputs; the current stream of the first
+#: framework whose arrays it has; and the outputs that are written through a copy.
+Gathered = tuple[Signature, list[View], DeviceStream | None, tuple[Imported, ...]]
 
 
 @dataclass(frozen=True)
@@ -39,60 +46,65 @@ class TensorSpec:
 
     def _stand_in(self, device: Device) -> Imported:
         spec = packed_spec(self.shape, self.dtype, device, self.layout == Layout.NHWC)
-        return Imported(View(Buffer(HOST.default_queue), 0, spec))
+        return Imported(View(Buffer(HOST.default_stream), 0, spec))
 
 
-class Context(NamedTuple):
-    """What a call with more than `Tensor` inputs adds to their views."""
-
-    #: Where it runs, if no input says so.
-    device: Device | None = None
-    #: The current stream of the first framework whose arrays were passed.
-    queue: Queue | None = None
-    #: The arrays of `out` that are written through a copy.
-    copies: tuple[Imported, ...] = ()
-
-
-#: The inputs' views, their specs, the views of `out`, and the rest.
-Gathered = tuple[list[View], tuple[Spec, ...], list[View], Context]
-
-_on_queue = functools.cache(lambda queue: Context(queue=queue))
-# These hold integers, whatever the data's dtype is.
-_INDEX_OPERANDS = ("indices", "classes")
-# These have each a dtype of their own, so a list adopts none.
-_FILTER_OPERANDS = ("image", "kernel")
-
-
-def gather(
-    names: tuple[str, ...],
-    arrays: Collection[Any],
-    out: Any,
-    stream: Any,
+def gather_any(
+    operation: Operation,
+    arrays: Sequence[Any],
+    out: Any = None,
     home: Device | None = None,
+    planning: bool = False,
 ) -> Gathered:
-    """View the arrays of a call on `stream`. Host arrays alone run on `home`, or by default.
-
-    `Tensor`s, and PyTorch's tensors on their current stream, take a short cut.
-    """
-    views, specs, queue = [], [], None
-    for array in arrays if out is None else (*arrays, out):
-        if type(array) is Tensor:
-            if (view := array._view) is None:
-                break
-        elif (glance := GLANCES.get(type(array))) and (view := glance(array, queue)):
-            queue = view.buffer.users[0]
+    """View arrays of any kind, and lists. Host arrays alone run on `home`, or by default."""
+    rules = operation.rules(len(arrays))
+    given = {name: array for name, array in zip(rules, arrays, strict=True) if array is not None}
+    targets = () if out is None else out if isinstance(out, tuple) else (out,)
+    outs = {f"out[{i}]" if i else "out": array for i, array in enumerate(targets)}
+    imported: dict[str, Imported] = {}
+    literals, stand_ins = {}, {}
+    for name, array in (given | outs).items():
+        if isinstance(array, TensorSpec):
+            if not planning:
+                raise TypeError(f"{name} is a TensorSpec, which has no data; only plan takes one")
+            stand_ins[name] = array
+        elif name in outs:
+            imported[name] = as_output(array)
+        elif not is_literal(array):
+            imported[name] = as_operand(array)
+        elif rules[name] is INDEX:
+            imported[name] = as_operand(index_array(array))
+        elif rules[name] is OWN:
+            imported[name] = as_operand(array, FLOAT32)
         else:
-            break
-        views.append(view)
-        specs.append(view.spec)
-    else:
-        if queue is None or stream is None or stream_handle(stream) == queue.handle:
-            context = _on_queue(queue)
-            if out is None:
-                return views, tuple(specs), [], context
-            if not (specs.pop().overlaps_itself or views[-1].buffer.readonly):
-                return views, tuple(specs), [views.pop()], context
-    return gather_any(dict(zip(names, arrays, strict=True)), out, home)
+            literals[name] = array
+
+    placed = (each.view.spec.device for each in imported.values())
+    device = next(filter(None, placed), None) or home or default_device()
+    current = next(filter(None, (each.current_stream for each in imported.values())), None)
+    imported |= {name: spec._stand_in(device) for name, spec in stand_ins.items()}
+    if literals:
+        imported |= _import_literals(literals, imported, rules)
+
+    specs = tuple([imported[name].view.spec if name in given else None for name in rules])
+    follows = not any(spec and spec.device for spec in specs)
+    signature = specs, tuple([imported[n].view.spec for n in outs]), device if follows else None
+    views = [imported[name].view for name in (*given, *outs)]
+    return signature, views, current, tuple([imported[n] for n in outs if imported[n].raw])
+
+
+def _import_literals(
+    literals: Mapping[str, Any], arrays: Mapping[str, Imported], rules: Mapping[str, DTypeRule]
+) -> dict[str, Imported]:
+    """Give lists the data's dtype: the narrowest, as a bias or a second result may be wider."""
+    dtypes = {n: each.view.spec.dtype for n, each in arrays.items() if rules.get(n) is not INDEX}
+    ranks = {n: (rules.get(n) in (BIAS, STATISTIC), dtype.itemsize) for n, dtype in dtypes.items()}
+    data = min(ranks, key=ranks.__getitem__, default=None)
+    dtype = dtypes[data] if data else literal_dtype(*literals.values())
+    return {
+        name: as_operand(values, accumulator_dtype(dtype) if rules[name] is STATISTIC else dtype)
+        for name, values in literals.items()
+    }
 
 
 def common_device(specs: Mapping[str, Spec]) -> Device | None:
@@ -104,48 +116,44 @@ def common_device(specs: Mapping[str, Spec]) -> Device | None:
     return next(iter(places.values()), None)
 
 
-def gather_any(
-    operands: Mapping[str, Any], out: Any = None, home: Device | None = None, planning: bool = False
-) -> Gathered:
-    """Like `gather`, without its short cuts: the views keep their memory alive."""
-    arrays = () if out is None else out if isinstance(out, tuple) else (out,)
-    outs = {f"out[{i}]" if i else "out": array for i, array in enumerate(arrays)}
-    imported: dict[str, Imported] = {}
-    literals, stand_ins = {}, {}
-    for name, operand in {**operands, **outs}.items():
-        if isinstance(operand, TensorSpec):
-            if not planning:
-                raise TypeError(f"{name} is a TensorSpec, which has no data; only plan takes one")
-            stand_ins[name] = operand
-        elif name in outs:
-            imported[name] = as_output(operand)
-        elif not is_literal(operand):
-            imported[name] = as_operand(operand)
-        elif name in _INDEX_OPERANDS:
-            imported[name] = as_operand(index_array(operand))
-        elif name in _FILTER_OPERANDS:
-            imported[name] = as_operand(operand, FLOAT32)
-        else:
-            literals[name] = operand
+def place(specs: Mapping[str, Spec], home: Device | None) -> tuple[Device, dict[str, Spec]]:
+    """Return where the work runs, and the specs there. A GPU gets packed copies of host arrays."""
+    device = common_device(specs) or home or CPU
+    return device, {
+        name: spec.on(device) if spec.device or device.index is None else spec.packed(device)
+        for name, spec in specs.items()
+    }
 
-    placed = (each.view.spec.device for each in imported.values())
-    device = next(filter(None, placed), None) or home or default_device()
-    queue = next((each.queue for each in imported.values() if each.queue), None)
-    imported |= {name: spec._stand_in(device) for name, spec in stand_ins.items()}
-    if literals:
-        # The data's dtype counts: a bias or a second result may be wider.
-        dtypes = {n: v.view.spec.dtype for n, v in imported.items() if n not in _INDEX_OPERANDS}
-        data = min(dtypes, key=lambda n: (n in MAY_BE_WIDE, dtypes[n].itemsize), default=None)
-        dtype = dtypes[data] if data else literal_dtype(*literals.values())
-        for name, values in literals.items():
-            imported[name] = as_operand(
-                values, compute_dtype(dtype) if name in STATISTICS else dtype
-            )
 
-    views = [imported[name].view for name in operands]
-    specs = tuple([view.spec for view in views])
-    follows = not any(spec.device for spec in specs)
-    targets = [imported[name] for name in outs]
-    copies = tuple([target for target in targets if target.raw])
-    context = Context(device if follows else None, queue, copies)
-    return views, specs, [target.view for target in targets], context
+def bind_arrays(
+    names: Sequence[str], variadic: bool, arrays: tuple[Any, ...], named: Mapping[str, Any]
+) -> tuple[Any, ...]:
+    """Return the arrays of a plan's call in the order of `names`."""
+    if variadic and len(arrays) == 1 and isinstance(arrays[0], list | tuple):
+        arrays = tuple(arrays[0])
+    given = {name: array for name, array in named.items() if array is not None}
+    rest = names[len(arrays) :]
+    if len(arrays) > len(names) or given.keys() != set(rest):
+        raise ValueError(
+            f"this plan takes {', '.join(names)}, but got {len(arrays)} arrays"
+            + "".join(f" and {name}" for name in given)
+        )
+    return (*arrays, *map(given.get, rest))
+
+
+def planned_inputs(
+    planned: Mapping[str, Spec], given: Sequence[Spec | None], device: Device
+) -> list[Spec]:
+    """Check a plan's inputs, and return the planned specs with the given alignments and devices."""
+    specs = []
+    for (name, wanted), spec in zip(planned.items(), given, strict=True):
+        if spec is None:
+            raise TypeError(f"{name} must be an array, a nested list or a number, not None")
+        alike = spec.shape == wanted.shape and spec.dtype == wanted.dtype
+        if not (alike and spec.has_strides(wanted.strides)):
+            raise ValueError(f"{name} is {spec}, but was planned as {wanted}; plan again")
+        if spec.device not in (None, device):
+            raise ValueError(f"{name} is on {spec.device}, but the plan is for {device}")
+        same = (spec.device, spec.alignment) == (wanted.device, wanted.alignment)
+        specs.append(wanted if same else spec)
+    return specs

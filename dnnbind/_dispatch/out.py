@@ -1,37 +1,83 @@
-"""Checking the arrays of an ``out=`` argument against a plan's results."""
+"""The rules for an ``out=`` argument."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from dnnbind._core.problems.base import Problem, Scalars
 from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
+from dnnbind._dispatch.schema import Operation
 from dnnbind._tensor.output import check_matches
 
 
-def check_form(out: Any, results: Sequence[Spec]) -> None:
+class Hazard(NamedTuple):
+    """An output and an input. They overlap if the difference of their addresses is in range."""
+
+    written: int
+    read: int
+    #: The range's bounds, both exclusive.
+    low: int
+    high: int
+    #: Whether the two may be the same memory.
+    may_coincide: bool
+
+
+def hazards(specs: Sequence[Spec], inputs: int, works_in_place: bool) -> list[Hazard]:
+    """Return the pairs to check among a call's arrays, of which the first so many are inputs."""
+    found = []
+    for i, j in itertools.product(range(inputs, len(specs)), range(inputs)):
+        out, source = specs[i], specs[j]
+        alike = (out.shape, out.dtype) == (source.shape, source.dtype)
+        may_coincide = works_in_place and alike and out.has_strides(source.strides)
+        low, high = source.reach[0] - out.reach[1], source.reach[1] - out.reach[0]
+        found.append(Hazard(i, j, low, high, may_coincide))
+    return found
+
+
+def writing_to(operation: Operation, problem: Problem, out_specs: Sequence[Spec]) -> Problem:
+    """Check the specs of `out`. Return the problem that writes those, or what is downloaded."""
+    if not out_specs:
+        return problem
+    if operation.finish:
+        raise TypeError(f"{operation.name} takes no out")
+    if len(out_specs) != len(problem.results):
+        raise _wrong_form(len(problem.results))
+    written = tuple(map(_written_for, out_specs, problem.results))
+    return problem if written == problem.results else problem.writing_to(written)
+
+
+def check_form(results: int, out: Any) -> None:
     """Raise unless `out` is an array for one result, or a tuple for several."""
-    if len(results) == 1:
-        if isinstance(out, tuple):
-            raise TypeError("out must be an array, not a tuple")
-    elif not isinstance(out, tuple) or len(out) != len(results):
-        raise TypeError(f"out must be a tuple of {len(results)} arrays, one for each result")
+    if isinstance(out, tuple) and (results == 1 or len(out) != results):
+        raise _wrong_form(results)
 
 
-def check_apart(targets: Sequence[View]) -> None:
+def check_apart(outputs: Sequence[View]) -> None:
     """Raise if two of the arrays share an element. Fields of one record array do not."""
-    for first, second in itertools.combinations(targets, 2):
+    for first, second in itertools.combinations(outputs, 2):
         # NumPy compares addresses and reads nothing, so they may be a GPU's.
         if first.overlaps(second) and np.shares_memory(first.numpy(), second.numpy()):
             raise ValueError("the arrays of out share memory; pass one for each result")
 
 
-def planned_for(out: Spec, result: Spec) -> Spec:
-    """Return the spec that a route writes for `out`: its own, unless a download fills it."""
+def missing_out(operation: Operation, scalars: Scalars) -> str:
+    """Return the message for a call that has a beta, and no `out`."""
+    beta = dict(zip(operation.scalars, scalars, strict=True))["beta"]
+    return f"beta={beta} scales the old content of out; pass out, or leave beta at 0"
+
+
+def _written_for(out: Spec, result: Spec) -> Spec:
     check_matches(out, result)
     same = out.alignment == result.alignment and out.has_strides(result.strides)
     return result if same or out.on_gpu != result.on_gpu else out.on(result.device)
+
+
+def _wrong_form(results: int) -> TypeError:
+    if results == 1:
+        return TypeError("out must be an array, not a tuple")
+    return TypeError(f"out must be a tuple of {results} arrays, one for each result")

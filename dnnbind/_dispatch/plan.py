@@ -1,87 +1,120 @@
-"""The one path from an operation to a back end: placement, the plan cache, `out` and streams.
-
-An operation is a pure ``describe(specs, arguments)``, which checks everything and returns a
-problem, and one call of `dispatch`. Describing happens only when the cache misses.
-"""
+"""The dispatcher: from a call's arrays to its cached plan, and from there to `launch`."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import os
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, ParamSpec
 
 from dnnbind._backends import backend_for
-from dnnbind._backends.base import Scalars
+from dnnbind._backends.base import Executable
 from dnnbind._core.arguments import Shape
-from dnnbind._core.buffer import Queue, order_after, order_before
+from dnnbind._core.bounded_cache import BoundedCache
 from dnnbind._core.device import Device
-from dnnbind._core.dtypes import UINT8
-from dnnbind._core.options import Allocator, Policy, current_options
-from dnnbind._core.problems.base import Problem
-from dnnbind._core.spec import BLOCK_ALIGNMENT, Spec, packed_spec
+from dnnbind._core.options import Allocator, Options, current_options, peek_options
+from dnnbind._core.problems.base import Scalars
+from dnnbind._core.spec import Spec
+from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
-from dnnbind._dispatch.operands import Context, common_device, gather, gather_any
-from dnnbind._dispatch.out import check_apart, check_form, planned_for
-from dnnbind._dispatch.repeats import Repeats
-from dnnbind._dispatch.workspace import borrow_workspace
+from dnnbind._dispatch import out as outs
+from dnnbind._dispatch.cache import Key, plan_cache
+from dnnbind._dispatch.operands import Gathered, bind_arrays, gather_any, place, planned_inputs
+from dnnbind._dispatch.schema import Call, Operation
+from dnnbind._dispatch.workspace import Workspace, borrow_workspace, room_for_temporary
 from dnnbind._runtime import transfer
-from dnnbind._runtime.streams import as_queue
-from dnnbind._tensor.pytorch import GLANCES, glance_at, note_write
+from dnnbind._runtime.launch import allocate, as_device_stream, choose_stream, launch
+from dnnbind._runtime.streams import Stream
+from dnnbind._tensor.frameworks import GPU_IMPORTERS
+from dnnbind._tensor.pytorch import note_write
 from dnnbind._tensor.tensor import Tensor
+from dnnbind.bindings._owner import release_dropped
 
-Describe = Callable[[dict[str, Spec], Any], Problem]
+_P = ParamSpec("_P")
+_MAX_VARIANTS = 32
 
-#: Passed as an operation's `stream`, it makes the operation return its plan instead of running.
-PLAN_ONLY = object()
-
-
-class Key(NamedTuple):
-    """Everything that a plan depends on."""
-
-    describe: Describe
-    arguments: Hashable
-    policy: Policy
-    names: tuple[str, ...]
-    specs: tuple[Spec, ...]
-    #: Where it runs, if no input says so.
-    device: Device | None
-    #: The results' specs, if an `out` makes them other than the operation's own.
-    outs: tuple[Spec, ...] = ()
+#: Each operation's public function, and the body that returns its `Call`.
+BINDERS: dict[Callable[..., Any], Callable[..., Call]] = {}
 
 
-def dispatch(
-    describe: Describe,
-    operands: Mapping[str, Any],
-    arguments: Hashable,
-    out: Any,
-    stream: Any,
-    scalars: Scalars = (),
-) -> Any:
-    """Run an operation on any arrays, and return its result or a tuple of them.
+def dispatched(bind: Callable[_P, Call]) -> Callable[_P, Any]:
+    """Make an operation's public function, which runs the `Call` that its body returns."""
 
-    Each new value of `arguments` makes a new plan. The `scalars` go straight to the route.
-    """
-    options, names = current_options(), tuple(operands)
-    if stream is PLAN_ONLY:
-        views, specs, targets, context = gather_any(operands, out, planning=True)
-        plan = plan_cache()(describe, arguments, options.policy, names, specs, context.device)
-        plan = plan if out is None else plan._planned_with(out, targets, views)
-        return plan._with(_scalars=scalars) if scalars else plan
-    if stream is None or options.capturing:
-        stream = options.stream
-    views, specs, targets, context = gather(names, operands.values(), out, stream)
-    plan = plan_cache()(describe, arguments, options.policy, names, specs, context.device)
-    return plan._run(views, targets, context, out, stream, None, scalars, options.allocator)
+    @functools.wraps(bind)
+    def dispatch(*args: _P.args, **kwargs: _P.kwargs) -> Any:
+        operation, arrays, arguments, scalars, out, stream = bind(*args, **kwargs)
+        options = peek_options()
+        if options.defaults.replaced:
+            options = current_options()
+        gathered = gather(operation, arrays, out, None)
+        key, plans = (operation, arguments, options.policy, gathered[0]), plan_cache()
+        if plan := plans.get(key):
+            plans.hits += 1
+        else:
+            plan = plan_for(key)
+        return plan._run(gathered, out, stream, options, scalars, options.allocator, None)
+
+    bind.__annotations__["return"] = "Any"  # which is what help() is to show
+    BINDERS[dispatch] = bind
+    return dispatch
 
 
-@functools.cache
-def plan_cache() -> functools._lru_cache_wrapper[Plan]:
-    """Return the process's one cache. It takes the fields of `Key`, and is least-recently-used."""
-    size = os.environ.get("DNNBIND_PLAN_CACHE_SIZE") or "1024"
-    if not size.isdecimal():
-        raise ValueError(f"DNNBIND_PLAN_CACHE_SIZE must be a number of plans, not {size!r}")
-    return functools.lru_cache(int(size))(lambda *fields: Plan(Key(*fields)))
+def gather(operation: Operation, arrays: Sequence[Any], out: Any, home: Device | None) -> Gathered:
+    """View a call's arrays. Any but `Tensor`s and frameworks' GPU arrays need `gather_any`."""
+    views: list[View] = []
+    specs: list[Spec | None] = []
+    current = None
+    for array in arrays if out is None else (*arrays, out):
+        if type(array) is Tensor:
+            view = array._view
+        elif array is None:
+            specs.append(None)
+            continue
+        elif view := (importer := GPU_IMPORTERS.get(type(array))) and importer(array):
+            current = current or view.buffer.users[0]
+        if view is None:
+            return gather_any(operation, arrays, out, home)
+        views.append(view)
+        specs.append(view.spec)
+    if out is None:
+        return (tuple(specs), (), None), views, current, ()
+    if views[-1].buffer.readonly or views[-1].spec.overlaps_itself:
+        return gather_any(operation, arrays, out, home)
+    del specs[-1]
+    return (tuple(specs), (views[-1].spec,), None), views, current, ()
+
+
+def plan_for(key: Key, relative: Plan | None = None) -> Plan:
+    """Return the cached plan, or a new one, which may share the executable of a `relative`."""
+    plans: BoundedCache[Plan] = plan_cache()
+    if plan := plans.get(key):
+        plans.hits += 1
+        return plan
+    plan = plans.add(key, Plan(key, relative))
+    release_dropped()  # what was evicted, and the candidates that lost
+    return plan
+
+
+def plan_call(call: Call) -> Plan:
+    """Return the plan of a call, with its scalars and the stream and allocator frozen into it."""
+    operation, arrays, arguments, scalars, out, stream = call
+    options = current_options()
+    signature, views, _, _ = gather_any(operation, arrays, out, None, planning=True)
+    plan = plan_for((operation, arguments, options.policy, signature))
+    frozen = {
+        "_scalars": scalars,
+        "_stream": options.stream if stream is None else stream,
+        "_allocator": options.allocator,
+    }
+    if frozen["_stream"] is not None:
+        as_device_stream(plan._backend, frozen["_stream"])  # raises if it is another device's
+    if out is not None:
+        outs.check_form(len(plan._results), out)
+        # A `TensorSpec` has no address, and so overlaps nothing.
+        if views[-1].ptr and plan._result.on_gpu and plan._needs_temporaries(views):
+            plan = plan._allocating()
+            frozen["_temporary_bytes"] = room_for_temporary(plan._executable, options.policy)
+    return plan if all(getattr(plan, n) is v for n, v in frozen.items()) else plan._with(frozen)
 
 
 class Plan:
@@ -90,58 +123,78 @@ class Plan:
     It is safe to call from any thread and on any stream.
     """
 
-    def __init__(self, key: Key) -> None:
-        self._key = key
+    def __init__(self, key: Key, relative: Plan | None = None) -> None:
+        operation, arguments, policy, (specs, out_specs, home) = self._key = key
+        rules = operation.rules(len(specs))
+        self._inputs = {name: spec for name, spec in zip(rules, specs, strict=True) if spec}
+        self._device, placed = place(self._inputs, home)
+        self._backend = backend_for(self._device)
+        problem = operation.infer([placed.get(name) for name in rules], arguments)
+        self._problem = problem = outs.writing_to(operation, problem, out_specs)
+        self._results = problem.results
+        if relative and relative._problem == problem:
+            self._executable: Executable = relative._executable
+        else:
+            self._executable = self._backend.prepare(problem, policy, current_options().allocator)
+
+        # All that `_run` would otherwise work out at each call.
+        given = [*self._inputs.values(), *out_specs]
+        self._resident = next((i for i, spec in enumerate(given) if spec.on_gpu), None)
+        self._uploads = [
+            (i, placed[name])
+            for i, (name, spec) in enumerate(self._inputs.items())
+            if placed[name].on_gpu and not spec.on_gpu
+        ]
+        self._downloads = any(spec.on_gpu != self._result.on_gpu for spec in out_specs)
+        self._hazards = outs.hazards(given, len(self._inputs), problem.works_in_place)
+        self._accumulates = problem.accumulates
+        self._check = operation.check
+        self._finish = operation.finish or (_as_tensors if len(self._results) > 1 else None)
+
+        # Likewise for `__call__`, which takes only the operands that are there.
+        present = {name: rules[name] for name in self._inputs}
+        self._schema = dataclasses.replace(operation, operands=present, variadic=False)
+        self._arity = -1 if operation.variadic else len(present)
+        self._signature = tuple(self._inputs.values()), out_specs, home
+        self._variants: BoundedCache[Plan] = BoundedCache(_MAX_VARIANTS)
+
         # What `plan` freezes into a copy.
+        self._scalars: Scalars = ()
         self._stream: Any = None
         self._allocator: Allocator | None = None
-        self._scalars: Scalars = ()
-        self._detour_bytes = 0
-        named = dict(zip(key.names, key.specs, strict=True))
-        self._device = device = common_device(named) or key.device
-        self._backend = backend_for(device)
-        # A host array is uploaded for a GPU, and read in place by the CPU.
-        follows = [i for i, spec in enumerate(key.specs) if spec.device is None]
-        on_gpu = self._backend.device.index is not None
-        self._uploads = [(i, key.specs[i].packed(device)) for i in follows if on_gpu]
-        self._resident = next((i for i, spec in enumerate(key.specs) if spec.on_gpu), None)
-        placed = {name: spec.on(device) for name, spec in named.items()}
-        placed |= {key.names[i]: spec for i, spec in self._uploads}
-        problem = key.describe(placed, key.arguments)
-        self._problem = problem = problem.writing_to(key.outs) if key.outs else problem
-        self._results = problem.results
-        self._result = self._results[0]
-        #: The spec of the last `out` that the route could write as it is.
-        self._known_out = self._result if len(self._results) == 1 else None
-        self._route = self._backend.prepare(problem, key.policy, current_options().allocator)
-        nbytes = self._route.workspace_bytes
-        self._workspace = packed_spec((nbytes,), UINT8, device) if nbytes else None
-        self._workspace_bytes = nbytes - self._route.excess_bytes
-        self._repeats = Repeats(self._backend, self._route, self._workspace, len(key.names) + 1)
+        self._temporary_bytes = 0
 
     @property
     def engine(self) -> str:
-        """What runs it. Starts with ``"cudnn"``, ``"direct"`` or ``"host"``."""
-        return self._route.engine
+        """What runs it. Starts with ``"cudnn"``, ``"cublas"``, ``"direct"`` or ``"host"``."""
+        return self._executable.engine
 
     @property
     def workspace_bytes(self) -> int:
         """The scratch memory that a call needs."""
-        return self._workspace_bytes + self._detour_bytes
+        executable = self._executable
+        return executable.workspace_bytes - executable.excess_bytes + self._temporary_bytes
 
     @property
     def out_shape(self) -> Shape:
-        """The result's shape."""
+        """The result's shape; the first one's, if there are several."""
         return self._result.shape
+
+    @property
+    def _result(self) -> Spec:
+        return self._results[0] if self._results else next(iter(self._inputs.values()))
 
     def explain(self) -> str:
         """Say what runs, which candidates were refused and why, and what would be faster."""
-        key = self._key
-        lines = [f"{name}: {spec}" for name, spec in zip(key.names, key.specs, strict=True)]
-        lines += [f"result: {self._result} on {self._device}", f"engine: {self.engine}"]
-        lines += [f"workspace: {self.workspace_bytes:,} bytes", *self._route.explain()]
-        for i, _ in self._uploads:
-            lines.append(f"faster: {key.names[i]} is uploaded at every call; use asarray once")
+        scalars = zip(self._schema.scalars, self._scalars, strict=False)
+        lines = [f"{name}: {value}" for name, value in (*self._inputs.items(), *scalars)]
+        lines += [f"result: {result} on {self._device}" for result in self._results]
+        lines += [f"engine: {self.engine}", f"workspace: {self.workspace_bytes:,} bytes"]
+        lines += self._executable.explain()
+        uploaded = (list(self._inputs)[i] for i, _ in self._uploads)
+        lines += (
+            f"faster: {name} is uploaded at every call; use asarray once" for name in uploaded
+        )
         return "\n".join(lines)
 
     def __repr__(self) -> str:
@@ -158,202 +211,139 @@ class Plan:
         Nothing is allocated or searched for, given a `workspace` of `workspace_bytes` that is
         aligned to 256 bytes, and an `out` that lies in memory as planned.
         """
-        key, options = self._key, current_options()
-        if options.capturing or (stream is None and (stream := self._stream) is None):
-            stream = options.stream
-        if named or len(arrays) != len(key.names):
-            arrays = self._bind(arrays, named)
-        allocator = options.allocator if self._allocator is None else self._allocator
-        seen = None
-        if type(out) in GLANCES:
-            lent = workspace is not None and self._workspace_bytes
-            seen = glance_at((*arrays, out, workspace) if lent else (*arrays, out))
-            if seen and self._repeats.run(seen, stream, allocator, self._scalars):
-                note_write(out)
-                return out
-        views, specs, targets, context = gather(key.names, arrays, out, stream, self._device)
-        plan = self if specs == key.specs else self._reading(specs, context)
-        if out is None:
-            if self._problem.accumulates:
-                raise ValueError("this plan has a beta, which scales out; pass out")
-            plan = plan._own()
-        out = plan._run(views, targets, context, out, stream, workspace, self._scalars, allocator)
-        as_planned = plan is self and targets and targets[0].spec is self._known_out
-        if seen and as_planned and self._can_write(targets[0], views):
-            self._repeats.add(seen)
-        return out
-
-    # Its relatives
-
-    def _with(self, **frozen: Any) -> Plan:
-        bound = object.__new__(Plan)
-        vars(bound).update(vars(self), **frozen)
-        return bound
-
-    def _own(self) -> Plan:
-        """Return the plan that makes its own results."""
-        return plan_cache()(*self._key[:-1]) if self._key.outs else self
-
-    def _bind(self, arrays: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
-        names = self._key.names
-        given = {name: operand for name, operand in named.items() if operand is not None}
-        rest = names[len(arrays) :]
-        if len(arrays) > len(names) or given.keys() != set(rest):
-            raise ValueError(
-                f"this plan takes {', '.join(names)}, but got {len(arrays)} arrays"
-                + "".join(f" and {name}" for name in given)
+        options = peek_options()
+        if options.defaults.replaced:
+            options = current_options()
+        if named or len(arrays) != self._arity:
+            arrays = bind_arrays(list(self._inputs), self._arity < 0, arrays, named)
+        gathered = gather(self._schema, arrays, out, self._device)
+        signature, plan, lent = gathered[0], self, None
+        if signature != self._signature:
+            plan = self._variants.get(signature) or self._variants.add(
+                signature, self._variant(*signature)
             )
-        return (*arrays, *map(given.get, rest))
-
-    def _reading(self, specs: tuple[Spec, ...], context: Context) -> Plan:
-        """Return the plan for operands that differ only in alignment, or in being uploaded."""
-        key, same = self._key, context.device == self._key.device
-        for name, spec, planned in zip(key.names, specs, key.specs, strict=True):
-            alike = spec.shape == planned.shape and spec.dtype == planned.dtype
-            if not (alike and spec.has_strides(planned.strides)):
-                raise ValueError(f"{name} is {spec}, but was planned as {planned}; plan again")
-            if (device := spec.device or context.device) not in (None, self._device):
-                raise ValueError(f"{name} is on {device}, but the plan is for {self._device}")
-            same = same and (spec.device, spec.alignment) == (planned.device, planned.alignment)
-        return self if same else plan_cache()(*key[:4], specs, context.device)
-
-    def _writing_to(self, out: Any, targets: list[View]) -> Plan:
-        """Return the plan that writes straight to such arrays, or to what is downloaded to them."""
-        check_form(out, self._results)
-        given = tuple([target.spec for target in targets])
-        if given == self._results:
-            return self
-        specs = tuple(map(planned_for, given, self._results))
-        if specs == self._results:
-            self._known_out = given[0] if len(given) == 1 else None
-            return self
-        if self._key.outs:
-            return self._own()._writing_to(out, targets)
-        return plan_cache()(*self._key[:-1], specs)
-
-    def _planned_with(self, out: Any, targets: list[View], views: list[View]) -> Plan:
-        """Like `_writing_to`. If the result must take a detour, the workspace has room for it."""
-        plan, (target,) = self._writing_to(out, targets), targets
-        # A `TensorSpec` has no address.
-        if not (target.ptr and self._result.on_gpu) or plan._can_write(target, views):
-            return plan
-        room = -self._workspace_bytes % BLOCK_ALIGNMENT + self._result.nbytes
-        fits = self._route.workspace_bytes + room <= self._key.policy.workspace_limit
-        return self._with(_detour_bytes=room) if fits else self
-
-    # Running it
+        if workspace is not None and (nbytes := self.workspace_bytes):
+            lent = borrow_workspace(
+                workspace, nbytes, self._temporary_bytes, self._device, gathered[1]
+            )
+        stream = self._stream if stream is None else stream
+        allocator = options.allocator if self._allocator is None else self._allocator
+        return plan._run(gathered, out, stream, options, self._scalars, allocator, lent)
 
     def _run(
         self,
-        views: list[View],
-        targets: list[View],
-        context: Context,
+        gathered: Gathered,
         out: Any,
-        stream: Any,
-        workspace: Any,
+        named: Any,
+        options: Options,
         scalars: Scalars,
         allocator: Allocator | None,
+        lent: Workspace | None,
     ) -> Any:
-        if stream is not None:
-            queue = as_queue(self._backend, stream)
-        elif context.queue and self._result.on_gpu:
-            queue = context.queue
-        elif self._resident is not None:
-            queue = views[self._resident].buffer.users[0]
-        elif targets and targets[0].spec.device == self._device:
-            queue = targets[0].buffer.users[0]
-        else:
-            queue = self._backend.default_queue
-        if self._backend.foreign_graphs or (stream is not None and context.queue):
-            queue = self._backend.divert(queue, context.queue)
-        scratch = None
-        if workspace is not None and (nbytes := self._workspace_bytes + self._detour_bytes):
-            scratch = borrow_workspace(workspace, nbytes, self._backend.device, queue)
-            if scratch and any(map(scratch.overlaps, views + targets)):
-                raise ValueError("workspace overlaps an operand or out")
+        _, views, current, copies = gathered
+        if not self._results:
+            return self._finish and self._finish(self._problem, views, ())
+        implied = current
+        if current is None and self._resident is not None:
+            implied = views[self._resident].buffer.users[0]
+        backend = self._backend
+        stream = choose_stream(backend, named, implied, options, current is not None)
+        if self._check:
+            self._check(self._problem, views, Stream._of(backend, stream))
         if out is None:
-            results = self._compute(views, [], queue, scratch, scalars, allocator)
-            return Tensor(results[0]) if len(results) == 1 else tuple(map(Tensor, results))
-        plan = self
-        if isinstance(out, tuple) or targets[0].spec is not self._known_out:
-            plan = self._writing_to(out, targets)
-            check_apart(targets + [copied.raw for copied in context.copies if copied.raw])
-        for target in targets:
-            if not self._can_write(target, views):
-                self._detour(views, targets, queue, scratch, scalars, allocator)
-                break
+            if self._accumulates:
+                raise ValueError(outs.missing_out(self._schema, scalars))
+            if self._uploads:
+                views = self._uploaded(views, stream, allocator)
+            workspace = lent and lent.view
+            results = launch(
+                backend, self._executable, stream, views, None, scalars, allocator, workspace
+            )
+            if self._finish:
+                return self._finish(self._problem, views, results)
+            tensor = object.__new__(Tensor)
+            tensor._view = results[0]
+            return tensor
+        inputs, outputs = views[: len(self._inputs)], views[len(self._inputs) :]
+        if type(out) is not Tensor and isinstance(out, tuple):
+            outs.check_form(len(self._results), out)
+            outs.check_apart(outputs + [copied.raw for copied in copies if copied.raw])
+        if self._uploads:
+            inputs = self._uploaded(inputs, stream, allocator)
+        if self._needs_temporaries(views):
+            self._allocating()._run_and_copy(inputs, outputs, stream, scalars, allocator, lent)
         else:
-            plan._compute(views, targets, queue, scratch, scalars, allocator)
+            workspace = lent and lent.view
+            launch(
+                backend, self._executable, stream, inputs, outputs, scalars, allocator, workspace
+            )
         if type(out) is not Tensor:
-            for copied in context.copies:
-                copied.write_back(queue)
+            for copied in copies:
+                copied.write_back(stream)
             note_write(out)
         return out
 
-    def _can_write(self, target: View, views: list[View]) -> bool:
-        for view in views:
-            if target.overlaps(view) and not (
-                self._problem.works_in_place and target.coincides(view)
-            ):
-                return False
-        return target.spec.on_gpu == self._result.on_gpu
-
-    def _detour(
-        self,
-        views: list[View],
-        targets: list[View],
-        queue: Queue,
-        scratch: View | None,
-        scalars: Scalars,
-        allocator: Allocator | None,
-    ) -> None:
-        """Compute into other memory, and copy that to `targets`."""
-        own = self._own()
-        if scratch and self._detour_bytes:
-            results = [scratch.seen_as(own._result, self.workspace_bytes - own._result.nbytes)]
-        else:
-            source = queue.recording() or self._backend
-            results = [source.allocate(spec, queue, allocator) for spec in own._results]
-        if self._problem.accumulates:
-            transfer.copy(results[0], targets[0], queue)
-        own._compute(views, results, queue, scratch, scalars, allocator)
-        for target, result in zip(targets, results, strict=True):
-            transfer.copy(target, result, queue)
-
-    def _compute(
-        self,
-        views: list[View],
-        results: list[View],
-        queue: Queue,
-        scratch: View | None,
-        scalars: Scalars,
-        allocator: Allocator | None,
+    def _uploaded(
+        self, inputs: list[View], stream: DeviceStream, allocator: Allocator | None
     ) -> list[View]:
-        """Queue the route as `submit` would. Without `results` it makes them."""
-        recording = queue.recording()
-        source = recording or self._backend
+        resident = inputs.copy()
         for i, spec in self._uploads:
-            host, views[i] = views[i], source.allocate(spec, queue, allocator)
-            transfer.copy(views[i], host, queue)
-        reads, writes = [view.buffer for view in views], []
-        if results:
-            writes = [result.buffer for result in results]
+            resident[i] = allocate(self._backend, spec, stream, stream.capture(), allocator)
+            transfer.copy(resident[i], inputs[i], stream)
+        return resident
+
+    def _needs_temporaries(self, views: list[View]) -> bool:
+        """Tell whether an output is on the host, or overlaps an input other than in place."""
+        for written, read, low, high, may_coincide in self._hazards:
+            distance = views[written].ptr - views[read].ptr
+            if low < distance < high and (distance or not may_coincide):
+                return True
+        return self._downloads
+
+    def _run_and_copy(
+        self,
+        inputs: list[View],
+        outputs: list[View],
+        stream: DeviceStream,
+        scalars: Scalars,
+        allocator: Allocator | None,
+        lent: Workspace | None,
+    ) -> None:
+        """Compute into temporaries, and copy those to `outputs`."""
+        backend, workspace = self._backend, lent and lent.view
+        if lent and lent.temporary and len(self._results) == 1:
+            results = [lent.temporary.seen_as(self._result)]
         else:
-            for spec in self._results:
-                results.append(source.allocate(spec, queue, allocator))
-        if self._workspace is None:
-            scratch = None
-        elif scratch and scratch.spec.nbytes >= self._workspace.nbytes:
-            writes.append(scratch.buffer)
-        else:
-            scratch = source.allocate(self._workspace, queue, allocator)
-        call = views + results, queue, scratch.ptr if scratch else 0, scalars
-        if recording:
-            recording.add(queue, reads, writes, self._route.record, *call)
-            return results
-        ticket = order_before(queue, reads, writes)
-        try:
-            self._route.run(*call)
-        finally:
-            order_after(queue, reads, writes, ticket)
-        return results
+            capture = stream.capture()
+            results = [allocate(backend, s, stream, capture, allocator) for s in self._results]
+        if self._accumulates:
+            transfer.copy(results[0], outputs[0], stream)
+        launch(backend, self._executable, stream, inputs, results, scalars, allocator, workspace)
+        for output, result in zip(outputs, results, strict=True):
+            transfer.copy(output, result, stream)
+
+    def _allocating(self) -> Plan:
+        """Return the plan for the same inputs that writes new results."""
+        operation, arguments, policy, (specs, _, home) = self._key
+        return plan_for((operation, arguments, policy, (specs, (), home)), self)
+
+    def _variant(
+        self, given: tuple[Spec | None, ...], out_specs: tuple[Spec, ...], home: Device | None
+    ) -> Plan:
+        """Return the plan for another `out`, or for inputs of another alignment or on the host."""
+        operation, arguments, policy, (specs, _, _) = self._key
+        if home not in (None, self._device):  # which `out` has brought
+            raise ValueError(f"out is on {home}, but the plan is for {self._device}")
+        inputs = iter(planned_inputs(self._inputs, given, self._device))
+        signature = tuple(spec and next(inputs) for spec in specs), out_specs, home
+        return plan_for((operation, arguments, policy, signature), self)
+
+    def _with(self, frozen: dict[str, Any]) -> Plan:
+        copy = object.__new__(Plan)
+        for name, value in (vars(self) | frozen).items():
+            setattr(copy, name, value)
+        return copy
+
+
+def _as_tensors(problem: Any, inputs: Sequence[View], results: Sequence[View]) -> Any:
+    return tuple(map(Tensor, results))

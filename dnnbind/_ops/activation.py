@@ -5,14 +5,17 @@ from __future__ import annotations
 from typing import Any
 
 from dnnbind._core.arguments import choice
-from dnnbind._core.problems.base import ActivationProblem
+from dnnbind._core.elementwise.expression import apply, inputs_for
 from dnnbind._core.problems.conv import ACTIVATIONS
+from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.spec import Spec
-from dnnbind._dispatch.plan import dispatch
-from dnnbind._ops.checks import check_floats, check_gradient
+from dnnbind._dispatch.plan import dispatched
+from dnnbind._dispatch.schema import FLOAT, Call, Operation
+from dnnbind._ops.checks import check_gradient
 
 
-def activation(x: Any, name: str, *, out: Any = None, stream: Any = None) -> Any:
+@dispatched
+def activation(x: Any, name: str, *, out: Any = None, stream: Any = None) -> Call:
     """Apply a function to each value. NaN stays NaN, and `out` may be `x`.
 
     `x` is float16, bfloat16, float32 or float64, and the result has its dtype and memory order.
@@ -22,10 +25,11 @@ def activation(x: Any, name: str, *, out: Any = None, stream: Any = None) -> Any
     >>> db.activation([-1.0, 2.0, 7.0], "relu6").tolist()
     [0.0, 2.0, 6.0]
     """
-    return dispatch(_describe, {"x": x}, choice("name", name, ACTIVATIONS), out, stream)
+    return _FORWARD, (x,), (choice("name", name, ACTIVATIONS),), (), out, stream
 
 
-def activation_backward(dy: Any, x: Any, name: str, *, out: Any = None, stream: Any = None) -> Any:
+@dispatched
+def activation_backward(dy: Any, x: Any, name: str, *, out: Any = None, stream: Any = None) -> Call:
     """Return the gradient of ``activation(x, name)``, given its result's, in the order of `dy`.
 
     `x` is the activation's input. At a kink the smaller slope counts, as in PyTorch. So the result
@@ -34,12 +38,18 @@ def activation_backward(dy: Any, x: Any, name: str, *, out: Any = None, stream: 
     >>> db.activation_backward([5.0, 5.0, 5.0], [-1.0, 0.0, 2.0], "relu").tolist()
     [0.0, 0.0, 5.0]
     """
-    return dispatch(_describe, {"dy": dy, "x": x}, choice("name", name, ACTIVATIONS), out, stream)
+    return _BACKWARD, (dy, x), (choice("name", name, ACTIVATIONS),), (), out, stream
 
 
-def _describe(specs: dict[str, Spec], name: str) -> ActivationProblem:
-    x, dy = specs["x"], specs.get("dy")
-    check_floats("activation_backward" if dy else "activation", specs)
-    if dy:
-        check_gradient(dy, x.shape, "x has")
-    return ActivationProblem(name, dy, x, (dy or x).packed(x.device))
+def _describe(x: Spec, name: str) -> ElementwiseProblem:
+    return ElementwiseProblem.of(apply(name, *inputs_for(x)), [x], x.packed(x.device))
+
+
+def _describe_gradient(dy: Spec, x: Spec, name: str) -> ElementwiseProblem:
+    check_gradient(dy, x.shape, "x has")
+    gradient = apply(f"{name}_backward", *inputs_for(dy, x))
+    return ElementwiseProblem.of(gradient, [dy, x], dy.packed(dy.device))
+
+
+_FORWARD = Operation("activation", _describe, {"x": FLOAT})
+_BACKWARD = Operation("activation_backward", _describe_gradient, {"dy": FLOAT, "x": FLOAT})

@@ -6,12 +6,14 @@ import math
 from typing import Any
 
 from dnnbind._core.arguments import real
-from dnnbind._core.problems.base import BatchNormProblem
+from dnnbind._core.elementwise.expression import Constant, Scalar, apply, inputs_for
+from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.spec import Spec
-from dnnbind._dispatch.plan import dispatch
-from dnnbind._ops.checks import check_floats
+from dnnbind._dispatch.plan import dispatched
+from dnnbind._dispatch.schema import BIAS, FLOAT, STATISTIC, Call, Operation
 
 
+@dispatched
 def batch_norm(
     x: Any,
     *,
@@ -22,7 +24,7 @@ def batch_norm(
     eps: float = 1e-5,
     out: Any = None,
     stream: Any = None,
-) -> Any:
+) -> Call:
     """Return ``(x - mean) / sqrt(var + eps) * scale + bias``, as in inference.
 
     `x` is (N, C, ...) in either layout, and float16, bfloat16, float32 or float64. The result has
@@ -36,23 +38,36 @@ def batch_norm(
         raise ValueError(f"eps must be finite and at least 0, not {eps}")
     if mean is None or var is None:
         raise TypeError("batch_norm is for inference, and needs both mean and var, not None")
-    operands = {"x": x, "mean": mean, "var": var}
-    if scale is not None:
-        operands["scale"] = scale
-    if bias is not None:
-        operands["bias"] = bias
-    return dispatch(_describe, operands, None, out, stream, (epsilon,))
+    return _BATCH_NORM, (x, mean, var, scale, bias), (), (epsilon,), out, stream
 
 
-def _describe(specs: dict[str, Spec], arguments: None) -> BatchNormProblem:
-    x, vectors = specs["x"], {name: spec for name, spec in specs.items() if name != "x"}
+def _describe(x: Spec, *vectors: Spec | None) -> ElementwiseProblem:
+    """The mean is subtracted first, so that a large one costs no digits."""
     if len(x.shape) < 2:
         raise ValueError(f"batch_norm takes x as (N, C, ...), not shape {x.shape}")
-    check_floats("batch_norm", specs)
-    for name, vector in vectors.items():
-        if vector.shape != x.shape[1:2]:
+    specs = {"x": x}
+    for name, vector in zip(("mean", "var", "scale", "bias"), vectors, strict=True):
+        if vector and vector.shape != x.shape[1:2]:
             raise ValueError(
                 f"{name} must have shape {x.shape[1:2]}, one per channel of x, not {vector.shape} "
                 "(shapes are (N, C, ...) in either layout)"
             )
-    return BatchNormProblem(x, tuple(vectors.values()), x.packed(x.device), "scale" in vectors)
+        if vector:
+            specs[name] = vector.along_channels(x.shape)
+    leaves = dict(zip(specs, inputs_for(*specs.values()), strict=True))
+    dtype = leaves["x"].dtype
+    variance = apply("add", leaves["var"], Scalar(0, dtype))
+    factor = apply("divide_by_sqrt", leaves.get("scale", Constant(1, dtype)), variance)
+    value = apply("multiply", apply("subtract", leaves["x"], leaves["mean"]), factor)
+    if "bias" in leaves:
+        value = apply("add", value, leaves["bias"])
+    return ElementwiseProblem(value, tuple(specs.values()), x.packed(x.device))
+
+
+_BATCH_NORM = Operation(
+    "batch_norm",
+    _describe,
+    {"x": FLOAT, "mean": STATISTIC, "var": STATISTIC, "scale": STATISTIC, "bias": BIAS},
+    optional=("scale", "bias"),
+    scalars={"eps": float},
+)

@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from dnnbind._core.arguments import flag, real
-from dnnbind._core.problems.base import MatmulProblem
+from dnnbind._core.problems.matmul import MatmulProblem
 from dnnbind._core.spec import Spec
-from dnnbind._dispatch.plan import dispatch
-from dnnbind._ops.checks import check_beta, check_floats, common_shape, result_spec
+from dnnbind._dispatch.plan import dispatched
+from dnnbind._dispatch.schema import BIAS, FLOAT, Call, Operation
+from dnnbind._ops.checks import common_shape, result_spec
 
 
+@dispatched
 def gemv(
     a: Any,
     x: Any,
@@ -20,7 +22,7 @@ def gemv(
     beta: float = 0,
     out: Any = None,
     stream: Any = None,
-) -> Any:
+) -> Call:
     """Return ``alpha * a @ x + beta * out``; with `trans`, the transpose of `a` takes its place.
 
     `a` is (M, N) with any strides, and `x` is (N,), or (M,) with `trans`. On a GPU cuBLAS reads
@@ -31,11 +33,11 @@ def gemv(
     >>> db.gemv([[1.0, 2.0], [3.0, 4.0]], [1.0, 1.0], trans=True).tolist()
     [4.0, 6.0]
     """
-    scalars = real("alpha", alpha), check_beta(beta, out)
-    arguments = flag("trans", trans), *map(bool, scalars)
-    return dispatch(_describe_gemv, {"a": a, "x": x}, arguments, out, stream, scalars)
+    alpha, beta = scalars = real("alpha", alpha), real("beta", beta)
+    return _GEMV, (a, x), (flag("trans", trans), alpha != 0, beta != 0), scalars, out, stream
 
 
+@dispatched
 def matmul(
     a: Any,
     b: Any,
@@ -45,7 +47,7 @@ def matmul(
     beta: float = 0,
     out: Any = None,
     stream: Any = None,
-) -> Any:
+) -> Call:
     """Return ``alpha * a @ b + bias + beta * out``.
 
     `a` is (..., M, K) and `b` is (..., K, N); the leading axes broadcast. `bias` is (N,), or any
@@ -55,19 +57,16 @@ def matmul(
     >>> db.matmul([[1.0, 2.0]], [[3.0], [4.0]], bias=[0.5]).tolist()
     [[11.5]]
     """
-    operands = {"a": a, "b": b} if bias is None else {"a": a, "b": b, "bias": bias}
-    scalars = real("alpha", alpha), check_beta(beta, out)
-    return dispatch(_describe_matmul, operands, tuple(map(bool, scalars)), out, stream, scalars)
+    alpha, beta = scalars = real("alpha", alpha), real("beta", beta)
+    return _MATMUL, (a, b, bias), (alpha != 0, beta != 0), scalars, out, stream
 
 
-def _describe_gemv(specs: dict[str, Spec], arguments: tuple[bool, bool, bool]) -> MatmulProblem:
-    (a, x), (trans, has_alpha, has_beta) = specs.values(), arguments
+def _describe_gemv(a: Spec, x: Spec, trans: bool, has_alpha: bool, has_beta: bool) -> MatmulProblem:
     if len(a.shape) != 2 or len(x.shape) != 1:
         raise ValueError(
             f"gemv takes a matrix and a vector, not shapes {a.shape} and {x.shape}; "
             "matmul takes two matrices"
         )
-    check_floats("gemv", specs)
     matrix = a.restrided(a.shape[::-1], a.strides[::-1]) if trans else a
     if x.shape != matrix.shape[1:]:
         raise ValueError(
@@ -77,14 +76,14 @@ def _describe_gemv(specs: dict[str, Spec], arguments: tuple[bool, bool, bool]) -
     return MatmulProblem(matrix, x, None, result_spec(matrix.shape[:1], x), has_alpha, has_beta)
 
 
-def _describe_matmul(specs: dict[str, Spec], arguments: tuple[bool, bool]) -> MatmulProblem:
-    a, b, bias = specs["a"], specs["b"], specs.get("bias")
+def _describe_matmul(
+    a: Spec, b: Spec, bias: Spec | None, has_alpha: bool, has_beta: bool
+) -> MatmulProblem:
     if min(len(a.shape), len(b.shape)) < 2:
         raise ValueError(
             f"matmul takes two or more axes, not shapes {a.shape} and {b.shape}; "
             "gemv takes a vector"
         )
-    check_floats("matmul", specs)
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(
             f"a of shape {a.shape} has {a.shape[-1]} columns, "
@@ -94,4 +93,11 @@ def _describe_matmul(specs: dict[str, Spec], arguments: tuple[bool, bool]) -> Ma
     shape = (*batch, a.shape[-2], b.shape[-1])
     if bias and common_shape("the shapes of bias and the result", bias.shape, shape) != shape:
         raise ValueError(f"bias has shape {bias.shape}, which is more than the result's {shape}")
-    return MatmulProblem(a, b, bias, result_spec(shape, a), *arguments)
+    return MatmulProblem(a, b, bias, result_spec(shape, a), has_alpha, has_beta)
+
+
+_FACTORS = {"alpha": float, "beta": float}
+_GEMV = Operation("gemv", _describe_gemv, {"a": FLOAT, "x": FLOAT}, scalars=_FACTORS)
+_MATMUL = Operation(
+    "matmul", _describe_matmul, {"a": FLOAT, "b": FLOAT, "bias": BIAS}, ("bias",), _FACTORS
+)

@@ -4,24 +4,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from dnnbind._core.arguments import real
 from dnnbind._core.capture import refuse_in_capture
 from dnnbind._core.dtypes import INT64, Array
-from dnnbind._core.problems.base import DecodeProblem, IouProblem, NmsProblem
+from dnnbind._core.problems.boxes import DecodeProblem, IouProblem, NmsProblem
 from dnnbind._core.spec import Spec, packed_spec
+from dnnbind._core.view import View
 from dnnbind._dispatch.operands import common_device, gather_any
-from dnnbind._dispatch.plan import dispatch
-from dnnbind._ops.checks import check_floats, check_integers, result_spec
+from dnnbind._dispatch.plan import dispatched
+from dnnbind._dispatch.schema import FLOAT, INDEX, Call, Operation
+from dnnbind._ops.checks import result_spec
 from dnnbind._tensor.tensor import Tensor
 
 #: The 24-byte C record of one detection. `bbox` is centre x, centre y, width and height.
 DETECTION_DTYPE = np.dtype([("bbox", "f4", (4,)), ("class_id", "i4"), ("prob", "f4")])
 
 
+@dispatched
 def decode(
     delta: Any,
     anchors: Any,
@@ -31,7 +34,7 @@ def decode(
     shift: Sequence[float] = (0, 0),
     out: Any = None,
     stream: Any = None,
-) -> Any:
+) -> Call:
     """Return the corners (x1, y1, x2, y2) that SqueezeDet's deltas stand for, shaped as `delta`.
 
     A box's centre is ``(cx + dx * w) * scale + shift`` and its width is ``w * g(dw) * scale``, with
@@ -54,11 +57,11 @@ def decode(
     network, image = _pair("input_size", input_size, 1), _pair("image_size", image_size, 1)
     scale = image[0] / network[0], image[1] / network[1]
     scalars = *scale, *_pair("shift", shift, -math.inf), image[0] - 1, image[1] - 1
-    operands = {"delta": delta, "anchors": anchors}
-    return dispatch(_describe_decode, operands, None, out, stream, scalars)
+    return _DECODE, (delta, anchors), (), scalars, out, stream
 
 
-def iou(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
+@dispatched
+def iou(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Call:
     """Return the (N, M) intersections over union of (N, 4) and (M, 4) corners (x1, y1, x2, y2).
 
     A width is ``x2 - x1``. A box without a positive and finite area gives 0.
@@ -66,12 +69,13 @@ def iou(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
     >>> db.boxes.iou([[0.0, 0.0, 2.0, 2.0]], [[0.0, 0.0, 2.0, 1.0], [1.0, 1.0, 1.0, 1.0]]).tolist()
     [[0.5, 0.0]]
     """
-    return dispatch(_describe_iou, {"a": a, "b": b}, None, out, stream)
+    return _IOU, (a, b), (), (), out, stream
 
 
+@dispatched
 def nms(
     corners: Any, scores: Any, iou_threshold: float, *, classes: Any = None, stream: Any = None
-) -> Tensor:
+) -> Call:
     """Return the int64 indices of the boxes that greedy non-maximum suppression keeps, best first.
 
     A box is dropped if its `iou` with a better, kept box is above `iou_threshold`. Of equal scores
@@ -87,11 +91,7 @@ def nms(
     threshold = real("iou_threshold", iou_threshold)
     if not 0 <= threshold <= 1:
         raise ValueError(f"iou_threshold must be from 0 to 1, not {iou_threshold}")
-    operands = {"corners": corners, "scores": scores}
-    if classes is not None:
-        operands["classes"] = classes
-    kept, count = dispatch(_describe_nms, operands, None, None, stream, (threshold,))
-    return cast(Tensor, kept[: count.item()])
+    return _NMS, (corners, scores, classes), (), (threshold,), None, stream
 
 
 def detections(corners: Any, classes: Any, scores: Any, *, stream: Any = None) -> Array:
@@ -101,12 +101,10 @@ def detections(corners: Any, classes: Any, scores: Any, *, stream: Any = None) -
     >>> found["bbox"].tolist(), found["class_id"].tolist(), found["prob"].tolist()
     ([[2.0, 1.0, 4.0, 2.0]], [7], [0.5])
     """
-    operands = {"corners": corners, "scores": scores, "classes": classes}
     refuse_in_capture("detections, which downloads,")
-    views, specs, _, _ = gather_any(operands)
-    named = dict(zip(operands, specs, strict=True))
-    common_device(named)
-    _check_candidates(named)
+    (specs, _, _), views, _, _ = gather_any(_DETECTIONS, (corners, scores, classes))
+    _DETECTIONS.infer(specs, ())
+    common_device({name: view.spec for name, view in zip(_DETECTIONS.operands, views, strict=True)})
     edges, probabilities, ids = (
         Tensor(view).numpy(stream=stream) if view.spec.on_gpu else view.numpy() for view in views
     )
@@ -135,40 +133,46 @@ def _check_boxes(name: str, spec: Spec) -> None:
         raise ValueError(f"{name} must have shape (N, 4), one row per box, not {spec.shape}")
 
 
-def _check_candidates(specs: dict[str, Spec]) -> None:
-    corners = specs["corners"]
-    _check_boxes("corners", corners)
-    for name, spec in specs.items():
-        if name != "corners" and spec.shape != corners.shape[:1]:
-            raise ValueError(
-                f"{name} must have shape {corners.shape[:1]}, one per box, not {spec.shape}"
-            )
-    check_floats("a detection", {"corners": corners, "scores": specs["scores"]})
-    if "classes" in specs:
-        check_integers("classes", specs["classes"])
-
-
-def _describe_decode(specs: dict[str, Spec], arguments: None) -> DecodeProblem:
-    delta, anchors = specs.values()
+def _describe_decode(delta: Spec, anchors: Spec) -> DecodeProblem:
     _check_boxes("anchors", anchors)
     if delta.shape[-2:] != anchors.shape:
         raise ValueError(
             f"delta must end in the anchors' shape {anchors.shape}, but has shape {delta.shape}"
         )
-    check_floats("decode", specs)
     return DecodeProblem(delta, anchors, delta.packed(delta.device))
 
 
-def _describe_iou(specs: dict[str, Spec], arguments: None) -> IouProblem:
-    for name, spec in specs.items():
-        _check_boxes(name, spec)
-    check_floats("iou", specs)
-    a, b = specs.values()
+def _describe_iou(a: Spec, b: Spec) -> IouProblem:
+    _check_boxes("a", a)
+    _check_boxes("b", b)
     return IouProblem(a, b, result_spec((a.shape[0], b.shape[0]), a))
 
 
-def _describe_nms(specs: dict[str, Spec], arguments: None) -> NmsProblem:
-    _check_candidates(specs)
-    corners, scores = specs["corners"], specs["scores"]
+def _describe_nms(corners: Spec, scores: Spec, classes: Spec | None) -> NmsProblem:
+    _check_boxes("corners", corners)
+    for name, spec in (("scores", scores), ("classes", classes)):
+        if spec and spec.shape != corners.shape[:1]:
+            raise ValueError(
+                f"{name} must have shape {corners.shape[:1]}, one per box, not {spec.shape}"
+            )
     kept, count = (packed_spec(shape, INT64, scores.device) for shape in (scores.shape, ()))
-    return NmsProblem(corners, scores, specs.get("classes"), kept, count)
+    return NmsProblem(corners, scores, classes, kept, count)
+
+
+def _kept(problem: NmsProblem, inputs: Sequence[View], results: Sequence[View]) -> Tensor:
+    kept, count = map(Tensor, results)
+    return kept[: count.item()]
+
+
+_DECODE = Operation(
+    "decode",
+    _describe_decode,
+    {"delta": FLOAT, "anchors": FLOAT},
+    scalars={f"{name}_{axis}": float for name in ("scale", "shift", "limit") for axis in "xy"},
+)
+_IOU = Operation("iou", _describe_iou, {"a": FLOAT, "b": FLOAT})
+_CANDIDATES = {"corners": FLOAT, "scores": FLOAT, "classes": INDEX}
+_NMS = Operation(
+    "nms", _describe_nms, _CANDIDATES, ("classes",), {"iou_threshold": float}, finish=_kept
+)
+_DETECTIONS = Operation("detections", _describe_nms, _CANDIDATES)

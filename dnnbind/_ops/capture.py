@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from typing import Any, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 from dnnbind._backends import backend_for
-from dnnbind._core.buffer import Queue
-from dnnbind._core.capture import Replay, refuse_in_capture, submit
-from dnnbind._core.dtypes import FLOAT32
-from dnnbind._core.options import capturing
+from dnnbind._backends.base import Executable
+from dnnbind._core.capture import refuse_in_capture
+from dnnbind._core.dtypes import FLOAT32, UINT8
+from dnnbind._core.options import call_in_capture
+from dnnbind._core.spec import packed_spec
+from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
 from dnnbind._dispatch.operands import common_device
 from dnnbind._runtime import transfer
 from dnnbind._runtime.devices import default_device
-from dnnbind._runtime.streams import Stream, choose_queue
+from dnnbind._runtime.launch import choose_stream, launch
+from dnnbind._runtime.streams import Stream
 from dnnbind._tensor.literals import is_literal, literal_dtype
 from dnnbind._tensor.tensor import Tensor, as_operand
 
@@ -41,6 +44,14 @@ def capture(fn: Callable[..., Any], /, *arrays: Any) -> Graph:
     return Graph(fn, arrays)
 
 
+class _Captured(NamedTuple):
+    """A graph as `launch` takes it. The views only stand for their buffers."""
+
+    executable: Executable
+    reads: list[View]
+    writes: list[View]
+
+
 class Graph:
     """Work that `capture` has recorded. It keeps alive all that it uses, until `close`."""
 
@@ -50,17 +61,20 @@ class Graph:
         self._device = device = common_device(specs) or default_device()
         self._backend = backend_for(device)
         self._views = [
-            transfer.clone(each.view, each.view.spec.packed(device), None, each.queue)
+            transfer.clone(each.view, each.view.spec.packed(device), None, each.current_stream)
             for each in sources
         ]
         self._inputs = tuple(map(Tensor, self._views))
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
-        def record(queue: Queue) -> None:
-            with capturing(Stream._of(self._backend, queue), device):
-                self._result = fn(*self._inputs)
+        def record(stream: DeviceStream) -> None:
+            private = Stream._of(self._backend, stream)
+            self._result = call_in_capture(lambda: fn(*self._inputs), private, device)
 
-        self._replay: Replay | None = self._backend.capture(record)
+        graph, empty = self._backend.capture(record), packed_spec((0,), UINT8, device)
+        reads, writes = ([View(b, 0, empty) for b in each] for each in (graph.reads, graph.writes))
+        executable = Executable(graph.run, "graph", ())
+        self._captured: _Captured | None = _Captured(executable, reads, writes)
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -73,20 +87,22 @@ class Graph:
 
         An array of another shape, dtype or device than it was captured with is a `ValueError`.
         """
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            raise RuntimeError("a signal handler cannot call the graph whose call it interrupted")
         with self._lock:
-            replay = self._open()
+            executable, reads, writes = self._open()
             sources, implied = self._sources(arrays)
-            queue = choose_queue(self._backend, stream, implied)
+            chosen = choose_stream(self._backend, stream, implied)
             for i, source in enumerate(sources):  # such as `inputs` in another order
                 if any(map(source.overlaps, self._views[:i])):
-                    sources[i] = transfer.repack(source, self._views[i].spec, queue)
+                    sources[i] = transfer.repack(source, self._views[i].spec, chosen)
             for view, source in zip(self._views, sources, strict=False):
-                transfer.copy(view, source, queue)
-            submit(queue, replay.reads, replay.writes, replay.launch, queue)
+                transfer.copy(view, source, chosen)
+            launch(self._backend, executable, chosen, reads, writes)
             return self._result
 
-    def _sources(self, arrays: tuple[Any, ...]) -> tuple[list[View], Queue | None]:
-        """Check the arrays, and return their views and the queue that they imply."""
+    def _sources(self, arrays: tuple[Any, ...]) -> tuple[list[View], DeviceStream | None]:
+        """Check the arrays, and return their views and the stream that they imply."""
         if arrays and len(arrays) != len(self._views):
             raise ValueError(
                 f"this graph takes {len(self._views)} arrays or none, but got {len(arrays)}"
@@ -106,19 +122,19 @@ class Graph:
             if spec.device not in (None, self._device):
                 raise ValueError(f"array {i} is on {spec.device}, but the graph on {self._device}")
             sources.append(source.view)
-            current = current or source.queue
+            current = current or source.current_stream
         placed = (view.buffer.users[0] for view in (*sources, *self._views) if view.spec.device)
         return sources, current or next(placed, None)
 
-    def _open(self) -> Replay:
-        if self._replay is None:
+    def _open(self) -> _Captured:
+        if self._captured is None:
             raise ValueError("this graph is closed")
-        return self._replay
+        return self._captured
 
     def close(self) -> None:
         """Let go of the graph and its memory. Tensors that the caller still holds stay valid."""
         with self._lock:
-            self._replay, self._result, self._views, self._inputs = None, None, [], ()
+            self._captured, self._result, self._views, self._inputs = None, None, [], ()
 
     def __enter__(self) -> Self:
         self._open()
@@ -131,4 +147,4 @@ class Graph:
         raise TypeError("a Graph cannot be copied; capture again in each process")
 
     def __repr__(self) -> str:
-        return f"<Graph on {self._device}>" if self._replay else "<Graph closed>"
+        return f"<Graph on {self._device}>" if self._captured else "<Graph closed>"

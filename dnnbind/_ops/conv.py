@@ -2,30 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
 
-from dnnbind._core.arguments import choice, integer
+from dnnbind._core.arguments import choice, flag, integer
 from dnnbind._core.device import DeviceLike
 from dnnbind._core.dtypes import as_dtype, convert
 from dnnbind._core.geometry import Conv2dParam, Window
 from dnnbind._core.problems.conv import ACTIVATIONS, ConvProblem, Direction
 from dnnbind._core.spec import Spec
-from dnnbind._dispatch.plan import dispatch
-from dnnbind._ops.checks import check_floats, layout_spec
-from dnnbind._ops.conv_arguments import (
-    ONE,
-    ZERO,
-    Padding,
-    PerAxis,
-    check_ranks,
-    nested,
-    window_fields,
-)
+from dnnbind._dispatch.plan import dispatched
+from dnnbind._dispatch.schema import BIAS, FLOAT, Call, Operation
+from dnnbind._ops.checks import layout_spec
+from dnnbind._ops.conv_arguments import Padding, PerAxis, check_ranks, nested
 from dnnbind._tensor.tensor import Tensor
 
 
+class _Default(int):
+    """A default that can be told from the same number, passed on purpose."""
+
+
+ZERO, ONE = _Default(0), _Default(1)
+_PLAIN = frozenset((int, _Default))
+
+
+@dispatched
 def conv2d(
     x: Any,
     w: Any,
@@ -41,7 +44,7 @@ def conv2d(
     activation: str | None = None,
     out: Any = None,
     stream: Any = None,
-) -> Any:
+) -> Call:
     """Return ``activation(conv(x, w) + bias + residual)``, in the memory order of `x`.
 
     On a GPU the work is queued and the call returns. Operands are read in place, with any strides.
@@ -68,10 +71,14 @@ def conv2d(
     [[[[21.0, 32.0]]]]
     """
     window = window_fields(param, stride, padding, dilation, groups, flip)
-    arguments = 2, window, _activation(activation)
-    return dispatch(_describe, _operands(x, w, bias, residual), arguments, out, stream)
+    arguments = (
+        window,
+        None if activation is None else choice("activation", activation, ACTIVATIONS),
+    )
+    return _CONV2D, (x, w, bias, residual), arguments, (), out, stream
 
 
+@dispatched
 def conv1d(
     x: Any,
     w: Any,
@@ -86,17 +93,21 @@ def conv1d(
     activation: str | None = None,
     out: Any = None,
     stream: Any = None,
-) -> Any:
+) -> Call:
     """Like `conv2d`, for `x` of (N, C, W) and `w` of (K, C / groups, S).
 
     >>> db.conv1d([[[1.0, 2.0, 3.0]]], [[[1.0, 10.0]]], padding=[(0, 1)]).tolist()
     [[[21.0, 32.0, 3.0]]]
     """
     window = window_fields(None, stride, padding, dilation, groups, flip)
-    arguments = 1, window, _activation(activation)
-    return dispatch(_describe, _operands(x, w, bias, residual), arguments, out, stream)
+    arguments = (
+        window,
+        None if activation is None else choice("activation", activation, ACTIVATIONS),
+    )
+    return _CONV1D, (x, w, bias, residual), arguments, (), out, stream
 
 
+@dispatched
 def conv3d(
     x: Any,
     w: Any,
@@ -111,13 +122,17 @@ def conv3d(
     activation: str | None = None,
     out: Any = None,
     stream: Any = None,
-) -> Any:
+) -> Call:
     """Like `conv2d`, for `x` of (N, C, D, H, W) and `w` of (K, C / groups, T, R, S)."""
     window = window_fields(None, stride, padding, dilation, groups, flip)
-    arguments = 3, window, _activation(activation)
-    return dispatch(_describe, _operands(x, w, bias, residual), arguments, out, stream)
+    arguments = (
+        window,
+        None if activation is None else choice("activation", activation, ACTIVATIONS),
+    )
+    return _CONV3D, (x, w, bias, residual), arguments, (), out, stream
 
 
+@dispatched
 def conv_transpose(
     x: Any,
     w: Any,
@@ -133,7 +148,7 @@ def conv_transpose(
     activation: str | None = None,
     out: Any = None,
     stream: Any = None,
-) -> Any:
+) -> Call:
     """Return the transposed convolution: each input adds its multiple of the filter to the result.
 
     `x` is (N, C, ...) with one to three spatial axes, and `w` is (C, K / groups, ...). Along each
@@ -145,8 +160,9 @@ def conv_transpose(
     [[[1.0, 10.0, 2.0, 20.0]]]
     """
     window = window_fields(param, stride, padding, dilation, groups, flip)
-    arguments = window, nested("output_padding", output_padding), _activation(activation)
-    return dispatch(_describe_transpose, _operands(x, w, bias, None), arguments, out, stream)
+    activation = None if activation is None else choice("activation", activation, ACTIVATIONS)
+    arguments = window, nested("output_padding", output_padding), activation
+    return _TRANSPOSE, (x, w, bias), arguments, (), out, stream
 
 
 def laplacian_filter(
@@ -171,44 +187,76 @@ def laplacian_filter(
     return Tensor.from_nhwc(convert(taps, element), device=device, stream=stream)
 
 
-def _operands(x: Any, w: Any, bias: Any, residual: Any) -> dict[str, Any]:
-    operands = {"x": x, "w": w}
-    if bias is not None:
-        operands["bias"] = bias
-    if residual is not None:
-        operands["residual"] = residual
-    return operands
+def window_fields(
+    param: Any, stride: Any, padding: Any, dilation: Any, groups: Any, flip: Any
+) -> tuple[Any, ...]:
+    """Return the fields of a `Window`. Types are checked here, as 1.0 would hit 1's cached plan."""
+    if param is not None:
+        if not isinstance(param, Conv2dParam):
+            raise TypeError(
+                f"param must be a Conv2dParam, not {type(param).__name__}; "
+                "pass the other arguments by keyword"
+            )
+        if not (stride is ONE and padding is ZERO and dilation is ONE):
+            raise TypeError("pass either param, or stride, padding and dilation; not both")
+        stride, padding = (param.u, param.v), (param.pad_h, param.pad_w)
+        dilation = (param.dilation_h, param.dilation_w)
+    return (
+        stride if type(stride) in _PLAIN else nested("stride", stride),
+        padding if type(padding) in _PLAIN else nested("padding", padding),
+        dilation if type(dilation) in _PLAIN else nested("dilation", dilation),
+        groups if type(groups) is int else integer("groups", groups),
+        flip is not False and flag("flip", flip),
+    )
 
 
-def _activation(name: Any) -> str | None:
-    return None if name is None else choice("activation", name, ACTIVATIONS)
-
-
-def _describe(specs: dict[str, Spec], arguments: tuple[Any, ...]) -> ConvProblem:
-    rank, window, activation = arguments
-    x, w, residual = specs["x"], specs["w"], specs.get("residual")
+def _describe(
+    rank: int,
+    x: Spec,
+    w: Spec,
+    bias: Spec | None,
+    residual: Spec | None,
+    window: tuple[Any, ...],
+    activation: str | None,
+) -> ConvProblem:
     check_ranks(f"conv{rank}d", {"x": x.shape, "w": w.shape}, rank)
-    check_floats(f"conv{rank}d", specs)
     geometry = Window(*window).over(x.shape, w.shape)
     y = layout_spec(geometry.output_shape(x.shape, w.shape), x)
     if residual and residual.shape != y.shape:
         raise ValueError(f"residual must have the result's shape {y.shape}, not {residual.shape}")
-    return ConvProblem(Direction.FORWARD, x, w, y, geometry, _bias(specs, y), residual, activation)
+    _check_bias(bias, y)
+    return ConvProblem(Direction.FORWARD, x, w, y, geometry, bias, residual, activation)
 
 
-def _describe_transpose(specs: dict[str, Spec], arguments: tuple[Any, ...]) -> ConvProblem:
-    window, output_padding, activation = arguments
-    x, w = specs["x"], specs["w"]
+def _describe_transpose(
+    x: Spec,
+    w: Spec,
+    bias: Spec | None,
+    window: tuple[Any, ...],
+    output_padding: Any,
+    activation: str | None,
+) -> ConvProblem:
     check_ranks("conv_transpose", {"x": x.shape, "w": w.shape})
-    check_floats("conv_transpose", specs)
     shape, geometry = Window(*window).transposed(x.shape, w.shape, output_padding)
-    result = layout_spec(shape, x)
-    bias = _bias(specs, result)
+    _check_bias(bias, result := layout_spec(shape, x))
     return ConvProblem(Direction.DATA, result, w, x, geometry, bias, activation=activation)
 
 
-def _bias(specs: dict[str, Spec], result: Spec) -> Spec | None:
-    bias, shape = specs.get("bias"), result.shape[1:2]
-    if bias and bias.shape != shape:
-        raise ValueError(f"bias must have shape {shape}, one per filter, not {bias.shape}")
-    return bias
+def _check_bias(bias: Spec | None, result: Spec) -> None:
+    if bias and bias.shape != result.shape[1:2]:
+        raise ValueError(
+            f"bias must have shape {result.shape[1:2]}, one per filter, not {bias.shape}"
+        )
+
+
+_OPERANDS = {"x": FLOAT, "w": FLOAT, "bias": BIAS}
+_CONV1D, _CONV2D, _CONV3D = (
+    Operation(
+        f"conv{rank}d",
+        functools.partial(_describe, rank),
+        _OPERANDS | {"residual": FLOAT},
+        optional=("bias", "residual"),
+    )
+    for rank in (1, 2, 3)
+)
+_TRANSPOSE = Operation("conv_transpose", _describe_transpose, _OPERANDS, optional=("bias",))

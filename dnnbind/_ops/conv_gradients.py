@@ -5,15 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from dnnbind._core.arguments import integers, real
+from dnnbind._core.arguments import Shape, integers, real
 from dnnbind._core.geometry import Conv2dParam, Window
 from dnnbind._core.problems.conv import ConvProblem, Direction
 from dnnbind._core.spec import Spec
-from dnnbind._dispatch.plan import PLAN_ONLY, dispatch
-from dnnbind._ops.checks import check_beta, check_floats, check_gradient, layout_spec
-from dnnbind._ops.conv_arguments import ONE, ZERO, Padding, PerAxis, check_ranks, window_fields
+from dnnbind._dispatch.plan import dispatched
+from dnnbind._dispatch.schema import FLOAT, Call, Operation
+from dnnbind._ops.checks import check_gradient, layout_spec
+from dnnbind._ops.conv import ONE, ZERO, window_fields
+from dnnbind._ops.conv_arguments import Padding, PerAxis, check_ranks
 
 
+@dispatched
 def conv_backward_data(
     dy: Any,
     w: Any,
@@ -28,7 +31,7 @@ def conv_backward_data(
     beta: float = 0,
     out: Any = None,
     stream: Any = None,
-) -> Any:
+) -> Call:
     """Return the gradient of a convolution's input, plus ``beta * out``, in the layout of `dy`.
 
     `dy` is the gradient of the result, with one to three spatial axes. The other arguments are
@@ -39,9 +42,11 @@ def conv_backward_data(
     [[[1.0, 12.0, 20.0]]]
     """
     window = window_fields(param, stride, padding, dilation, groups, flip)
-    return _gradient(Direction.DATA, {"dy": dy, "w": w}, x_shape, window, beta, out, stream)
+    beta, shape = real("beta", beta), integers("x_shape", x_shape, 0)
+    return _DGRAD, (dy, w), (shape, window, beta != 0), (beta,) if beta else (), out, stream
 
 
+@dispatched
 def conv_backward_filter(
     x: Any,
     dy: Any,
@@ -56,7 +61,7 @@ def conv_backward_filter(
     beta: float = 0,
     out: Any = None,
     stream: Any = None,
-) -> Any:
+) -> Call:
     """Return the gradient of a convolution's filter, plus ``beta * out``, in the layout of `x`.
 
     The arguments are as for `conv_backward_data`. On a GPU the last bits may differ from run to
@@ -66,32 +71,31 @@ def conv_backward_filter(
     [[[21.0, 32.0]]]
     """
     window = window_fields(param, stride, padding, dilation, groups, flip)
-    return _gradient(Direction.FILTER, {"x": x, "dy": dy}, w_shape, window, beta, out, stream)
+    beta, shape = real("beta", beta), integers("w_shape", w_shape, 0)
+    return _WGRAD, (x, dy), (shape, window, beta != 0), (beta,) if beta else (), out, stream
+
+
+def _describe_dgrad(dy: Spec, w: Spec, shape: Shape, *rest: Any) -> ConvProblem:
+    check_ranks("conv_backward_data", {"dy": dy.shape, "w": w.shape, "x": shape})
+    return _gradient(Direction.DATA, layout_spec(shape, dy), w, dy, *rest)
+
+
+def _describe_wgrad(x: Spec, dy: Spec, shape: Shape, *rest: Any) -> ConvProblem:
+    check_ranks("conv_backward_filter", {"x": x.shape, "dy": dy.shape, "w": shape})
+    return _gradient(Direction.FILTER, x, layout_spec(shape, x), dy, *rest)
 
 
 def _gradient(
-    direction: Direction,
-    operands: dict[str, Any],
-    shape: Sequence[int],
-    window: tuple[Any, ...],
-    beta: float,
-    out: Any,
-    stream: Any,
-) -> Any:
-    # A plan may get its `out` when it is called.
-    beta = real("beta", beta) if stream is PLAN_ONLY else check_beta(beta, out)
-    arguments = direction, integers(f"{direction.target}_shape", shape, 0), window, bool(beta)
-    return dispatch(_describe, operands, arguments, out, stream, (beta,) if beta else ())
-
-
-def _describe(specs: dict[str, Spec], arguments: tuple[Any, ...]) -> ConvProblem:
-    direction, shape, window, has_beta = arguments
-    operation, target = f"conv_backward_{direction.name.lower()}", direction.target
-    check_ranks(operation, {name: spec.shape for name, spec in specs.items()} | {target: shape})
-    check_floats(operation, specs)
-    tensors = specs | {target: layout_spec(shape, next(iter(specs.values())))}
-    x, w, dy = tensors["x"], tensors["w"], tensors["dy"]
+    direction: Direction, x: Spec, w: Spec, dy: Spec, window: tuple[Any, ...], has_beta: bool
+) -> ConvProblem:
     geometry = Window(*window).over(x.shape, w.shape)
     source = f"convolving x of {x.shape} with w of {w.shape} gives"
     check_gradient(dy, geometry.output_shape(x.shape, w.shape), source)
     return ConvProblem(direction, x, w, dy, geometry, has_beta=has_beta, is_gradient=True)
+
+
+_BETA = {"beta": float}
+_DGRAD = Operation("conv_backward_data", _describe_dgrad, {"dy": FLOAT, "w": FLOAT}, scalars=_BETA)
+_WGRAD = Operation(
+    "conv_backward_filter", _describe_wgrad, {"x": FLOAT, "dy": FLOAT}, scalars=_BETA
+)

@@ -7,18 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from dnnbind._core.arguments import is_number, real
+from dnnbind._core.arguments import is_number_type, real
 from dnnbind._core.dtypes import BOOL, FLOAT32
-from dnnbind._core.problems.base import ElementwiseProblem
+from dnnbind._core.elementwise.expression import Scalar, apply, inputs_for
+from dnnbind._core.elementwise.table import TABLE
+from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.spec import Spec
-from dnnbind._dispatch.plan import dispatch
-from dnnbind._ops.checks import check_floats, common_shape, result_spec
+from dnnbind._dispatch.plan import dispatched
+from dnnbind._dispatch.schema import ANY, FLOAT, Call, Operation
+from dnnbind._ops.checks import common_shape, result_spec
 from dnnbind._tensor.literals import is_literal, literal_array
 
 _ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}
 
 
-def add(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
+@dispatched
+def add(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Call:
     """Return ``a + b``, with NumPy's broadcasting.
 
     The arrays share one dtype: float16, bfloat16, float32 or float64. Either operand may be a
@@ -29,38 +33,42 @@ def add(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
     >>> db.add([[1.0, 2.0], [3.0, 4.0]], [10.0, 20.0]).tolist()
     [[11.0, 22.0], [13.0, 24.0]]
     """
-    return _binary("add", a, b, out, stream)
+    return _ADD.bind(a, b, out, stream)
 
 
-def subtract(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
+@dispatched
+def subtract(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Call:
     """Return ``a - b``, by the rules of `add`.
 
     >>> db.subtract(1, [0.25, 2.0]).tolist()
     [0.75, -1.0]
     """
-    return _binary("subtract", a, b, out, stream)
+    return _SUBTRACT.bind(a, b, out, stream)
 
 
-def multiply(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
+@dispatched
+def multiply(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Call:
     """Return ``a * b``, by the rules of `add`.
 
     >>> per_row = db.asarray([2.0, 10.0])[:, None]
     >>> db.multiply([[1.0, 2.0], [3.0, 4.0]], per_row).tolist()
     [[2.0, 4.0], [30.0, 40.0]]
     """
-    return _binary("multiply", a, b, out, stream)
+    return _MULTIPLY.bind(a, b, out, stream)
 
 
-def divide(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
+@dispatched
+def divide(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Call:
     """Return ``a / b``, by the rules of `add`. Dividing by zero gives an infinity or NaN.
 
     >>> db.divide([1.0, 1.0], [4.0, 0.0]).tolist()
     [0.25, inf]
     """
-    return _binary("divide", a, b, out, stream)
+    return _DIVIDE.bind(a, b, out, stream)
 
 
-def power(a: Any, exponent: Any, *, out: Any = None, stream: Any = None) -> Any:
+@dispatched
+def power(a: Any, exponent: Any, *, out: Any = None, stream: Any = None) -> Call:
     """Return ``a ** exponent``, by the rules of `add`.
 
     As in PyTorch, the numbers 0.5 and -0.5 take a square root, so they give NaN for -inf.
@@ -68,27 +76,40 @@ def power(a: Any, exponent: Any, *, out: Any = None, stream: Any = None) -> Any:
     >>> db.power([4.0, 9.0], 0.5).tolist()
     [2.0, 3.0]
     """
-    return _binary("power", a, exponent, out, stream, "exponent")
+    return _POWER.bind(a, exponent, out, stream)
 
 
-def differs(a: Any, b: Any) -> Any:
+@dispatched
+def differs(a: Any, b: Any) -> Call:
     """Return ``a != b`` for arrays of one shape and of any one dtype."""
-    return dispatch(_describe_differs, {"a": a, "b": b}, None, None, None)
+    return _DIFFERS, (a, b), (), (), None, None
 
 
-def _binary(name: str, a: Any, b: Any, out: Any, stream: Any, second: str = "b") -> Any:
-    if is_number(b) and not (is_number(a) and _claim(a) < _claim(b)):
-        operand, array, at, number = "a", a, 1, b
-    elif is_number(a):
-        operand, array, at, number = second, b, 0, a
-    else:
-        return dispatch(_describe, {"a": a, second: b}, (name, name, None), out, stream)
-    scalar = real("a number", number)
-    if out is None and is_literal(array) and _claim(number):
-        array = literal_array(array, FLOAT32)  # integers too, as they would be in one list with it
-    if name == "power" and at == 1 and scalar in _ROOTS:
-        return dispatch(_describe, {operand: array}, (name, _ROOTS[scalar], None), out, stream)
-    return dispatch(_describe, {operand: array}, (name, name, at), out, stream, (scalar,))
+class _Binary:
+    """The schemas of a binary operation: for two arrays, and for a number on either side."""
+
+    def __init__(self, name: str, second: str = "b") -> None:
+        def schema(arrays: tuple[str, ...], scalar: str | None) -> Operation:
+            scalars = {scalar: float} if scalar else {}
+            return Operation(name, _describe, dict.fromkeys(arrays, FLOAT), scalars=scalars)
+
+        self._name = name
+        self._arrays = schema(("a", second), None)
+        self._number_first, self._number_second = schema((second,), "a"), schema(("a",), second)
+
+    def bind(self, a: Any, b: Any, out: Any, stream: Any) -> Call:
+        name, is_first, is_second = self._name, is_number_type(type(a)), is_number_type(type(b))
+        if is_second and not (is_first and _claim(a) < _claim(b)):
+            operation, array, position, number = self._number_second, a, 1, b
+        elif is_first:
+            operation, array, position, number = self._number_first, b, 0, a
+        else:
+            return self._arrays, (a, b), (name, None), (), out, stream
+        scalar = real("a number", number)
+        if out is None and is_literal(array) and _claim(number):
+            array = literal_array(array, FLOAT32)  # integers too, as in one list with the number
+        row = _ROOTS.get(scalar, "power_by_scalar") if name == "power" and position else name
+        return operation, (array,), (row, position), (scalar,), out, stream
 
 
 def _claim(number: Any) -> int:
@@ -98,14 +119,22 @@ def _claim(number: Any) -> int:
     return 2 if isinstance(number, np.generic) else 1
 
 
-def _describe(specs: dict[str, Spec], arguments: tuple[str, str, int | None]) -> ElementwiseProblem:
-    name, operation, scalar_at = arguments
-    check_floats(name, specs)
-    inputs = tuple(specs.values())
+def _describe(*operands_and_arguments: Any) -> ElementwiseProblem:
+    """The arguments are a row of the table, and the position of the scalar among its own."""
+    *inputs, row, position = operands_and_arguments
+    leaves = inputs_for(*inputs)
+    if len(leaves) < TABLE[row].arity:
+        leaves.insert(position, Scalar(0, leaves[0].dtype))
     shape = common_shape("shapes", *(spec.shape for spec in inputs))
-    return ElementwiseProblem(operation, inputs, result_spec(shape, *inputs), scalar_at)
+    return ElementwiseProblem.of(apply(row, *leaves), inputs, result_spec(shape, *inputs))
 
 
-def _describe_differs(specs: dict[str, Spec], arguments: None) -> ElementwiseProblem:
-    a, b = specs.values()
-    return ElementwiseProblem("differs", (a, b), a.packed(a.device, BOOL), None)
+def _describe_differs(a: Spec, b: Spec) -> ElementwiseProblem:
+    return ElementwiseProblem(
+        apply("not_equal", *inputs_for(a, b)), (a, b), a.packed(a.device, BOOL)
+    )
+
+
+_ADD, _SUBTRACT, _MULTIPLY, _DIVIDE = map(_Binary, ("add", "subtract", "multiply", "divide"))
+_POWER = _Binary("power", "exponent")
+_DIFFERS = Operation("differs", _describe_differs, {"a": ANY, "b": ANY})

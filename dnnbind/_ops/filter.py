@@ -9,11 +9,13 @@ from dnnbind._core.dtypes import BOOL, DType, as_dtype
 from dnnbind._core.geometry import Geometry
 from dnnbind._core.problems.conv import BORDERS, Direction, ImageProblem, as_batch
 from dnnbind._core.spec import Spec, check_size, packed_spec
-from dnnbind._dispatch.plan import dispatch
+from dnnbind._dispatch.plan import dispatched
+from dnnbind._dispatch.schema import OWN, Call, Operation
 
 _PIXELS = ("uint8", "uint16", "int16", "float32")
 
 
+@dispatched
 def filter2d(
     image: Any,
     kernel: Any,
@@ -22,7 +24,7 @@ def filter2d(
     dtype: Any = None,
     out: Any = None,
     stream: Any = None,
-) -> Any:
+) -> Call:
     """Correlate an image with a kernel in one pass, and return a `Tensor` of the image's size.
 
     The sums are taken in float32, about the kernel's cell ``(R // 2, S // 2)``. On a GPU the work
@@ -42,11 +44,10 @@ def filter2d(
     [[210, 110, 25]]
     """
     arguments = choice("border", border, BORDERS), None if dtype is None else as_dtype(dtype)
-    return dispatch(_describe, {"image": image, "kernel": kernel}, arguments, out, stream)
+    return _FILTER2D, (image, kernel), arguments, (), out, stream
 
 
-def _describe(specs: dict[str, Spec], arguments: tuple[str, DType | None]) -> ImageProblem:
-    (border, wanted), image, kernel = arguments, specs["image"], specs["kernel"]
+def _describe(image: Spec, kernel: Spec, border: str, wanted: DType | None) -> ImageProblem:
     dtype = image.dtype if wanted is None else wanted
     _check(image, kernel, dtype)
     x, groups = as_batch(image), 1
@@ -86,3 +87,6 @@ def _check(image: Spec, kernel: Spec, dtype: DType) -> None:
         )
     if dtype == BOOL:
         raise TypeError("dtype must be an integer or a float type, not bool")
+
+
+_FILTER2D = Operation("filter2d", _describe, {"image": OWN, "kernel": OWN})

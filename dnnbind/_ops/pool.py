@@ -8,14 +8,13 @@ from typing import Any
 from dnnbind._core.arguments import Shape, flag, integers
 from dnnbind._core.problems.pool import PoolGradientProblem, Pooling, PoolProblem, slides_over
 from dnnbind._core.spec import Spec
-from dnnbind._dispatch.plan import dispatch
-from dnnbind._ops.checks import check_floats, check_gradient, layout_spec
+from dnnbind._dispatch.plan import dispatched
+from dnnbind._dispatch.schema import FLOAT, Call, Operation
+from dnnbind._ops.checks import check_gradient, layout_spec
 from dnnbind._ops.conv_arguments import PerAxis, check_ranks, nested
 
-#: The arguments of `slides_over`, then `count_include_pad`, which a maximum lacks.
-_Arguments = tuple[tuple[Any, ...], bool | None]
 
-
+@dispatched
 def max_pool(
     x: Any,
     kernel_size: PerAxis,
@@ -25,7 +24,7 @@ def max_pool(
     ceil_mode: bool = False,
     out: Any = None,
     stream: Any = None,
-) -> Any:
+) -> Call:
     """Return the maximum of each window, in the layout of `x`. A window with a NaN gives NaN.
 
     Args:
@@ -41,9 +40,10 @@ def max_pool(
     [[[5.0, 3.0, 4.0]]]
     """
     window = _window(kernel_size, stride, padding, ceil_mode)
-    return dispatch(_describe, {"x": x}, (window, None), out, stream)
+    return _MAX, (x,), (window, None), (), out, stream
 
 
+@dispatched
 def avg_pool(
     x: Any,
     kernel_size: PerAxis,
@@ -54,7 +54,7 @@ def avg_pool(
     count_include_pad: bool = True,
     out: Any = None,
     stream: Any = None,
-) -> Any:
+) -> Call:
     """Return the mean of each window, by the rules of `max_pool`.
 
     The padding holds zeros, which count only with `count_include_pad`. What `ceil_mode` adds
@@ -65,9 +65,10 @@ def avg_pool(
     """
     window = _window(kernel_size, stride, padding, ceil_mode)
     arguments = window, flag("count_include_pad", count_include_pad)
-    return dispatch(_describe, {"x": x}, arguments, out, stream)
+    return _AVG, (x,), arguments, (), out, stream
 
 
+@dispatched
 def max_pool_backward(
     dy: Any,
     x: Any,
@@ -78,7 +79,7 @@ def max_pool_backward(
     ceil_mode: bool = False,
     out: Any = None,
     stream: Any = None,
-) -> Any:
+) -> Call:
     """Return the gradient of `max_pool`, given its result's, in the layout of `dy`.
 
     The other arguments are those of the forward call. As in PyTorch, all of a window's gradient
@@ -88,9 +89,10 @@ def max_pool_backward(
     [[[0.0, 7.0, 8.0, 0.0]]]
     """
     window = _window(kernel_size, stride, padding, ceil_mode)
-    return dispatch(_describe_gradient, {"dy": dy, "x": x}, (None, (window, None)), out, stream)
+    return _MAX_BACKWARD, (dy, x), (window,), (), out, stream
 
 
+@dispatched
 def avg_pool_backward(
     dy: Any,
     x_shape: Sequence[int],
@@ -102,7 +104,7 @@ def avg_pool_backward(
     count_include_pad: bool = True,
     out: Any = None,
     stream: Any = None,
-) -> Any:
+) -> Call:
     """Return the gradient of `avg_pool`, given its result's, in the layout of `dy`.
 
     The other arguments are those of the forward call. The bits repeat.
@@ -112,38 +114,43 @@ def avg_pool_backward(
     """
     window = _window(kernel_size, stride, padding, ceil_mode)
     shape, counts = integers("x_shape", x_shape, 0), flag("count_include_pad", count_include_pad)
-    return dispatch(_describe_gradient, {"dy": dy}, (shape, (window, counts)), out, stream)
+    return _AVG_BACKWARD, (dy,), (shape, window, counts), (), out, stream
 
 
 def _window(kernel_size: Any, stride: Any, padding: Any, ceil_mode: Any) -> tuple[Any, ...]:
+    """Return the arguments of `slides_over`."""
     return (
-        nested("kernel_size", kernel_size),
-        None if stride is None else nested("stride", stride),
-        nested("padding", padding),
-        flag("ceil_mode", ceil_mode),
+        kernel_size if type(kernel_size) is int else nested("kernel_size", kernel_size),
+        stride if stride is None or type(stride) is int else nested("stride", stride),
+        padding if type(padding) is int else nested("padding", padding),
+        ceil_mode is not False and flag("ceil_mode", ceil_mode),
     )
 
 
-def _pooling(specs: dict[str, Spec], shape: Shape, arguments: _Arguments) -> Pooling:
-    window, counts_padding = arguments
+def _pooling(suffix: str, shape: Shape, window: Any, counts_padding: bool | None) -> Pooling:
+    """`counts_padding` is ``None`` for a maximum."""
     is_max = counts_padding is None
-    operation = f"{'max' if is_max else 'avg'}_pool{'_backward' if 'dy' in specs else ''}"
-    check_ranks(operation, {"x": shape})
-    check_floats(operation, specs)
+    check_ranks(f"{'max' if is_max else 'avg'}_pool{suffix}", {"x": shape})
     return Pooling(is_max, slides_over(shape[2:], *window), bool(counts_padding))
 
 
-def _describe(specs: dict[str, Spec], arguments: _Arguments) -> PoolProblem:
-    x = specs["x"]
-    pooling = _pooling(specs, x.shape, arguments)
+def _describe(x: Spec, window: Any, counts_padding: bool | None) -> PoolProblem:
+    pooling = _pooling("", x.shape, window, counts_padding)
     return PoolProblem(x, layout_spec(x.shape[:2] + pooling.output_size, x), pooling)
 
 
 def _describe_gradient(
-    specs: dict[str, Spec], arguments: tuple[Shape | None, _Arguments]
+    dy: Spec, shape: Shape, window: Any, counts_padding: bool | None, x: Spec | None = None
 ) -> PoolGradientProblem:
-    dy, (x_shape, rest) = specs["dy"], arguments
-    shape = specs["x"].shape if x_shape is None else x_shape
-    pooling = _pooling(specs, shape, rest)
+    pooling = _pooling("_backward", shape, window, counts_padding)
     check_gradient(dy, shape[:2] + pooling.output_size, f"pooling x of {shape} gives")
-    return PoolGradientProblem(dy, specs.get("x"), layout_spec(shape, dy), pooling)
+    return PoolGradientProblem(dy, x, layout_spec(shape, dy), pooling)
+
+
+def _describe_max_gradient(dy: Spec, x: Spec, window: Any) -> PoolGradientProblem:
+    return _describe_gradient(dy, x.shape, window, None, x)
+
+
+_MAX, _AVG = (Operation(name, _describe, {"x": FLOAT}) for name in ("max_pool", "avg_pool"))
+_MAX_BACKWARD = Operation("max_pool_backward", _describe_max_gradient, {"dy": FLOAT, "x": FLOAT})
+_AVG_BACKWARD = Operation("avg_pool_backward", _describe_gradient, {"dy": FLOAT})

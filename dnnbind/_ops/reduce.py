@@ -7,17 +7,19 @@ from typing import Any
 
 from dnnbind._core.arguments import Shape, flag, integer, integers
 from dnnbind._core.dtypes import INT64
-from dnnbind._core.problems.base import ArgmaxProblem, ReduceProblem
+from dnnbind._core.problems.reduce import ArgmaxProblem, ReduceProblem
 from dnnbind._core.spec import Spec
-from dnnbind._dispatch.plan import dispatch
-from dnnbind._ops.checks import check_floats, resolve_axis, result_spec
+from dnnbind._dispatch.plan import dispatched
+from dnnbind._dispatch.schema import ANY, FLOAT, INDEX, Call, Operation
+from dnnbind._ops.checks import resolve_axis, result_spec
 
 Axes = int | Sequence[int] | None
 
 
+@dispatched
 def sum(
     a: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None, stream: Any = None
-) -> Any:
+) -> Call:
     """Return the sum over an axis, a tuple of axes, or by default all. A sum of nothing is 0.
 
     `a` is float16, bfloat16, float32 or float64, and the result has its dtype. Half types are
@@ -26,12 +28,13 @@ def sum(
     >>> db.sum([[1.0, 2.0], [3.0, 4.0]], 0).tolist()
     [4.0, 6.0]
     """
-    return dispatch(_describe, {"a": a}, _arguments("sum", axis, keepdims), out, stream)
+    return _SUM, (a,), _arguments("sum", axis, keepdims), (), out, stream
 
 
+@dispatched
 def mean(
     a: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None, stream: Any = None
-) -> Any:
+) -> Call:
     """Return the mean, by the rules of `sum`. A mean of nothing is a `ValueError`.
 
     On a GPU it is infinite where the sum overflows float32, or float64 for float64.
@@ -39,12 +42,13 @@ def mean(
     >>> db.mean([[1.0, 2.0], [3.0, 4.0]]).item()
     2.5
     """
-    return dispatch(_describe, {"a": a}, _arguments("mean", axis, keepdims), out, stream)
+    return _MEAN, (a,), _arguments("mean", axis, keepdims), (), out, stream
 
 
+@dispatched
 def max_argmax(
     a: Any, axis: int, *, keepdims: bool = False, out: Any = None, stream: Any = None
-) -> Any:
+) -> Call:
     """Return the maxima along an axis, and their int64 positions. `out` is a pair too.
 
     `a` has any dtype. The first maximum wins, and the first NaN beats all. An empty axis is a
@@ -55,21 +59,20 @@ def max_argmax(
     ([7, 9], [1, 0])
     """
     arguments = integer("axis", axis), flag("keepdims", keepdims)
-    return dispatch(_describe_argmax, {"a": a}, arguments, out, stream)
+    return _ARGMAX, (a,), arguments, (), out, stream
 
 
-def farthest_index(indices: Any, stream: Any) -> int:
-    """Return the one of some indices that needs the longest axis. Waits for the device."""
-    return int(dispatch(_describe_farthest, {"a": indices}, None, None, stream).item())
+@dispatched
+def farthest_index(indices: Any, stream: Any) -> Call:
+    """Return the index that needs the longest axis."""
+    return _FARTHEST, (indices,), (), (), None, stream
 
 
 def _arguments(operation: str, axis: Axes, keepdims: Any) -> tuple[str, Shape | None, bool]:
     return operation, None if axis is None else integers("axis", axis), flag("keepdims", keepdims)
 
 
-def _describe(specs: dict[str, Spec], arguments: tuple[str, Shape | None, bool]) -> ReduceProblem:
-    a, (operation, given, keepdims) = specs["a"], arguments
-    check_floats(operation, specs)
+def _describe(a: Spec, operation: str, given: Shape | None, keepdims: bool) -> ReduceProblem:
     named = range(len(a.shape)) if given is None else given
     axes = tuple(sorted(resolve_axis(axis, a) for axis in named))
     if len(set(axes)) < len(axes):
@@ -79,16 +82,14 @@ def _describe(specs: dict[str, Spec], arguments: tuple[str, Shape | None, bool])
     return ReduceProblem(operation, a, _result(a, axes, keepdims), axes)
 
 
-def _describe_argmax(specs: dict[str, Spec], arguments: tuple[int, bool]) -> ArgmaxProblem:
-    a, (axis, keepdims) = specs["a"], arguments
+def _describe_argmax(a: Spec, axis: int, keepdims: bool) -> ArgmaxProblem:
     axes = (resolve_axis(axis, a),)
     _check_filled("maximum", a, axes)
     values = _result(a, axes, keepdims)
     return ArgmaxProblem("argmax", a, values, axes, values.packed(a.device, INT64))
 
 
-def _describe_farthest(specs: dict[str, Spec], arguments: None) -> ReduceProblem:
-    a = specs["a"]
+def _describe_farthest(a: Spec) -> ReduceProblem:
     return ReduceProblem("farthest", a, result_spec((), a), tuple(range(len(a.shape))))
 
 
@@ -101,3 +102,8 @@ def _check_filled(what: str, a: Spec, axes: Shape) -> None:
 def _result(a: Spec, axes: Shape, keepdims: bool) -> Spec:
     sizes = (1 if i in axes else n for i, n in enumerate(a.shape) if keepdims or i not in axes)
     return result_spec(tuple(sizes), a)
+
+
+_SUM, _MEAN = (Operation(name, _describe, {"a": FLOAT}) for name in ("sum", "mean"))
+_ARGMAX = Operation("max_argmax", _describe_argmax, {"a": ANY})
+_FARTHEST = Operation("farthest_index", _describe_farthest, {"indices": INDEX})

@@ -6,12 +6,14 @@ from typing import Any
 
 from dnnbind._core.arguments import flag
 from dnnbind._core.dtypes import INT64
-from dnnbind._core.problems.base import SortProblem
+from dnnbind._core.problems.reduce import SortProblem
 from dnnbind._core.spec import Spec
-from dnnbind._dispatch.plan import dispatch
+from dnnbind._dispatch.plan import dispatched
+from dnnbind._dispatch.schema import ANY, Call, Operation
 
 
-def sort(a: Any, *, descending: bool = False, out: Any = None, stream: Any = None) -> Any:
+@dispatched
+def sort(a: Any, *, descending: bool = False, out: Any = None, stream: Any = None) -> Call:
     """Sort along the last axis; return the values and their old int64 positions. `out` is a pair.
 
     `a` has any dtype. In both directions equal values keep their order, -0.0 equals 0.0, and NaN
@@ -21,11 +23,13 @@ def sort(a: Any, *, descending: bool = False, out: Any = None, stream: Any = Non
     >>> values.tolist(), indices.tolist()
     ([5.0, 2.0, 2.0, nan], [2, 0, 3, 1])
     """
-    return dispatch(_describe, {"a": a}, flag("descending", descending), out, stream)
+    return _SORT, (a,), (flag("descending", descending),), (), out, stream
 
 
-def _describe(specs: dict[str, Spec], descending: bool) -> SortProblem:
-    a = specs["a"]
+def _describe(a: Spec, descending: bool) -> SortProblem:
     if not a.shape:
         raise ValueError("sort needs an axis to sort along, but a has shape ()")
     return SortProblem(a, a.packed(a.device), a.packed(a.device, INT64), descending)
+
+
+_SORT = Operation("sort", _describe, {"a": ANY})

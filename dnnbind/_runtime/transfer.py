@@ -2,61 +2,77 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
 from typing import Any
 
 from dnnbind._backends import HOST, backend_for
-from dnnbind._core.buffer import Queue
-from dnnbind._core.capture import submit
+from dnnbind._backends.base import Backend, Executable
+from dnnbind._core.bounded_cache import BoundedCache
+from dnnbind._core.buffer import Buffer
+from dnnbind._core.capture import not_capturable
 from dnnbind._core.device import CPU
-from dnnbind._core.dtypes import Array
-from dnnbind._core.options import current_options
+from dnnbind._core.dtypes import Array, bits_dtype
+from dnnbind._core.options import Policy, current_options
+from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.spec import Spec
+from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
-from dnnbind._runtime.streams import choose_queue
+from dnnbind._runtime.launch import allocate, choose_stream, launch
+from dnnbind.errors import NativeError
+
+#: By the specs of the target and of the source, which a fill lacks.
+executables: BoundedCache[Executable] = BoundedCache(4096)
 
 
-def allocate(spec: Spec, queue: Queue) -> View:
-    """Return uninitialised memory for a dense `spec`, on its device, for work on `queue`."""
-    if spec.on_gpu != queue.on_gpu:
-        queue = HOST.default_queue
-    source = queue.recording() or backend_for(spec.device)
-    return source.allocate(spec, queue, current_options().allocator)
+def empty(spec: Spec, stream: DeviceStream) -> View:
+    """Return uninitialised memory for a dense `spec`, on its device, for work on `stream`."""
+    if spec.on_gpu != stream.on_gpu:
+        stream = HOST.default_stream
+    allocator = current_options().allocator
+    return allocate(backend_for(spec.device), spec, stream, stream.capture(), allocator)
 
 
-def clone(src: View, spec: Spec, stream: Any = None, implied: Queue | None = None) -> View:
+def clone(src: View, spec: Spec, named: Any = None, implied: DeviceStream | None = None) -> View:
     """Return a copy of `src` in new memory of a dense `spec`, on that spec's device."""
     if src.spec.on_gpu and spec.on_gpu and src.spec.device != spec.device:
         src, implied = clone(src, src.spec.packed(CPU)), None
     backend = backend_for(spec.device if spec.on_gpu else src.spec.device)
     if src.spec.on_gpu and implied is None:
         implied = src.buffer.users[0]
-        if not (spec.on_gpu or implied.anchored):  # a download need not trust a bare handle
+        if not (spec.on_gpu or implied.handle_is_valid):  # a download need not trust a bare handle
             implied = None
-    return repack(src, spec, choose_queue(backend, stream, implied))
+    return repack(src, spec, choose_stream(backend, named, implied))
 
 
-def repack(src: View, spec: Spec, queue: Queue) -> View:
-    """Like `clone`, on a chosen queue of the one GPU involved."""
-    dst = allocate(spec, queue)
-    copy(dst, src, queue)
+def repack(src: View, spec: Spec, stream: DeviceStream) -> View:
+    """Like `clone`, on a chosen stream of the one GPU involved."""
+    dst = empty(spec, stream)
+    copy(dst, src, stream)
     return dst
 
 
-def copy(dst: View, src: View, queue: Queue) -> None:
+def copy(dst: View, src: View, stream: DeviceStream) -> None:
     """Broadcast and convert `src` into `dst`, which it may overlap. At most one GPU is involved."""
     if not dst.spec.size:
         return
     if dst.spec.on_gpu != src.spec.on_gpu:
-        _cross(dst, src, queue)
+        _cross(dst, src, stream)
         return
-    if dst.spec.on_gpu != queue.on_gpu:
-        queue = HOST.default_queue
+    if dst.spec.on_gpu != stream.on_gpu:
+        stream = HOST.default_stream
     if dst.overlaps(src):
         if dst.coincides(src):  # as at the end of ``t[0] += 1``
             return
-        src = repack(src, src.spec.packed(src.spec.device), queue)
-    _ordered(backend_for(dst.spec.device).copy, dst, src.broadcast(dst.spec.shape), queue)
+        src = repack(src, src.spec.packed(src.spec.device), stream)
+    backend = backend_for(dst.spec.device)
+    launch(backend, _executable(backend, dst.spec, src.spec), stream, [src], [dst])
+
+
+def fill(dst: View, value: Array, stream: DeviceStream) -> None:
+    """Set every element of `dst` to a 0-d array of its dtype."""
+    if dst.spec.size:
+        backend, bits = backend_for(dst.spec.device), value.view(bits_dtype(value.dtype)).item()
+        launch(backend, _executable(backend, dst.spec, None), stream, [], [dst], (bits,))
 
 
 def check_writable(name: str, view: View) -> None:
@@ -70,29 +86,41 @@ def check_writable(name: str, view: View) -> None:
         )
 
 
-def fill(dst: View, value: Array, queue: Queue) -> None:
-    """Set every element of `dst` to a 0-d array of its dtype."""
-    if dst.spec.size:
-        _ordered(backend_for(dst.spec.device).fill, dst, value, queue)
+def _executable(backend: Backend, dst: Spec, src: Spec | None) -> Executable:
+    if known := executables.get((dst, src)):
+        return known
+    problem = ElementwiseProblem.copy(src, dst) if src else ElementwiseProblem.fill(dst)
+    return executables.add((dst, src), backend.prepare(problem, Policy(), None))
 
 
-def _cross(dst: View, src: View, queue: Queue) -> None:
+def _cross(dst: View, src: View, stream: DeviceStream) -> None:
     """Upload or download. Only dense blocks cross; the GPU does the converting."""
     if dst.spec.shape == src.spec.shape and dst.spec.same_block(src.spec):
-        gpu = dst if dst.spec.on_gpu else src
-        _ordered(backend_for(gpu.spec.device).transfer, dst, src, queue)
+        _cross_block(dst, src, stream)
     elif dst.spec.on_gpu:
-        block = src if src.spec.is_dense else repack(src, src.spec.packed(None), queue)
+        block = src if src.spec.is_dense else repack(src, src.spec.packed(None), stream)
         if dst.spec.shape != block.spec.shape or not dst.spec.same_block(block.spec):
-            block = repack(block, block.spec.packed(dst.spec.device), queue)
-        copy(dst, block, queue)
+            block = repack(block, block.spec.packed(dst.spec.device), stream)
+        copy(dst, block, stream)
     elif dst.spec.is_dense:
-        copy(dst, repack(src, dst.spec.packed(src.spec.device), queue), queue)
+        copy(dst, repack(src, dst.spec.packed(src.spec.device), stream), stream)
     else:
-        copy(dst, repack(src, dst.spec.packed(None), queue), queue)
+        copy(dst, repack(src, dst.spec.packed(None), stream), stream)
 
 
-def _ordered(work: Callable[[View, Any, Queue], None], dst: View, src: Any, queue: Queue) -> None:
-    reads = [src.buffer] if isinstance(src, View) and src.spec.on_gpu else []
-    writes = [dst.buffer] if dst.spec.on_gpu else []
-    submit(queue, reads, writes, work, dst, src, queue)
+def _cross_block(dst: View, src: View, stream: DeviceStream) -> None:
+    if stream.capture():
+        raise not_capturable("an upload or a download, which waits,")
+    backend = backend_for((dst if dst.spec.on_gpu else src).spec.device)
+    # The host's memory needs no ordering, since this call waits.
+    read, written = (
+        v if v.spec.on_gpu else View(Buffer(stream), v.ptr, v.spec) for v in (src, dst)
+    )
+    executable = _executable(backend, dst.spec, src.spec)
+    try:
+        launch(backend, executable, stream, [read], [written])
+        stream.synchronize()
+    except BaseException:  # the caller may free the host's memory next
+        with contextlib.suppress(NativeError):
+            stream.synchronize()
+        raise

@@ -14,7 +14,7 @@ from dnnbind._core.spec import Spec, packed_spec
 from dnnbind._core.view import View, check_broadcast
 from dnnbind._runtime import transfer
 from dnnbind._runtime.devices import default_device, resolve_device
-from dnnbind._runtime.streams import choose_queue
+from dnnbind._runtime.launch import choose_stream
 from dnnbind._tensor.foreign import Imported
 
 
@@ -30,7 +30,7 @@ def allocate(
         return HOST.allocate_pinned(packed_spec(sizes, element, CPU, channels_last))
     backend = backend_for(resolve_device(device))
     spec = packed_spec(sizes, element, backend.device, channels_last)
-    return transfer.allocate(spec, choose_queue(backend, stream))
+    return transfer.empty(spec, choose_stream(backend, stream))
 
 
 def target_spec(spec: Spec, device: DeviceLike | None, dtype: DType | None, layout: Any) -> Spec:
@@ -62,7 +62,7 @@ def converted(
         )
     # Every replay of a capture must start from a literal's values.
     if copy or not fits or (source.copied and current_options().capturing):
-        return transfer.clone(view, spec, stream, source.queue)
+        return transfer.clone(view, spec, stream, source.current_stream)
     if layout is not None and view.spec.channels_last != spec.channels_last:
         return view.restride(spec.shape, spec.strides, 0, spec.channels_last)
     return view if view.spec.device else View(view.buffer, view.ptr, view.spec.on(CPU))
@@ -79,8 +79,10 @@ def assign(dst: View, source: Imported, stream: Any) -> None:
             f"cannot write data on {src.spec.device} to a tensor on {device}; move it with .to()"
         )
     resident = dst if dst.spec.device else src
-    queue = choose_queue(backend_for(device), stream, source.queue or resident.buffer.users[0])
+    chosen = choose_stream(
+        backend_for(device), stream, source.current_stream or resident.buffer.users[0]
+    )
     if src.spec.size == 1 and src.spec.device is None:
-        transfer.fill(dst, convert(src.numpy().reshape(()), dst.spec.dtype), queue)
+        transfer.fill(dst, convert(src.numpy().reshape(()), dst.spec.dtype), chosen)
     else:
-        transfer.copy(dst, src, queue)
+        transfer.copy(dst, src, chosen)

@@ -5,13 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from dnnbind._backends import backend_for
+from dnnbind._core import ordering
 from dnnbind._core.arguments import integer
-from dnnbind._core.buffer import Queue
 from dnnbind._core.capture import refuse_in_capture
 from dnnbind._core.device import CPU
+from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
 from dnnbind._runtime.transfer import clone
-from dnnbind._tensor.frameworks import current_queues
+from dnnbind._tensor.frameworks import current_streams
 from dnnbind.bindings import _dlpack
 
 _LEGACY_STREAM = 1
@@ -50,9 +51,9 @@ def to_dlpack(
     capsule = _dlpack.export(view, max_version, copied=bool(copy))
     if view.spec.on_gpu and stream != _NO_ORDERING:
         backend = backend_for(device)
-        # Looking the frameworks' streams up anchors the consumer's, if it is one of them.
-        known = current_queues(backend)
-        _share(view, [backend.adopt_queue(integer("stream", stream or 0, 0), None)])
+        # If the consumer's stream is a framework's current one, this makes its handle trusted.
+        known = current_streams(backend)
+        _share(view, [backend.adopt_stream(integer("stream", stream or 0, 0), None)])
         del known
     elif not view.spec.on_gpu:
         refuse_in_capture(_EXPORTING)
@@ -63,7 +64,7 @@ def cuda_array_interface(view: View) -> dict[str, Any]:
     """Return version 3 of the interface, for a view on a GPU."""
     spec, backend = view.spec, backend_for(view.spec.device)
     # The consumer names no stream, and PyTorch ignores ours: order every likely one.
-    _share(view, [backend.default_queue, *current_queues(backend)])
+    _share(view, [backend.default_stream, *current_streams(backend)])
     writer, width = view.buffer.users[0], spec.dtype.itemsize
     return {
         "version": 3,
@@ -71,16 +72,16 @@ def cuda_array_interface(view: View) -> dict[str, Any]:
         "strides": None if spec.is_packed(False) else tuple(s * width for s in spec.strides),
         "typestr": spec.dtype.str,
         "data": (view.ptr if spec.size else 0, view.buffer.readonly),
-        "stream": (writer.anchored and writer.handle) or _LEGACY_STREAM,
+        "stream": (writer.handle_is_valid and writer.handle) or _LEGACY_STREAM,
     }
 
 
-def _share(view: View, queues: list[Queue]) -> None:
-    """Order the consumer's likely queues after the work on `view`; or those that are captured."""
-    captured = [(queue, recording) for queue in queues if (recording := queue.recording())]
-    for queue, recording in captured:
-        recording.share(view.buffer, queue)
+def _share(view: View, streams: list[DeviceStream]) -> None:
+    """Order the consumer's likely streams after the work on `view`; only captured ones, if any."""
+    captured = [(stream, capture) for stream in streams if (capture := stream.capture())]
+    for stream, capture in captured:
+        capture.share(view.buffer, stream)
     if not captured:
         refuse_in_capture(_EXPORTING)
-        for queue in queues:
-            view.buffer.share(queue)
+        for stream in streams:
+            ordering.share(view.buffer, stream)

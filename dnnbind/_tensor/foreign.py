@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import array
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -10,17 +11,18 @@ import numpy as np
 
 from dnnbind._backends import HOST, backend_for
 from dnnbind._core.arguments import Shape, stream_handle
-from dnnbind._core.buffer import Buffer, Queue, borrowed
+from dnnbind._core.buffer import Buffer, borrowed
 from dnnbind._core.capture import refuse_in_capture
 from dnnbind._core.device import Device, gpu
 from dnnbind._core.dtypes import UINT8, Array, DType, as_dtype
 from dnnbind._core.layout import layout_strides
-from dnnbind._core.spec import FULL_ALIGNMENT, make_spec
+from dnnbind._core.spec import FULL_ALIGNMENT, Spec, make_spec
+from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
 from dnnbind._runtime.devices import default_device
-from dnnbind._runtime.transfer import allocate, copy
+from dnnbind._runtime.transfer import copy, empty
 from dnnbind._tensor import pytorch
-from dnnbind._tensor.frameworks import cupy_queue, is_instance
+from dnnbind._tensor.frameworks import GPU_IMPORTERS, cupy_stream, is_instance
 from dnnbind._tensor.literals import is_literal, literal_array
 from dnnbind.bindings import _dlpack
 from dnnbind.bindings.cuda._memory import pointer_device
@@ -35,12 +37,12 @@ class Imported(NamedTuple):
     #: The array's own bytes, if it was copied only because no spec can describe them.
     raw: View | None = None
     #: The current stream of the array's framework.
-    queue: Queue | None = None
+    current_stream: DeviceStream | None = None
 
-    def write_back(self, queue: Queue) -> None:
+    def write_back(self, stream: DeviceStream) -> None:
         """Carry what was written to `view` over to the array."""
         if self.raw:
-            copy(self.raw, self.view.as_bytes(), queue)
+            copy(self.raw, self.view.as_bytes(), stream)
 
 
 def import_array(obj: Any, dtype: DType | None = None) -> Imported:
@@ -69,7 +71,7 @@ def import_array(obj: Any, dtype: DType | None = None) -> Imported:
 def _from_numpy(values: Array) -> Imported:
     if is_instance(values, "numpy.ma", "MaskedArray") and np.ma.is_masked(values):
         raise TypeError("a masked array would lose its mask; pass its .filled(value)")
-    buffer = Buffer(HOST.default_queue, values, readonly=not values.flags.writeable)
+    buffer = Buffer(HOST.default_stream, values, readonly=not values.flags.writeable)
     return _describe(buffer, values.ctypes.data, values.shape, values.strides, values.dtype, None)
 
 
@@ -78,14 +80,25 @@ def _from_torch(tensor: Any) -> Imported:
         refuse_in_capture("resolving a PyTorch tensor's lazy negation")
         return _from_torch(tensor.resolve_neg())._replace(copied=True)
     view = pytorch.view_tensor(tensor)
-    return Imported(view, queue=view.buffer.users[0] if view.spec.on_gpu else None)
+    return Imported(view, current_stream=view.buffer.users[0] if view.spec.on_gpu else None)
 
 
 def _from_cupy(values: Any) -> Imported:
+    GPU_IMPORTERS[type(values)] = _view_cupy
+    buffer, ptr, device = _borrow_from_cupy(values)
+    fields = values.shape, values.strides, values.dtype
+    return _describe(buffer, ptr, *fields, device, buffer.users[0])
+
+
+def _view_cupy(values: Any) -> View | None:
+    buffer, ptr, device = _borrow_from_cupy(values)
+    spec = _spec_of(values.shape, values.strides, values.dtype, device, ptr % FULL_ALIGNMENT)
+    return View(buffer, ptr, spec) if spec else None
+
+
+def _borrow_from_cupy(values: Any) -> tuple[Buffer, int, Device]:
     device, ptr = gpu(values.data.device_id), values.data.ptr
-    queue = cupy_queue(backend_for(device))
-    buffer = borrowed(values, queue, (ptr, values.nbytes))
-    return _describe(buffer, ptr, values.shape, values.strides, values.dtype, device, queue)
+    return borrowed(values, cupy_stream(backend_for(device)), (ptr, values.nbytes)), ptr, device
 
 
 def _from_dlpack(obj: Any) -> Imported:
@@ -94,19 +107,20 @@ def _from_dlpack(obj: Any) -> Imported:
         raise TypeError(f"DLPack device type {kind} is neither the CPU nor a CUDA GPU")
     device = gpu(index) if kind in (_dlpack.CUDA, _dlpack.CUDA_MANAGED) else None
     # The producer's stream is unknown, so it is asked to order its work before the legacy one.
-    queue, stream = (backend_for(device).default_queue, {"stream": 1}) if device else (None, {})
+    stream, named = (backend_for(device).default_stream, {"stream": 1}) if device else (None, {})
     try:
-        capsule = obj.__dlpack__(max_version=_dlpack.VERSION, **stream)
+        capsule = obj.__dlpack__(max_version=_dlpack.VERSION, **named)
     except TypeError:  # from before DLPack 1.0
-        capsule = obj.__dlpack__(**stream)
+        capsule = obj.__dlpack__(**named)
     contents = _dlpack.read(capsule)
     readonly = contents.readonly or is_instance(obj, "jax", "Array")
-    if queue:
+    if stream:
         extent = contents.ptr, math.prod(contents.shape) * contents.dtype.itemsize
-        buffer = borrowed(capsule, queue, extent, readonly)
+        buffer = borrowed(capsule, stream, extent)
+        buffer.readonly = readonly
     else:
         pinned = kind == _dlpack.CUDA_PINNED
-        buffer = Buffer(HOST.default_queue, capsule, readonly=readonly, pinned=pinned)
+        buffer = Buffer(HOST.default_stream, capsule, readonly=readonly, pinned=pinned)
     strides = tuple(stride * contents.dtype.itemsize for stride in contents.strides)
     imported = _describe(buffer, contents.ptr, contents.shape, strides, contents.dtype, device)
     if not contents.copied:
@@ -127,13 +141,13 @@ def _from_cuda_interface(obj: Any, interface: dict[str, Any]) -> Imported:
     device = gpu(default_device().index or 0 if index is None else index)
     backend = backend_for(device)
     handle = interface.get("stream") or 0
-    theirs = backend.adopt_queue(handle, _stream_object(obj, handle))
+    theirs = backend.adopt_stream(handle, _stream_object(obj, handle))
     # A handle that only the array keeps alive is waited for, but gets none of our work.
-    queue = theirs if theirs.anchored and theirs.handle else None
+    stream = theirs if theirs.handle_is_valid and theirs.handle else None
     extent = ptr or 0, math.prod(shape) * dtype.itemsize
-    buffer = borrowed(obj, queue or backend.default_queue, extent, readonly)
-    buffer.shared = (theirs,)
-    return _describe(buffer, ptr or 0, shape, tuple(map(int, strides)), dtype, device, queue)
+    buffer = borrowed(obj, stream or backend.default_stream, extent)
+    buffer.shared, buffer.readonly = (theirs,), readonly
+    return _describe(buffer, ptr or 0, shape, tuple(map(int, strides)), dtype, device, stream)
 
 
 def _stream_object(obj: Any, handle: int) -> Any:
@@ -151,20 +165,30 @@ def _describe(
     byte_strides: Shape,
     given: DType,
     device: Device | None,
-    current: Queue | None = None,
+    current: DeviceStream | None = None,
 ) -> Imported:
     """View memory by its strides in bytes. It is repacked if unaligned or in foreign byte order."""
+    if spec := _spec_of(shape, byte_strides, given, device, ptr % FULL_ALIGNMENT):
+        return Imported(View(buffer, ptr, spec), current_stream=current)
     dtype, width = as_dtype(given), given.itemsize
-    aligned = all(s % width == 0 or n == 1 for n, s in zip(shape, byte_strides, strict=True))
-    if (given.isnative and aligned and ptr % width == 0) or 0 in shape:
-        strides = tuple([stride // width for stride in byte_strides])
-        spec = make_spec(shape, strides, dtype, device, ptr % FULL_ALIGNMENT)
-        return Imported(View(buffer, ptr, spec), queue=current)
     refuse_in_capture("repacking an array that is unaligned or in foreign byte order")
     first, step = (ptr, 1) if given.isnative else (ptr + width - 1, -1)
     spec = make_spec((*shape, width), (*byte_strides, step), UINT8, device, first % FULL_ALIGNMENT)
-    raw, queue = View(buffer, first, spec), buffer.users[0]
+    raw, stream = View(buffer, first, spec), buffer.users[0]
     packed = make_spec(shape, byte_strides, dtype, device).packed(device)
-    view = allocate(packed, queue)
-    copy(view.as_bytes(), raw, queue)
-    return Imported(view, copied=True, raw=raw, queue=current)
+    view = empty(packed, stream)
+    copy(view.as_bytes(), raw, stream)
+    return Imported(view, copied=True, raw=raw, current_stream=current)
+
+
+@functools.lru_cache(maxsize=1024)
+def _spec_of(
+    shape: Shape, byte_strides: Shape, given: DType, device: Device | None, misalignment: int
+) -> Spec | None:
+    """Return the spec of an array with these strides in bytes, if one can describe it."""
+    dtype, width = as_dtype(given), given.itemsize
+    aligned = all(s % width == 0 or n == 1 for n, s in zip(shape, byte_strides, strict=True))
+    if (given.isnative and aligned and misalignment % width == 0) or 0 in shape:
+        strides = tuple(stride // width for stride in byte_strides)
+        return make_spec(shape, strides, dtype, device, misalignment)
+    return None

@@ -3,39 +3,47 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from dnnbind._backends.base import Backend
-from dnnbind._core.buffer import Queue
-from dnnbind._runtime.streams import as_queue
+from dnnbind._core.stream import DeviceStream
+from dnnbind._core.view import View
+from dnnbind._runtime.launch import as_device_stream
+
+#: By the type of a framework's array, once one has been seen on a GPU: the function that views one
+#: on the framework's current stream. It gives ``None`` for an array that needs `import_array`.
+GPU_IMPORTERS: dict[type, Callable[[Any], View | None]] = {}
 
 #: PyTorch's own streams, which it never destroys.
-torch_streams: dict[Queue, Any] = {}
+torch_streams: dict[DeviceStream, Any] = {}
 
 
-def torch_queue(backend: Backend) -> Queue:
+def torch_stream(backend: Backend) -> DeviceStream:
     """Return PyTorch's current stream on a GPU."""
     torch, index = sys.modules["torch"], backend.device.index
     # Fifty times as fast as torch.cuda.current_stream(), and what Triton calls too.
-    queue = backend.adopt_queue(torch._C._cuda_getCurrentRawStream(index), None)
-    if queue not in torch_streams:
+    current = backend.adopt_stream(torch._C._cuda_getCurrentRawStream(index), None)
+    if current not in torch_streams:
         stream = torch.cuda.current_stream(index)
-        # Someone else's stream has its handle for an id.
-        if stream.stream_id != queue.handle or not queue.handle:
-            torch_streams[backend.adopt_queue(queue.handle, torch)] = stream
-    return queue
+        # An external stream has its handle for an id.
+        if stream.stream_id != current.handle or not current.handle:
+            torch_streams[backend.adopt_stream(current.handle, torch)] = stream
+    return current
 
 
-def cupy_queue(backend: Backend) -> Queue:
+def cupy_stream(backend: Backend) -> DeviceStream:
     """Return CuPy's current stream on a GPU."""
-    return as_queue(backend, sys.modules["cupy"].cuda.get_current_stream(backend.device.index))
+    return as_device_stream(
+        backend, sys.modules["cupy"].cuda.get_current_stream(backend.device.index)
+    )
 
 
-def current_queues(backend: Backend) -> list[Queue]:
+def current_streams(backend: Backend) -> list[DeviceStream]:
     """Return the current stream on a GPU of each framework that is in use."""
     torch = sys.modules.get("torch")
-    queues = [torch_queue(backend)] if torch and torch.cuda.is_initialized() else []
-    return queues + ([cupy_queue(backend)] if "cupy" in sys.modules else [])
+    streams = [torch_stream(backend)] if torch and torch.cuda.is_initialized() else []
+    return streams + ([cupy_stream(backend)] if "cupy" in sys.modules else [])
 
 
 def is_instance(obj: Any, module: str, name: str) -> bool:

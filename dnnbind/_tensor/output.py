@@ -9,7 +9,7 @@ from dnnbind._core.device import CPU
 from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
 from dnnbind._runtime import transfer
-from dnnbind._runtime.streams import choose_queue
+from dnnbind._runtime.launch import choose_stream
 from dnnbind._tensor.foreign import Imported
 from dnnbind._tensor.literals import is_literal
 
@@ -41,6 +41,6 @@ def deliver(src: View, result: Spec, target: Imported, stream: Any) -> None:
         src = transfer.clone(src, src.spec.packed(CPU))
     resident = src if src.spec.on_gpu else dst
     backend = backend_for(resident.spec.device)
-    queue = choose_queue(backend, stream, target.queue or resident.buffer.users[0])
-    transfer.copy(dst, src, queue)
-    target.write_back(queue)
+    chosen = choose_stream(backend, stream, target.current_stream or resident.buffer.users[0])
+    transfer.copy(dst, src, chosen)
+    target.write_back(chosen)

@@ -1,37 +1,95 @@
 """Viewing PyTorch's tensors in place.
 
 Its caching allocator can be told which streams use a block, and then keeps that block from reuse
-for as long as they need it. So work on PyTorch's own current stream needs no event, and no
-reference to the tensor.
+for as long as they need it. So work on PyTorch's own current stream needs no event.
 """
 
 from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
 
 from dnnbind._backends import HOST, backend_for
-from dnnbind._core.buffer import Buffer, Queue, borrowed
+from dnnbind._core.buffer import Buffer, borrowed
 from dnnbind._core.device import gpu
 from dnnbind._core.dtypes import DType, as_dtype
-from dnnbind._core.spec import FULL_ALIGNMENT, make_spec
+from dnnbind._core.spec import FULL_ALIGNMENT, Spec, make_spec
+from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
-from dnnbind._tensor.frameworks import is_instance, torch_queue, torch_streams
+from dnnbind._tensor.frameworks import GPU_IMPORTERS, is_instance, torch_stream, torch_streams
 
-_VIEWS = "_dnnbind_views"
-_VIEWS_PER_STORAGE = 1024
+# The attribute of a storage that holds the `_Placement`s of its tensors. They end with the storage,
+# as does what ``record_stream`` told its allocator.
+_PLACEMENTS = "_dnnbind_placements"
+_MAX_PLACEMENTS = 1024
 
-#: A quick way to view a tensor, or `None`. It is told the current stream, if an earlier operand has
-#: shown that. Such a view keeps nothing alive. It serves one call, on the queue that it names.
-Glance = Callable[[Any, Queue | None], View | None]
-#: By the type of a plain tensor, once one has been on a GPU.
-GLANCES: dict[type, Glance] = {}
+
+class _Placement(NamedTuple):
+    """What dnnbind works out about a GPU tensor, on one current stream."""
+
+    spec: Spec
+    stream: DeviceStream
+    extent: tuple[int, int]
+    needs_keepalive: bool
 
 
 def view_tensor(tensor: Any) -> View:
     """View a tensor whose negation is not pending. A GPU's is shared with the current stream."""
+    spec = _checked_spec(tensor)
+    if spec.on_gpu:
+        return cast(View, _gpu_importer()(tensor))
+    # The storage is the owner, as assigning to `.data` points the tensor at another.
+    return View(Buffer(HOST.default_stream, tensor.untyped_storage()), tensor.data_ptr(), spec)
+
+
+def note_write(out: Any) -> None:
+    """Tell autograd that `out` was written to, if that is a tensor or a tuple with some."""
+    if is_instance(out, "torch", "Tensor"):
+        sys.modules["torch"].autograd.graph.increment_version(out)
+    elif isinstance(out, tuple):
+        for each in out:
+            note_write(each)
+
+
+@functools.cache
+def _gpu_importer() -> Callable[[Any], View | None]:
+    torch = sys.modules["torch"]
+    current_stream, is_grad_enabled = torch._C._cuda_getCurrentRawStream, torch.is_grad_enabled
+
+    def view_gpu_tensor(tensor: Any) -> View | None:
+        index = tensor.get_device()
+        if index < 0 or tensor.is_neg() or (tensor.requires_grad and is_grad_enabled()):
+            return None
+        try:
+            ptr, storage = tensor.data_ptr(), tensor.untyped_storage()
+            key = current_stream(index), ptr, tensor.shape, tensor.stride(), tensor.dtype
+        except RuntimeError:
+            return None
+        known = getattr(storage, _PLACEMENTS, None)
+        spec, stream, extent, keep = (known and known.get(key)) or _place(tensor, storage, key)
+        return View(borrowed(storage, stream, extent, keep), ptr, spec)
+
+    GPU_IMPORTERS.update(dict.fromkeys((torch.Tensor, torch.nn.Parameter), view_gpu_tensor))
+    return view_gpu_tensor
+
+
+def _place(tensor: Any, storage: Any, key: tuple[Any, ...]) -> _Placement:
+    spec = _checked_spec(tensor)
+    stream, extent = torch_stream(backend_for(spec.device)), (tensor.data_ptr(), spec.nbytes)
+    # Memory that PyTorch has from elsewhere cannot be resized.
+    if not (_has_caching_allocator() and stream in torch_streams and storage.resizable()):
+        return _Placement(spec, stream, extent, needs_keepalive=True)
+    tensor.record_stream(torch_streams[stream])
+    known = getattr(storage, _PLACEMENTS, None)
+    if known is None or len(known) >= _MAX_PLACEMENTS:
+        setattr(storage, _PLACEMENTS, known := {})
+    known[key] = placement = _Placement(spec, stream, extent, needs_keepalive=False)
+    return placement
+
+
+def _checked_spec(tensor: Any) -> Spec:
     torch = sys.modules["torch"]
     if tensor.requires_grad and torch.is_grad_enabled():
         raise TypeError(
@@ -44,8 +102,8 @@ def view_tensor(tensor: Any) -> View:
             "CUDA GPU; convert it first"
         )
     try:
-        storage, shape, strides = tensor.untyped_storage(), tuple(tensor.shape), tensor.stride()
-        ptr = tensor.data_ptr()
+        tensor.untyped_storage()
+        ptr, shape, strides = tensor.data_ptr(), tuple(tensor.shape), tensor.stride()
         has_memory = 0 in shape or ptr > tensor.storage_offset() * tensor.element_size()
     except RuntimeError:
         has_memory = False
@@ -55,40 +113,7 @@ def view_tensor(tensor: Any) -> View:
             "wrapped or freed; pass a plain tensor"
         )
     device = gpu(tensor.get_device()) if tensor.is_cuda else None
-    spec = make_spec(shape, strides, _dtype(tensor.dtype), device, ptr % FULL_ALIGNMENT)
-    # The storage is the owner, as assigning to `.data` points the tensor at another.
-    if device is None:
-        return View(Buffer(HOST.default_queue, storage), ptr, spec)
-    queue = torch_queue(backend_for(device))
-    buffer = borrowed(storage, queue, (ptr, spec.nbytes))
-    # Memory that PyTorch has from elsewhere cannot be resized.
-    if _has_caching_allocator() and queue in torch_streams and storage.resizable():
-        tensor.record_stream(torch_streams[queue])
-        buffer.fragile = False
-    return View(buffer, ptr, spec)
-
-
-def glance_at(arrays: Iterable[Any]) -> tuple[View, ...] | None:
-    """Return the quick views of these arrays, if all have one.
-
-    Tensors that have not changed, on the same current stream, give the very same views again.
-    """
-    views, queue = [], None
-    for array in arrays:
-        if not ((glance := GLANCES.get(type(array))) and (view := glance(array, queue))):
-            return None
-        queue = view.buffer.users[0]
-        views.append(view)
-    return tuple(views)
-
-
-def note_write(out: Any) -> None:
-    """Tell autograd that `out` was written to, if that is a tensor or a tuple with some."""
-    if type(out) in GLANCES or is_instance(out, "torch", "Tensor"):
-        sys.modules["torch"].autograd.graph.increment_version(out)
-    elif isinstance(out, tuple):
-        for each in out:
-            note_write(each)
+    return make_spec(shape, strides, _dtype(tensor.dtype), device, ptr % FULL_ALIGNMENT)
 
 
 @functools.cache
@@ -98,38 +123,4 @@ def _dtype(dtype: Any) -> DType:
 
 @functools.cache
 def _has_caching_allocator() -> bool:
-    torch = sys.modules["torch"]
-    if torch.cuda.get_allocator_backend() != "native":
-        return False
-    GLANCES.update(dict.fromkeys((torch.Tensor, torch.nn.Parameter), _glancer(torch)))
-    return True
-
-
-def _glancer(torch: Any) -> Glance:
-    current_stream, is_grad_enabled = torch._C._cuda_getCurrentRawStream, torch.is_grad_enabled
-
-    def glance(tensor: Any, queue: Queue | None) -> View | None:
-        if tensor.is_neg() or (tensor.requires_grad and is_grad_enabled()):
-            return None
-        if queue is None and not tensor.is_cuda:
-            return None
-        try:
-            stream = queue.handle if queue else current_stream(tensor.get_device())
-            key = stream, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
-            # The views are kept on the storage, and so end with the block that was recorded.
-            views: dict[Any, View] | None = getattr(tensor.untyped_storage(), _VIEWS, None)
-        except RuntimeError:
-            return None
-        return (views and views.get(key)) or _remember(tensor, key, views)
-
-    return glance
-
-
-def _remember(tensor: Any, key: tuple[Any, ...], views: dict[Any, View] | None) -> View | None:
-    view = view_tensor(tensor)
-    if view.buffer.fragile or not view.spec.on_gpu or view.buffer.users[0].handle != key[0]:
-        return None
-    if views is None or len(views) >= _VIEWS_PER_STORAGE:
-        setattr(view.buffer.owner, _VIEWS, views := {})
-    views[key], view.buffer.owner = view, None
-    return view
+    return bool(sys.modules["torch"].cuda.get_allocator_backend() == "native")

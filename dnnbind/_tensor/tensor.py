@@ -17,7 +17,8 @@ from dnnbind._core.layout import Layout, layout_strides
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec, make_spec, packed_spec
 from dnnbind._core.view import View, resolve_shape
 from dnnbind._runtime import transfer
-from dnnbind._runtime.streams import Stream, choose_queue
+from dnnbind._runtime.launch import choose_stream
+from dnnbind._runtime.streams import Stream
 from dnnbind._tensor import conversion, export, output, printing
 from dnnbind._tensor.foreign import Imported, import_array
 from dnnbind._tensor.operators import Operators
@@ -81,7 +82,7 @@ class Tensor(Operators):
             raise ValueError(f"ptr {ptr:#x} is not a valid address for {element} data")
         backend = backend_for(Device(device))
         spec = make_spec(sizes, steps, element, backend.device, ptr % FULL_ALIGNMENT)
-        return cls(View(Buffer(choose_queue(backend, None), owner), ptr, spec))
+        return cls(View(Buffer(choose_stream(backend, None), owner), ptr, spec))
 
     @classmethod
     def from_nhwc(

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
+import threading
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 from dnnbind._core.arguments import integer, stream_handle
+from dnnbind._core.options import current_options
 from dnnbind.bindings._library import create_handle
 from dnnbind.bindings._owner import Owner, release_deferred
+from dnnbind.bindings.cuda._capture import check_captured
 from dnnbind.bindings.cuda._context import current_context
 from dnnbind.bindings.cuda._driver import require_cuda
 
@@ -19,12 +24,13 @@ class HandleCalls(NamedTuple):
     create: Callable[..., Any]
     destroy: Callable[..., Any]
     set_stream: Callable[..., Any]
+    get_stream: Callable[..., Any]
 
 
 class LibraryHandle(Owner):
     """A library's state on the GPU that was current when it was made."""
 
-    _waits = True
+    _synchronizes = True
     _title: ClassVar[str]
 
     @staticmethod
@@ -52,3 +58,37 @@ class LibraryHandle(Owner):
         """Send later work to `stream`, and keep that alive. ``None`` is the default stream."""
         self._context.call(self._calls().set_stream, self.ptr, stream_handle(stream))
         self._stream = stream
+
+    def _launch(self, function: Callable[..., Any], *args: Any) -> None:
+        """Call ``function(ptr, *args)``, which queues work on the handle's stream."""
+        if current_options().capturing:
+            stream = create_handle(self._calls().get_stream, self.ptr)
+            check_captured(f"work of this {self._title} handle", stream)
+        self._context.call(function, self.ptr, *args)
+
+
+class SharedHandle:
+    """The handle on which all threads run a GPU's work for one library. Use it under `lock`.
+
+    A signal handler may interrupt a thread that holds the lock, between the setting of the stream
+    and the launch. So while `is_locked_here`, use the `spare`.
+    """
+
+    def __init__(self, kind: type[LibraryHandle]) -> None:
+        self._handle = kind()
+        self.ptr = self._handle.ptr
+        self.argument = ctypes.c_void_p(self.ptr)
+        self.lock = threading.RLock()
+        self.is_locked_here: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
+        #: Stands for the stream and whatever else is set on the handle; ``None`` if it is unknown.
+        self.state: object = None
+
+    @functools.cached_property
+    def spare(self) -> SharedHandle:
+        return SharedHandle(type(self._handle))
+
+    def set_state(self, state: object, setter: Callable[..., Any], *args: Any) -> None:
+        """Call ``setter(ptr, *args)``. If that fails or is interrupted, the state is unknown."""
+        self.state = None
+        setter(self.ptr, *args)
+        self.state = state

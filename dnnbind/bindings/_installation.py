@@ -9,7 +9,7 @@ from dnnbind.bindings import cublas, cudnn
 from dnnbind.bindings._library import INSTALL_HINT, locate
 from dnnbind.bindings.cublas._library import lib as cublas_lib
 from dnnbind.bindings.cuda._api import nvrtc
-from dnnbind.bindings.cuda._driver import Card
+from dnnbind.bindings.cuda._driver import DeviceProperties
 from dnnbind.bindings.cuda._kernel import (
     HEADERS_HINT,
     compile_kernel,
@@ -83,17 +83,18 @@ def find_headers() -> list[str]:
     return folders
 
 
-def check_card(card: Card) -> None:
+def check_gpu(properties: DeviceProperties) -> None:
     """Raise unless NVRTC can compile for a GPU."""
     known = nvrtc.nvrtcGetSupportedArchs()
-    if card.capability not in known:
+    if properties.capability not in known:
         remedy = (
             "Upgrade NVIDIA's libraries."
-            if card.capability > min(known)
+            if properties.capability > min(known)
             else "CUDA 13 needs sm_75, and CUDA 12, from dnnbind's extra cu12, needs sm_50."
         )
         raise DeviceUnavailableError(
-            f"NVRTC {find_nvrtc().version} has no {card.architecture}, the {card.name}'s. {remedy}"
+            f"NVRTC {find_nvrtc().version} has no {properties.architecture}, "
+            f"the {properties.name}'s. {remedy}"
         )
 
 

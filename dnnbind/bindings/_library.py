@@ -65,6 +65,17 @@ class Library:
         setattr(self, name, bound)
         return bound
 
+    @functools.cache  # noqa: B019 - a library lasts as long as the process
+    def unchecked(self, name: str, *, keep_gil: bool) -> Callable[..., int]:
+        """Return a function for the launch path, which neither converts nor checks anything.
+
+        Pass every pointer as a ctypes object or bytes: a Python int would be cut to 32 bits. Only a
+        function that never blocks may `keep_gil`.
+        """
+        library = self._load()
+        kind = ctypes.PyDLL if keep_gil else ctypes.CDLL
+        return kind(library._name, handle=library._handle)[name]
+
 
 class NativeLog:
     """Where a library's messages go. The library itself may send more than `level` asks for."""

@@ -1,18 +1,23 @@
-"""The one owner of native handles."""
+"""The one owner of native handles.
+
+Garbage collection only queues a handle, which takes no Python code and so cannot swallow an
+interrupt. It is destroyed when the next handle is made, or at the next wait for a device.
+"""
 
 from __future__ import annotations
 
 import collections
-import contextlib
+import itertools
 import os
 import warnings
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn, Self
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
+from dnnbind._core.finalizer import Finalizer
 from dnnbind.errors import DnnbindError
 
 Destroy = Callable[[int], Any]
+_T = TypeVar("_T")
 
 
 class _Native(NamedTuple):
@@ -21,29 +26,30 @@ class _Native(NamedTuple):
     kind: str
     ptr: int
     destroy: Destroy
-    pid: int
-
-    def release(self) -> None:
-        _live.discard(self)
-        if self.pid == os.getpid():  # a forked child must leave its parent's handles alone
-            self.destroy(self.ptr)
 
 
-_live: set[_Native] = set()
-_deferred: collections.deque[_Native] = collections.deque()
-#: An entry for each thread's `releases_postponed`.
-_postponements: list[None] = []
+# By serial number, as addresses are reused. Whoever pops an entry destroys its handle.
+_live: dict[int, _Native] = {}
+_serials = itertools.count()
+_dropped: collections.deque[int] = collections.deque()
+_dropped_synchronizing: collections.deque[int] = collections.deque()
+#: An entry for each `call_without_synchronizing` in progress.
+_postponements: set[object] = set()
+
+if hasattr(os, "register_at_fork"):  # a child must leave its parent's handles alone
+    os.register_at_fork(after_in_child=_live.clear)
 
 
 class Owner:
     """Holds a native handle until `close`, the end of a ``with`` block, or garbage collection."""
 
-    #: Whether destroying it waits for the GPU, which would break a capture in progress. Garbage
-    #: collection then leaves it for `release_deferred`.
-    _waits = False
+    #: Destructors that synchronise are deferred to `release_deferred`, because garbage collection
+    #: may run during stream capture.
+    _synchronizes = False
     #: What `live_handles` counts it as, such as ``cudnn.Handle``.
     _kind: str
     _ptr: int | None = None
+    _finalizer: Finalizer | None = None
 
     def __init_subclass__(cls) -> None:
         if cls.__module__.startswith("dnnbind.bindings."):
@@ -52,12 +58,12 @@ class Owner:
     def _own(self, ptr: int, destroy: Destroy | None) -> None:
         """Take `ptr`, before anything else can fail. Without `destroy` it is borrowed."""
         self._ptr = ptr
-        self._finalizer = None
         if destroy is not None:
-            _live.add(native := _Native(self._kind, ptr, destroy, os.getpid()))
-            collect = _deferred.append if self._waits else _release_or_warn
-            self._finalizer = weakref.finalize(self, collect, native)
-            self._finalizer.atexit = False
+            queue = _dropped_synchronizing if self._synchronizes else _dropped
+            self._finalizer = Finalizer(queue.append, serial := next(_serials))
+            _live[serial] = _Native(self._kind, ptr, destroy)
+        if _dropped:
+            release_dropped()
 
     @property
     def ptr(self) -> int:
@@ -69,9 +75,8 @@ class Owner:
     def close(self) -> None:
         """Release the handle now. Closing twice does nothing."""
         self._ptr = None
-        if self._finalizer and (detached := self._finalizer.detach()):
-            _, _, (native,), _ = detached
-            native.release()
+        if self._finalizer:
+            _release(*self._finalizer.args)
 
     def __enter__(self) -> Self:
         return self
@@ -96,31 +101,45 @@ def own(kind: str, ptr: int, destroy: Destroy) -> Owner:
 
 def live_handles() -> dict[str, int]:
     """Count the handles that are not yet destroyed, by their kind."""
-    return dict(sorted(collections.Counter(native.kind for native in _live.copy()).items()))
+    release_dropped()
+    return dict(sorted(collections.Counter(each.kind for each in _live.copy().values()).items()))
 
 
-@contextlib.contextmanager
-def releases_postponed() -> Iterator[None]:
-    """Make `release_deferred` do nothing, on any thread, because a capture may be open."""
-    _postponements.append(None)
+def call_without_synchronizing(function: Callable[..., _T], *args: Any) -> _T:
+    """Call `function` with `release_deferred` turned off on all threads: a capture may be open."""
+    token = object()
     try:
-        yield
+        _postponements.add(token)
+        return function(*args)
     finally:
-        _postponements.pop()
+        _postponements.discard(token)
+
+
+def release_dropped() -> None:
+    """Destroy the handles that garbage collection queued, if that does not wait for the GPU."""
+    while _release_next(_dropped):
+        pass
 
 
 def release_deferred() -> None:
-    """Destroy what garbage collection left. It waits for the GPU."""
-    while not _postponements:
-        try:
-            native = _deferred.popleft()
-        except IndexError:
-            return
-        _release_or_warn(native)
+    """Destroy all handles that garbage collection queued. It waits for the GPU."""
+    release_dropped()
+    while not _postponements and _release_next(_dropped_synchronizing):
+        pass
 
 
-def _release_or_warn(native: _Native) -> None:
+def _release_next(queue: collections.deque[int]) -> bool:
     try:
-        native.release()
+        serial = queue.popleft()
+    except IndexError:
+        return False
+    try:
+        _release(serial)
     except DnnbindError as error:
-        warnings.warn(f"could not release a {native.kind}: {error}", ResourceWarning, stacklevel=1)
+        warnings.warn(f"could not release a handle: {error}", ResourceWarning, stacklevel=1)
+    return True
+
+
+def _release(serial: int) -> None:
+    if native := _live.pop(serial, None):
+        native.destroy(native.ptr)

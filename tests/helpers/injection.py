@@ -1,7 +1,7 @@
-"""Fail each native call of a convolution in turn, and see that nothing is left behind.
+"""Fail each native call of a scenario in turn, and see that nothing is left behind.
 
-``python tests/injection.py SCENARIO`` uses the GPU, or else a hollow driver. It changes dnnbind
-for good, hence the process of its own.
+``python -m tests.helpers.injection SCENARIO`` uses the GPU, or else the mock driver. It changes
+dnnbind for good, hence the process of its own.
 """
 
 import collections
@@ -17,11 +17,11 @@ from cuda.bindings import driver, nvrtc
 
 import dnnbind as db
 from dnnbind import _backends
-from dnnbind._backends.cuda.planning import autotune as tuning
-from dnnbind._backends.cuda.runtime.replay import CALLS_BEFORE_CAPTURE
-from dnnbind._core import disk_cache as cache
+from dnnbind._backends.cuda.planning import autotune
+from dnnbind._core import disk_cache
 from dnnbind._core.spec import make_spec
 from dnnbind._dispatch.plan import plan_cache
+from dnnbind._runtime import transfer
 from dnnbind.bindings._owner import live_handles, release_deferred
 from dnnbind.bindings.cuda import _context
 from dnnbind.bindings.cuda._api import cu
@@ -38,6 +38,7 @@ ENDS = {
     "cuStreamEndCapture": "cuGraphDestroy",
     "cudnnBackendCreateDescriptor": "cudnnBackendDestroyDescriptor",
     "cudnnCreate": "cudnnDestroy",
+    "cublasCreate_v2": "cublasDestroy_v2",
     "nvrtcCreateProgram": "nvrtcDestroyProgram",
 }
 #: These take effect although they fail, as nobody could make up for them.
@@ -46,6 +47,7 @@ OUT_OF_MEMORY, OTHER, STICKY = range(3)
 #: Each library's status for those three.
 STATUSES = {
     "cudnn": (4004, 4000, 4000),
+    "cublas": (3, 14, 13),
     "cu": tuple(map(driver.CUresult, (2, 999, 700))),
     "nvrtc": tuple(map(nvrtc.nvrtcResult, (1, 11))),
 }
@@ -71,7 +73,8 @@ class Spy:
                 result = self._run(name, function, args)
                 if name == "cuStreamEndCapture" and not result[0]:
                     cu.cuGraphDestroy(result[1])
-            return statuses[failure] if name.startswith("cudnn") else (statuses[failure], None)
+            is_bare = name.startswith(("cudnn", "cublas"))
+            return statuses[failure] if is_bare else (statuses[failure], None)
 
         return call
 
@@ -126,12 +129,9 @@ def accumulated():
     return db.conv_backward_filter(ones(1, 2, 4), ones(1, 2, 4), out.shape, beta=1, out=out), 5
 
 
-def replayed():
-    x, w = db.asarray(ones(1, 8, 4, 4)), db.asarray(ones(8, 8, 1, 1))
-    y = db.conv2d(x, w)
-    for _ in range(CALLS_BEFORE_CAPTURE + 1):
-        db.conv2d(x, w, out=y)
-    return y, 8
+def multiplied():
+    """cuBLAS, on a stream of its own, with a bias."""
+    return db.matmul(ones(3, 4), ones(4, 2), bias=ones(2), stream=db.Stream()), 5
 
 
 def captured():
@@ -139,19 +139,20 @@ def captured():
 
 
 def tuned():
-    tuning._ROUNDS, tuning._MOST_FINALISTS = 1, 2  # more would only repeat the same calls
+    autotune._ROUNDS, autotune._MAX_FINALISTS = 1, 2  # more would only repeat the same calls
     with db.options(engine="direct", autotune=True):
         return db.conv2d(ones(1, 1, 9, 9), ones(1, 1, 2, 2)), 4
 
 
 SCENARIOS = {
-    each.__name__: each for each in (fused, direct, accumulated, replayed, captured, tuned)
+    each.__name__: each for each in (fused, direct, accumulated, multiplied, captured, tuned)
 }
 
 
 def forget(keep_kernels=True):
     """Drop all that dnnbind keeps for later calls, down to the back end."""
-    plan_cache().cache_clear()
+    plan_cache().clear()
+    transfer.executables.clear()
     make_spec.cache_clear()
     gc.collect()
     db.release_memory()
@@ -159,7 +160,7 @@ def forget(keep_kernels=True):
     _context._contexts.clear()
     gc.collect()
     release_deferred()
-    for entry in cache.entries():
+    for entry in disk_cache.entries():
         if not (keep_kernels and entry.kind == "kernel"):
             entry.path.unlink()
 
@@ -175,7 +176,7 @@ def place(name):
 
 def may_fail(name, *lines):
     """Whatever failed on the way to destroying a handle would rightly leave that handle."""
-    return name in ENDS.values() or not any(line.startswith("_Native.release") for line in lines)
+    return name in ENDS.values() or not any(line.startswith("_release:") for line in lines)
 
 
 def main(scenario):

@@ -17,16 +17,15 @@ from torch.nn import functional
 
 import dnnbind as db
 from dnnbind._backends.cuda.cudnn.engines import Cudnn
-from dnnbind._backends.cuda.jit.launch import kernel_source
-from dnnbind._backends.cuda.ops.lowerings import solve
-from dnnbind._backends.cuda.planning.launch_list import Steps
-from dnnbind._backends.cuda.planning.select import Planner
+from dnnbind._backends.cuda.jit.compile import kernel_source
+from dnnbind._backends.cuda.ops import lowerings
+from dnnbind._backends.cuda.planning.launch_list import Gpu
+from dnnbind._backends.cuda.planning.select import select
 from dnnbind._core.options import Policy
-from dnnbind._dispatch.plan import PLAN_ONLY
 from dnnbind.bindings import cuda
 from dnnbind.bindings._library import locate
-from dnnbind.bindings.cuda._driver import Card
-from dnnbind.bindings.cudnn._graph import described_gpu
+from dnnbind.bindings.cuda._driver import DeviceProperties
+from dnnbind.bindings.cudnn._backend import described_gpu
 
 ROOT = Path(__file__).parents[2]
 FLOATS = ("float16", "bfloat16", "float32", "float64")
@@ -304,22 +303,30 @@ def every_operation(x, picks):
 def problem_of(operation, *args, **keywords):
     """Return what an operation asks of a back end. A TensorSpec may stand for an array."""
     with db.options(device="cpu"):
-        return operation(*args, **keywords, stream=PLAN_ONLY)._problem
+        return db.plan(operation, *args, **keywords)._problem
 
 
-def no_kernel(file, name):
+def no_kernel(file, name, generated=""):
     """Stand for the compiler where there is no GPU to load a kernel."""
-    return types.SimpleNamespace(_spilled_bytes=0)
+    launcher = types.SimpleNamespace(run=None)
+    return types.SimpleNamespace(_spilled_bytes=0, _launcher=lambda *_: launcher)
 
 
 @functools.cache
-def described_planner(compiler=no_kernel):
-    """Return a planner with the real cuDNN, for an H100 that need not be there."""
-    gpu = described_gpu((ROOT / "tests" / "data" / "h100-deviceprop.json").read_bytes())
-    library = Cudnn(gpu, execute=print, platform="described")
-    return Planner(Card("H100", 90, 132), lambda: library, functools.partial(Steps, compiler))
+def described_h100(compiler=no_kernel):
+    """Return what planning needs of an H100 that need not be there. Its cuDNN is the real one."""
+
+    @functools.cache
+    def cudnn():
+        target = described_gpu((ROOT / "tests" / "data" / "h100-deviceprop.json").read_bytes())
+        return Cudnn(target, execute=print, platform="described")
+
+    context = types.SimpleNamespace(call=None, bound=lambda function: function)
+    return Gpu(DeviceProperties("H100", 90, 132), context, compiler, cudnn, cublas=lambda: None)
 
 
-def gpu_steps(problem, compiler=no_kernel):
-    """Return the route that a GPU would get. It cannot be run."""
-    return solve(Steps(compiler), problem, Policy(), library=lambda: None)
+def h100_executable(problem, policy=None, tuner=None, compiler=no_kernel):
+    """Return the executable that an H100 would get. It cannot be run."""
+    return select(
+        described_h100(compiler), problem, policy or Policy(), lowerings.candidates, tuner
+    )

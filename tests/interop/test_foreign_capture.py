@@ -62,7 +62,7 @@ def test_convolutions_of_pytorchs_tensors(seed, kind):
     call.operation(**tensors, **call.keywords)
     with torch.cuda.graph(graph):
         call.operation(**tensors, **call.keywords)
-    plan_cache().cache_clear()
+    plan_cache().clear()
     gc.collect()
     db.release_memory()
     db.asarray(tensors["out"]).fill(call.start)

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import dnnbind as db
-from dnnbind._backends.cuda.runtime import keepalive as backlog
+from dnnbind._backends.cuda.runtime import keepalive
 from dnnbind.bindings import cuda
 from dnnbind.bindings.cuda._api import cu
 from tests.helpers.support import hold_up
@@ -241,7 +241,6 @@ def test_a_plan_that_repeats_on_pytorchs_tensors_misses_no_change(step, lend):
         return out.unique().tolist()
 
     assert [run(n) for n in range(3)] == [[0], [2], [4]]
-    assert p._repeats._calls
     hold_up(other)
     assert run(3, stream=other) == [6]
     assert [run(n, out=x) for n in (4, 5)] == [[8], [10]]
@@ -268,7 +267,7 @@ def test_a_pytorch_operand_is_freed_at_once():
 
 def test_a_host_that_runs_ahead_keeps_few_arrays(monkeypatch):
     cupy = pytest.importorskip("cupy")
-    monkeypatch.setattr(backlog, "MOST_BYTES", 1 << 20)
+    monkeypatch.setattr(keepalive, "MAX_BYTES", 1 << 20)
     w, alive = cupy.ones((1, 1, 1), "float32"), []
     for step in range(40):
         x = cupy.ones((1, 1, 1 << 18), "float32")
@@ -281,7 +280,7 @@ def test_a_host_that_runs_ahead_keeps_few_arrays(monkeypatch):
 
 def test_a_large_array_that_stays_in_use_holds_no_call_back(monkeypatch):
     cupy = pytest.importorskip("cupy")
-    monkeypatch.setattr(backlog, "MOST_BYTES", 1 << 10)
+    monkeypatch.setattr(keepalive, "MAX_BYTES", 1 << 10)
     x, w = cupy.ones((1, 1, 1 << 18), "float32"), cupy.ones((1, 1, 1), "float32")
     db.conv1d(x, w)
     hold_up(None)

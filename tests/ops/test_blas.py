@@ -14,7 +14,7 @@ from tests.helpers.support import (
     as_float64,
     assert_close,
     assert_same,
-    gpu_steps,
+    h100_executable,
     numpy_dtype,
     problem_of,
     random_array,
@@ -99,7 +99,7 @@ def test_cublas_gets_these_in_place(arrange):
         problem_of(db.matmul, a, a[(0,) * (a.ndim - 2)]),
         problem_of(db.gemv, a[(0,) * (a.ndim - 2)], a[(0,) * (a.ndim - 2)][:, 0], trans=True),
     ):
-        assert gpu_steps(problem, lambda *name: kernels.append(name)).workspace_bytes
+        assert h100_executable(problem, compiler=lambda *name: kernels.append(name)).workspace_bytes
     assert not kernels
 
 

@@ -92,10 +92,10 @@ def test_pieces_join_without_seams(seed, kind, monkeypatch):
     _, x, w, _ = random_problem(seed)
     call, layout = random_call(kind, seed), ("NCHW", "NHWC")[seed % 2]
     monkeypatch.setattr(split, "LARGEST_TENSOR", max(x.nbytes // 3, 8 * w.nbytes))
-    plan_cache().cache_clear()
+    plan_cache().clear()
     with db.options(device="cuda", engine="cudnn"):
         arrays = call.arrays | {"out": call.start}
         placed = {name: awkward_view(call.rng, a, layout) for name, a in arrays.items()}
         result = call.operation(**placed, **call.keywords)
-    plan_cache().cache_clear()
+    plan_cache().clear()
     call.check(result)

@@ -92,10 +92,10 @@ def test_scalars_are_not_rounded_to_the_data_type():
 def test_a_new_scalar_needs_no_new_plan():
     x = db.asarray([1.0])
     x * 7
-    misses = plan_cache().cache_info().misses
+    misses = plan_cache().misses
     results = [(x * factor).item() for factor in (0.0, -0.0, 2, np.nan)]
     assert repr(results) == "[0.0, -0.0, 2.0, nan]"
-    assert plan_cache().cache_info().misses == misses
+    assert plan_cache().misses == misses
 
 
 def test_lists_and_numbers_find_a_dtype():

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 import dnnbind as db
-from dnnbind._core import disk_cache as cache
+from dnnbind._core import disk_cache
 from tests.helpers.support import DTYPES, FLOATS, as_float64, numpy_dtype, random_values
 
 ROUNDS = int(os.environ.get("FUZZ_ROUNDS", "300"))
@@ -70,12 +70,12 @@ def test_text_dumps(dtype, tmp_path):
 def test_cache_files(tmp_path, monkeypatch):
     monkeypatch.setenv("DNNBIND_CACHE_DIR", str(tmp_path))
     rng, key, content = random.Random(0), ("a GPU",), b"the\ncontent\n"
-    cache.store("choice", key, "a title", content)
-    (entry,) = cache.entries()
+    disk_cache.store("choice", key, "a title", content)
+    (entry,) = disk_cache.entries()
     whole = entry.path.read_bytes()
     for _ in range(10 * ROUNDS):
         entry.path.write_bytes(damaged := mangled(rng, whole))
-        assert cache.load("choice", key) == (content if damaged == whole else None)
+        assert disk_cache.load("choice", key) == (content if damaged == whole else None)
         assert isinstance(entry.title(), str)
 
 

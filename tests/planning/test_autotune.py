@@ -1,6 +1,5 @@
 """Autotuning. The choice is tested with made-up times, so that no test depends on speed."""
 
-import functools
 import logging
 import types
 
@@ -9,15 +8,15 @@ import pytest
 
 import dnnbind as db
 from dnnbind._backends.cuda.planning.autotune import Tuner
-from dnnbind._backends.cuda.planning.harness import Trials, noise
-from dnnbind._core import disk_cache as cache
+from dnnbind._backends.cuda.planning.harness import agree, noise
+from dnnbind._core import disk_cache
 from dnnbind._core.options import Policy
 from dnnbind._core.spec import packed_spec
 from tests.helpers.random_calls import KINDS, random_call
 from tests.helpers.support import (
     any_view,
     assert_conv,
-    described_planner,
+    h100_executable,
     needs_cudnn,
     problem_of,
     random_array,
@@ -41,22 +40,23 @@ def tuning(caplog):
 
 
 def tuned(fast, wrong="nothing", platform="a GPU", fails=None, **options):
-    """Return (the program, the passes that ran), where engines with the words `fast` are."""
+    """Return (the executable, the candidates that ran), where engines with the words `fast` are."""
     ran = []
 
-    def trials(problem, workspace_bytes):
+    def harness(problem, workspace_bytes):
         if fails:
             raise fails
         return types.SimpleNamespace(
             microseconds=lambda built, calls: ran.append(built) or 9 - 8 * (fast in built.engine),
-            result=lambda built: built.engine if wrong in built.engine else "right",
-            agree=lambda first, second, tf32: first == second,
+            results=lambda built: [
+                np.array([hash(built.engine) % 2**20 if wrong in built.engine else 0])
+            ],
         )
 
     x, w = (db.TensorSpec(s, "float16", "NHWC") for s in ((8, 16, 64, 64), (16, 16, 3, 3)))
     problem = problem_of(db.conv2d, x, w, padding=1, activation="relu")
     policy = Policy(autotune=True, **options)
-    return described_planner().plan(problem, policy, Tuner(platform, trials)), ran
+    return h100_executable(problem, policy, Tuner(platform, harness)), ran
 
 
 @needs_cudnn
@@ -65,12 +65,12 @@ class TestTheChoice:
     @pytest.mark.parametrize("fast", ["direct", "NHWC fused", "NCHW"])
     def test_the_fastest_wins_and_is_remembered(self, fast, caplog):
         caplog.set_level(logging.INFO, "dnnbind")
-        program, ran = tuned(fast)
-        assert fast in program.engine
-        assert f"{program.engine} takes 1.0 us" in caplog.text
-        assert any("epilogue kernel" in built.outline for built in ran)
+        executable, ran = tuned(fast)
+        assert fast in executable.engine
+        assert f"{executable.engine} takes 1.0 us" in caplog.text
+        assert any("epilogue kernel" in built.outline[0] for built in ran)
         again, ran = tuned("another")
-        assert (again.engine, ran) == (program.engine, [])
+        assert (again.engine, ran) == (executable.engine, [])
         assert "remembered" in "\n".join(again.explain())
 
     @pytest.mark.parametrize("change", [{"platform": "another"}, {"workspace_limit": 1 << 29}])
@@ -82,14 +82,14 @@ class TestTheChoice:
         assert tuned("direct", wrong="direct")[0].engine.startswith("cudnn")
         assert "no other route agrees with direct" in caplog.text
 
-    def test_a_witness_with_a_wrong_result_is_outvoted(self):
+    def test_a_reference_with_a_wrong_result_is_outvoted(self):
         usual = tuned("nothing", platform="another")[0].engine
         assert tuned("direct", wrong=usual)[0].engine.startswith("direct")
 
     @pytest.mark.parametrize("trouble", [{"wrong": ""}, {"fails": MemoryError("full")}])
     def test_without_an_answer_it_takes_the_usual_route_and_remembers_nothing(self, trouble):
         assert tuned("NCHW", **trouble)[0].engine.endswith("NHWC fused")
-        assert "choice" not in {entry.kind for entry in cache.entries()}
+        assert "choice" not in {entry.kind for entry in disk_cache.entries()}
 
     def test_another_failure_is_raised(self):
         with pytest.raises(db.LibraryNotFoundError):
@@ -103,14 +103,13 @@ class TestTheChoice:
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "uint8"])
 def test_results_agree_only_up_to_rounding(dtype):
-    agree = functools.partial(Trials.agree, tf32=False)
     values = np.linspace(0, 100, 600_000).astype(dtype)
-    assert agree(values, values + 1 if dtype == "uint8" else np.nextafter(values, 200))
+    assert agree(values, values + 1 if dtype == "uint8" else np.nextafter(values, 200), False)
     for wrong in (97, np.nan, np.inf)[: 1 if dtype == "uint8" else 3]:
         other = values.copy()
         other[-1] = wrong
-        assert not agree(values, other)
-        assert not agree(other, values)
+        assert not agree(values, other, tf32=False)
+        assert not agree(other, values, tf32=False)
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int64", "float64"])
@@ -191,7 +190,7 @@ def test_it_works_inside_a_capture(tuning, empty_cache):
 def test_a_second_process_tunes_and_compiles_nothing_unless_the_files_are_damaged(empty_cache):
     code = """
     import logging, sys, dnnbind as db
-    from dnnbind.bindings.cudnn._graph import Engine
+    from dnnbind.bindings.cudnn._engines import Engine
     logging.basicConfig(level="DEBUG", stream=sys.stdout)
     build = Engine.build
     Engine.build = lambda e: (e.compiles_at_run_time and print("compiling"), build(e))[1]
@@ -201,7 +200,7 @@ def test_a_second_process_tunes_and_compiles_nothing_unless_the_files_are_damage
         print("result", db.conv2d(x, w, groups=groups, activation="relu6")[0, 0, 0, 0].item())
     """
     first, second = script_output(code), script_output(code)
-    for entry in cache.entries():
+    for entry in disk_cache.entries():
         entry.path.write_bytes(entry.path.read_bytes()[:-9])
     for output, is_new in ((first, True), (second, False), (script_output(code), True)):
         assert output.count("result 6.0") == 2

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from dnnbind._backends.cuda.jit import launch
-from dnnbind._core import disk_cache as cache
+from dnnbind._backends.cuda.jit import compile as jit
+from dnnbind._core import disk_cache
 from tests.helpers.support import ROOT, needs_cudnn, run_python
 
 KEY, CONTENT = ("a GPU", "a problem"), bytes(range(256)) * 4
@@ -21,19 +21,21 @@ def folder(tmp_path, monkeypatch):
 
 
 def stored(key=KEY, kind="kernel"):
-    before = {entry.path for entry in cache.entries()}
-    cache.store(kind, key, f"the {kind} for {key[-1]}", CONTENT)
-    (path,) = {entry.path for entry in cache.entries()} - before
+    before = {entry.path for entry in disk_cache.entries()}
+    disk_cache.store(kind, key, f"the {kind} for {key[-1]}", CONTENT)
+    (path,) = {entry.path for entry in disk_cache.entries()} - before
     return path
 
 
 def test_an_entry_belongs_to_its_kind_key_and_version(monkeypatch):
-    assert cache.load("kernel", KEY) is None
+    assert disk_cache.load("kernel", KEY) is None
     stored()
-    assert cache.load("kernel", KEY) == CONTENT
-    assert cache.load("choice", KEY) is cache.load("kernel", ("a GPUa", " problem")) is None
-    monkeypatch.setattr(cache, "VERSION", "9")
-    assert cache.load("kernel", KEY) is None
+    assert disk_cache.load("kernel", KEY) == CONTENT
+    assert (
+        disk_cache.load("choice", KEY) is disk_cache.load("kernel", ("a GPUa", " problem")) is None
+    )
+    monkeypatch.setattr(disk_cache, "VERSION", "9")
+    assert disk_cache.load("kernel", KEY) is None
 
 
 def test_any_damage_is_a_miss_and_is_mended():
@@ -43,10 +45,10 @@ def test_any_damage_is_a_miss_and_is_mended():
     flipped = [whole[:n] + bytes([whole[n] ^ 0x80]) + whole[n + 1 :] for n in range(len(whole))]
     for damaged in (*cut, *flipped, whole + b"\n", foreign, b"\x80\x04K\x01."):
         path.write_bytes(damaged)
-        assert cache.load("kernel", KEY) is None
+        assert disk_cache.load("kernel", KEY) is None
     path.chmod(0)
-    cache.store("kernel", KEY, "", CONTENT)
-    assert cache.load("kernel", KEY) == CONTENT
+    disk_cache.store("kernel", KEY, "", CONTENT)
+    assert disk_cache.load("kernel", KEY) == CONTENT
     assert path.stat().st_mode & 0o600 == 0o600
 
 
@@ -61,17 +63,17 @@ def test_a_cache_that_cannot_be_written_is_no_failure(obstacle, folder, monkeypa
         folder.write_text("mine")
     else:  # permissions would not stop root
         monkeypatch.setattr(type(path), "open", lambda *_: os.close(-1))
-    cache.store("kernel", KEY, "", CONTENT)
-    assert cache.load("kernel", KEY) is None
+    disk_cache.store("kernel", KEY, "", CONTENT)
+    assert disk_cache.load("kernel", KEY) is None
 
 
 @pytest.mark.parametrize("limit", [("MOST_FILES", 3), ("MOST_BYTES", 3 * len(CONTENT) + 500)])
 def test_the_entries_that_were_used_longest_ago_go(limit, folder, monkeypatch):
-    monkeypatch.setattr(cache, *limit)
+    monkeypatch.setattr(disk_cache, *limit)
     for age in range(9):
         os.utime(stored((str(age),)), (age, age))
         (folder / "notes.kernel").write_text("mine")
-    kept = [age for age in range(9) if cache.load("kernel", (str(age),))]
+    kept = [age for age in range(9) if disk_cache.load("kernel", (str(age),))]
     assert kept == [6, 7, 8]
     assert (folder / "notes.kernel").read_text() == "mine"
 
@@ -79,11 +81,11 @@ def test_the_entries_that_were_used_longest_ago_go(limit, folder, monkeypatch):
 def test_processes_may_write_at_once(folder):
     code = """if True:
     import sys
-    from dnnbind._core import disk_cache as cache
-    cache.MOST_FILES = 2
+    from dnnbind._core import disk_cache
+    disk_cache.MOST_FILES = 2
     for i in range(150):
-        cache.store("kernel", (str(i % 3),), "", sys.argv[1].encode() * 50_000)
-        found = cache.load("kernel", (str(i % 3),))
+        disk_cache.store("kernel", (str(i % 3),), "", sys.argv[1].encode() * 50_000)
+        found = disk_cache.load("kernel", (str(i % 3),))
         assert found in (None, b"a" * 50_000, b"b" * 50_000, b"c" * 50_000)
     """
     writers = [subprocess.Popen([sys.executable, "-c", code, name], cwd=ROOT) for name in "abc"]
@@ -93,10 +95,10 @@ def test_processes_may_write_at_once(folder):
 
 @needs_cudnn
 def test_a_kernel_is_compiled_once_for_an_architecture(monkeypatch):
-    calls, compile_kernel = [], launch.compile_kernel
-    monkeypatch.setattr(launch, "compile_kernel", lambda *a: calls.append(a) or compile_kernel(*a))
+    calls, compile_kernel = [], jit.compile_kernel
+    monkeypatch.setattr(jit, "compile_kernel", lambda *a: calls.append(a) or compile_kernel(*a))
     first, other, again = (
-        launch.machine_code("planning/hold.cu", "hold", f"sm_{n}") for n in (90, 80, 90)
+        jit.machine_code("planning/hold.cu", "hold", "", f"sm_{n}") for n in (90, 80, 90)
     )
     assert first == again != other
     assert len(calls) == 2

@@ -164,7 +164,7 @@ def test_an_image_of_more_than_2_to_the_31_values(forced):
 
 @gpu
 def test_one_kernel_serves_every_size_and_border(forced):
-    compiled, kernel = backend_for(db.Device("cuda"))._compile.cache_info, db.zeros((3, 3))
+    compiled, kernel = backend_for(db.Device("cuda"))._gpu.compiler.cache_info, db.zeros((3, 3))
     counts = set()
     for size, border in zip(range(2, 900, 71), itertools.cycle(["wrap", "reflect", "replicate"])):
         db.filter2d(db.zeros((size, size + 3, 3), dtype="uint8"), kernel, border=border)

@@ -1,4 +1,4 @@
-"""Every cuDNN engine that the planner would accept gives the right answer, not only its first."""
+"""Every cuDNN engine that the selector would accept gives the right answer, not only its first."""
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import dnnbind as db
-from dnnbind._backends.cuda.planning.candidate import IDLE
-from dnnbind._backends.cuda.planning.select import Planner
+from dnnbind._backends.cuda.cudnn.engines import IDLE, Cudnn
 from dnnbind._dispatch.plan import plan_cache
 from dnnbind.bindings._owner import live_handles
 from tests.helpers.random_calls import KINDS, random_call
@@ -19,8 +18,8 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def plans(monkeypatch):
-    """Return a function that yields a plan for each engine and form in turn."""
-    tried, offered = [], Planner.candidates
+    """Return a function that yields a plan for each engine and layout variant in turn."""
+    tried, offered = [], Cudnn.candidates
 
     def untried(*args):
         return (each for each in offered(*args) if str(each) not in tried)
@@ -28,7 +27,7 @@ def plans(monkeypatch):
     def each_plan(*args, **keywords):
         # A plan that multiplies only padding has no engine to strike off.
         while IDLE not in tried:
-            plan_cache().cache_clear()
+            plan_cache().clear()
             try:
                 with db.options(engine="cudnn"):
                     plan = db.plan(*args, **keywords)
@@ -36,11 +35,11 @@ def plans(monkeypatch):
                 break
             tried.append(plan.engine)
             yield plan
-            vars(plan).clear()  # or the next plan would share its route
-        plan_cache().cache_clear()
+            vars(plan).clear()  # or the next plan would share its executable
+        plan_cache().clear()
         assert tried
 
-    monkeypatch.setattr(Planner, "candidates", untried)
+    monkeypatch.setattr(Cudnn, "candidates", untried)
     return each_plan
 
 
@@ -66,7 +65,7 @@ def test_any_engine_may_be_collected_on_a_thread_without_a_context(plans):
 
     def collect(plan):
         before = live_handles()["cudnn.Descriptor"]
-        plan_cache().cache_clear()
+        plan_cache().clear()
         vars(plan).clear()
         gc.collect()
         return live_handles().get("cudnn.Descriptor", 0) < before

@@ -1,16 +1,19 @@
 """NVRTC compiles every kernel for every supported architecture. No GPU is needed."""
 
 import collections
+import itertools
 
 import numpy as np
 import pytest
 
 import dnnbind as db
-from dnnbind._backends.cuda.jit import elementwise
-from dnnbind._backends.cuda.jit.launch import kernel_source
+from dnnbind._backends.cuda.jit.compile import kernel_files, kernel_source
 from dnnbind._core.dtypes import as_dtype
+from dnnbind._core.elementwise.expression import apply, inputs_for
 from dnnbind._core.options import Policy
-from dnnbind._core.problems import base as problems
+from dnnbind._core.problems.boxes import NmsProblem
+from dnnbind._core.problems.elementwise import ElementwiseProblem
+from dnnbind._core.problems.reduce import ReduceProblem
 from dnnbind._core.spec import make_spec, packed_spec
 from dnnbind.bindings.cuda._kernel import compile_kernel
 from tests.helpers.support import (
@@ -18,9 +21,7 @@ from tests.helpers.support import (
     DTYPES,
     FLOATS,
     INTEGERS,
-    ROOT,
-    described_planner,
-    gpu_steps,
+    h100_executable,
     needs_cudnn,
     no_kernel,
     problem_of,
@@ -29,10 +30,7 @@ from tests.helpers.support import (
 
 pytestmark = needs_cudnn
 
-PACKAGE = ROOT / "dnnbind/_backends/cuda"
-FILES = sorted(
-    {str(file.relative_to(PACKAGE)) for file in PACKAGE.rglob("*.cu")} - {"planning/hold.cu"}
-)
+FILES = [file for file in kernel_files() if file != "planning/hold.cu"]
 # Short rows, aligned rows, columns, and one slice that is long enough for 64-bit positions.
 SLICES = (((999, 21), 1), ((99, 4096), 1), ((256, 640), 0), ((2**31,), 0))
 
@@ -47,11 +45,13 @@ def sample_problems():
             yield problem_of(db.max_argmax, db.TensorSpec(shape, dtype), axis)
         for length in (3, 5000, 2**20, 2**31):
             yield problem_of(db.sort, db.TensorSpec((length,), dtype))
-        yield problems.ElementwiseProblem("differs", (spec(dtype),) * 2, spec("bool"), None)
+        pair = spec(dtype), spec(dtype)
+        yield ElementwiseProblem(apply("not_equal", *inputs_for(*pair)), pair, spec("bool"))
+    yield from sample_copies()
     for dtype in INTEGERS:
         table, indices = db.TensorSpec((9, 16), dtype), db.TensorSpec((5,), dtype)
         yield problem_of(db.take, table, indices, mode="clip")
-        yield problems.ReduceProblem("farthest", spec(dtype), spec(dtype, (), ()), (0, 1))
+        yield ReduceProblem("farthest", spec(dtype), spec(dtype, (), ()), (0, 1))
     for dtype in FLOATS:
         boxes = db.TensorSpec((9, 4), dtype)
         for shape, axis in SLICES:
@@ -65,6 +65,7 @@ def sample_problems():
         for scale in (None, vector):
             yield problem_of(db.batch_norm, boxes, mean=vector, var=vector, scale=scale)
         yield from sample_pools(dtype)
+        yield from sample_epilogues(dtype)
         for operation in (db.add, db.subtract, db.multiply, db.divide, db.power):
             yield problem_of(operation, boxes, boxes)
             yield problem_of(operation, 1.5, boxes)
@@ -75,7 +76,29 @@ def sample_problems():
         corners, scores = (packed_spec(shape, as_dtype(dtype), None) for shape in ((9, 4), (9,)))
         kept, count = (packed_spec(shape, np.dtype("int64"), None) for shape in ((9,), ()))
         for classes in (None, kept):
-            yield problems.NmsProblem(corners, scores, classes, kept, count)
+            yield NmsProblem(corners, scores, classes, kept, count)
+
+
+def sample_copies():
+    for dst in DTYPES:
+        yield ElementwiseProblem.fill(spec(dst, (2**33, 2)))
+        for src in DTYPES:
+            yield ElementwiseProblem.copy(spec(src, (1, 5)), spec(dst))
+        for rows, src in itertools.product((3, 512), (dst, "float32")):
+            shape = (rows, 2**14)
+            yield ElementwiseProblem.copy(spec(src, (1, rows), shape), spec(dst, (2**14, 1), shape))
+
+
+def sample_epilogues(dtype):
+    """These get the kernels that follow cuDNN's and cuBLAS's."""
+    x, w, bias = (db.TensorSpec(s, dtype) for s in ((1, 32, 5, 5), (32, 32, 1, 1), (32,)))
+    for activation in ACTIVATIONS:
+        yield problem_of(db.conv_transpose, x, w, bias=bias, activation=activation)
+    for batch in (0, 1):
+        x = db.TensorSpec((batch, 32, 5, 5), dtype)
+        yield problem_of(db.conv_backward_filter, x, x, w.shape, beta=2, out=w)
+    a = db.TensorSpec((32, 32), dtype)
+    yield problem_of(db.matmul, a, a, bias=bias, alpha=0, beta=2, out=a)
 
 
 def sample_pools(dtype):
@@ -116,33 +139,16 @@ def sample_convolutions():
 
 @pytest.fixture(scope="module")
 def kernels():
-    names = collections.defaultdict(set)
+    names = collections.defaultdict(dict)
 
-    def note(file, name):
-        names[file].add(name)
+    def note(file, name, generated=""):
+        names[file][name] = generated
         return no_kernel(file, name)
 
-    for dst in DTYPES:
-        elementwise.fill_kernel(note, spec(dst, (2**33, 2)))
-        for src in DTYPES:
-            elementwise.copy_kernel(note, spec(dst), spec(src, (1, 5)))
-        for rows in (3, 512):
-            shape = (rows, 2**14)
-            for src in (dst, "float32"):
-                elementwise.copy_kernel(
-                    note, spec(dst, (2**14, 1), shape), spec(src, (1, rows), shape)
-                )
-    for dtype in FLOATS:
-        elementwise.epilogue_kernel(note, spec(dtype), [], None)
-        for terms in ([], [spec(dtype)]):
-            elementwise.accumulate_kernel(note, spec(dtype), terms)
-        for activation in ACTIVATIONS:
-            terms = [spec(dtype), spec("float32", (1, 0))]
-            elementwise.epilogue_kernel(note, spec(dtype), terms, activation)
     for problem in sample_problems():
-        gpu_steps(problem, note)
+        h100_executable(problem, compiler=note)
     for problem in sample_convolutions():
-        described_planner(note).plan(problem, Policy(engine="direct"))
+        h100_executable(problem, Policy(engine="direct"), compiler=note)
     assert set(names) == set(FILES)
     return names
 
@@ -153,7 +159,8 @@ def test_every_kernel_compiles(file, architecture, kernels):
     names = sorted(kernels[file])
     first, *others = names if architecture == "sm_90" else names[::3]
     table = "".join(f"out[{i}] = (void*){name};\n" for i, name in enumerate(others))
-    source = f"{kernel_source(file)}\n__global__ void keep(void** out) {{ {table} }}"
+    generated = "\n".join(sorted(set(kernels[file].values())))
+    source = f"{kernel_source(file)}{generated}\n__global__ void keep(void** out) {{ {table} }}"
     image, symbol = compile_kernel(source, first, architecture)
     assert symbol in image
     assert image.count(b".text._Z") > len(others)

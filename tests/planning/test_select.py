@@ -1,4 +1,4 @@
-"""Route choice, by the real cuDNN, for an H100 that need not be there."""
+"""The choice among a convolution's candidates, with the real cuDNN, for an H100 that need not be there."""
 
 import numpy as np
 import pytest
@@ -8,14 +8,15 @@ import dnnbind as db
 from dnnbind._backends.cuda.cudnn import engines
 from dnnbind._backends.cuda.ops.conv import split as cutting
 from dnnbind._backends.cuda.ops.conv.split import split
+from dnnbind._backends.cuda.planning.explain import Report
 from dnnbind._core.dtypes import as_dtype
 from dnnbind._core.options import Policy
 from dnnbind._core.spec import make_spec, packed_spec
 from dnnbind._ops import conv
 from dnnbind._ops.conv_arguments import window_fields
-from dnnbind.bindings.cudnn import _graph
+from dnnbind.bindings.cudnn._engines import Engine
 from tests.helpers.random_calls import KINDS, random_call
-from tests.helpers.support import FLOATS, described_planner, needs_cudnn, problem_of
+from tests.helpers.support import FLOATS, described_h100, h100_executable, needs_cudnn, problem_of
 
 pytestmark = needs_cudnn
 
@@ -28,13 +29,17 @@ def spec(shape, dtype="float16", layout="NHWC"):
 
 def describe(x, w, *, bias=None, residual=None, activation=None, **keywords):
     defaults = {"stride": 1, "padding": 1, "dilation": 1, "groups": 1, "flip": False}
-    arguments = len(x.shape) - 2, window_fields(None, **defaults | keywords), activation
-    return conv._describe(conv._operands(x, w, bias, residual), arguments)
+    window = window_fields(None, **defaults | keywords)
+    return conv._describe(len(x.shape) - 2, x, w, bias, residual, window, activation)
 
 
 def explain(x, w, policy=None, **keywords):
-    program = described_planner().plan(describe(x, w, **keywords), Policy(**policy or {}))
-    return "\n".join(program.explain())
+    executable = h100_executable(describe(x, w, **keywords), Policy(**policy or {}))
+    return "\n".join(executable.explain())
+
+
+def cudnn_candidates(problem):
+    return described_h100().cudnn().candidates(problem, Report())
 
 
 def route(*args, **keywords):
@@ -55,12 +60,10 @@ def test_every_random_problem_has_a_plan(seed, kind):
     limit = (0, 1 << 30)[seed % 3 > 0]
     policy = Policy(engine="cudnn", workspace_limit=limit, deterministic=seed % 5 == 0)
     problem = problem_of(call.operation, **specs, **call.keywords)
-    program, busy = (
-        described_planner().plan(problem, policy),
-        (p.problem.has_products for p in split(problem)),
-    )
-    assert program.engine.startswith("cudnn" if any(busy) else "direct")
-    assert program.cudnn_bytes <= policy.workspace_limit
+    executable = h100_executable(problem, policy)
+    busy = (piece.problem.has_multiply_adds for piece in split(problem))
+    assert executable.engine.startswith("cudnn" if any(busy) else "direct")
+    assert executable.workspace_bytes - executable.excess_bytes <= policy.workspace_limit
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
@@ -79,9 +82,9 @@ def test_a_packed_layers_gradients_run_as_they_are(dtype, layout):
         (db.conv_backward_data, x, w, X),
         (db.conv_backward_filter, x, x, W),
     ):
-        program = described_planner().plan(problem_of(gradient, *arguments, padding=1), Policy())
-        assert program.explain()[0] == f"route: {program.engine}"
-        assert program.engine.endswith(layout)
+        executable = h100_executable(problem_of(gradient, *arguments, padding=1), Policy())
+        assert executable.explain()[0] == f"route: {executable.engine}"
+        assert executable.engine.endswith(layout)
 
 
 @pytest.mark.parametrize("residual", [None, spec(X)])
@@ -94,14 +97,14 @@ def test_bias_residual_and_relu_are_fused(activation, residual):
 
 def test_a_small_layer_with_long_sums_gets_a_cluster_engine():
     problem = describe(spec((1, 128, 28, 28)), spec((128, 128, 3, 3)))
-    assert next(described_planner().candidates(problem, ("cudnn",), None)).engine.uses_clusters
+    assert next(cudnn_candidates(problem)).engine.uses_clusters
 
 
 @pytest.mark.parametrize("policy", [{}, {"tf32": True}, {"deterministic": True}])
 def test_a_large_float32_filters_gradient_gets_what_the_options_allow(policy):
     x, dy = (db.TensorSpec((32, n, 56, 56), "float32") for n in (64, 256))
     problem, policy = problem_of(db.conv_backward_filter, x, dy, (256, 64, 1, 1)), Policy(**policy)
-    candidates = described_planner().candidates(problem, ("cudnn",), None)
+    candidates = cudnn_candidates(problem)
     notes = next(c.engine.notes for c in candidates if not engines._objection(c, policy))
     assert (engines.Note.TENSOR_CORE in notes) == policy.tf32
     assert (engines.Note.NONDETERMINISTIC in notes) == (policy == Policy())
@@ -111,7 +114,7 @@ def test_a_large_float32_filters_gradient_gets_what_the_options_allow(policy):
 @pytest.mark.parametrize("tf32", [False, True])
 def test_a_float32_layers_tile_fits_its_result(tf32, batch, tile):
     problem = describe(spec((batch, 256, 56, 56), "float32"), spec((256, 256, 3, 3), "float32"))
-    candidates = described_planner().candidates(problem, ("cudnn",), None)
+    candidates = cudnn_candidates(problem)
     first = next(c.engine for c in candidates if not engines._objection(c, Policy(tf32=tf32)))
     assert (engines.Note.TENSOR_CORE in first.notes) == tf32
     assert tf32 or first.tiling == (tile, 0)
@@ -140,10 +143,9 @@ def test_float32_refuses_tensor_cores_unless_allowed():
 
 def test_the_workspace_limit_refuses_engines():
     x, w = spec(X, layout="NCHW"), spec(W, layout="NCHW")
-    assert described_planner().plan(describe(x, w), Policy()).workspace_bytes > 1 << 20
+    assert h100_executable(describe(x, w), Policy()).workspace_bytes > 1 << 20
     assert (
-        described_planner().plan(describe(x, w), Policy(workspace_limit=1 << 20)).workspace_bytes
-        <= 1 << 20
+        h100_executable(describe(x, w), Policy(workspace_limit=1 << 20)).workspace_bytes <= 1 << 20
     )
     assert "larger workspace_limit" in explain(x, w, {"workspace_limit": 1 << 20})
 
@@ -161,7 +163,7 @@ def test_what_cudnn_cannot_take_is_repacked():
 def test_a_filters_gradient_hides_uneven_padding_from_cudnn(padding, padded):
     x, dy = (db.TensorSpec((2, 8, n, n), "float32") for n in (8, 4))
     problem = problem_of(db.conv_backward_filter, x, dy, (8, 8, 3, 3), stride=2, padding=padding)
-    assert described_planner().plan(problem, Policy()).engine.endswith("padded") == padded
+    assert h100_executable(problem, Policy()).engine.endswith("padded") == padded
 
 
 def test_a_crop_is_read_in_place():
@@ -182,7 +184,7 @@ def test_explain_says_what_would_be_faster():
     assert "clone()" in explain(stepped, laplacian)
     assert "multiple" in explain(spec((8, 30, 99, 99)), spec((30, 1, 3, 3)), groups=30)
     blur = problem_of(db.filter2d, db.TensorSpec((9, 9), "uint8"), np.ones((15, 11)))
-    assert "(1, 11) and then (15, 1)" in described_planner().plan(blur, Policy()).explain()[-1]
+    assert "(1, 11) and then (15, 1)" in h100_executable(blur, Policy()).explain()[-1]
 
 
 @pytest.mark.parametrize(
@@ -227,7 +229,7 @@ def test_the_direct_kernel_takes_a_window_that_is_too_large_for_cudnn():
 def test_an_empty_gradient_has_a_plan(engine):
     dy, w = (db.TensorSpec(shape, "float32") for shape in ((1, 2, 2, 6), (2, 2, 1, 1)))
     problem = problem_of(db.conv_backward_data, dy, w, (1, 2, 0, 4), padding=1)
-    assert "nothing" in described_planner().plan(problem, Policy(engine=engine)).engine
+    assert "nothing" in h100_executable(problem, Policy(engine=engine)).engine
 
 
 @pytest.mark.parametrize("batch", [1, 5])
@@ -253,12 +255,12 @@ def test_pieces_cover_the_result_once(seed, kind, monkeypatch):
         start = counts[offsets[slot] // spec.dtype.itemsize :]
         as_strided(start, spec.shape, np.multiply(spec.strides, 8))[...] += 1
         expected = part.geometry.output_shape(part.x.shape, part.w.shape)
-        assert part.y.shape == expected or not part.has_products
+        assert part.y.shape == expected or not part.has_multiply_adds
     assert set(counts) == {1}
 
 
 def test_no_engine_lists_the_refusals(monkeypatch):
-    monkeypatch.setattr(_graph.Engine, "build", db.check_cudnn(lambda engine: 3002))
+    monkeypatch.setattr(Engine, "build", db.check_cudnn(lambda engine: 3002))
     with pytest.raises(
         db.NotSupportedError, match="declined with CUDNN_STATUS_NOT_SUPPORTED_SHAPE"
     ):
@@ -266,6 +268,6 @@ def test_no_engine_lists_the_refusals(monkeypatch):
 
 
 def test_a_broken_library_is_not_taken_for_a_refusal(monkeypatch):
-    monkeypatch.setattr(_graph.Engine, "build", db.check_cudnn(lambda engine: 1002))
+    monkeypatch.setattr(Engine, "build", db.check_cudnn(lambda engine: 1002))
     with pytest.raises(db.CudnnError, match="Keep one complete cuDNN"):
         explain(spec(X), spec(W))

@@ -4,9 +4,8 @@ import numpy as np
 import pytest
 
 import dnnbind as db
-from dnnbind._backends.cuda.ops.conv import stem
+from dnnbind._backends.cuda.ops.conv import candidates, stem
 from dnnbind._backends.cuda.ops.conv.correlations import correlations
-from dnnbind._backends.cuda.planning.select import Planner
 from dnnbind._core.options import Policy
 from tests.helpers.support import (
     ACTIVATIONS,
@@ -15,7 +14,7 @@ from tests.helpers.support import (
     assert_conv,
     assert_same,
     awkward_view,
-    described_planner,
+    h100_executable,
     needs_cudnn,
     problem_of,
     random_array,
@@ -27,15 +26,15 @@ gpu = pytest.mark.gpu
 
 @pytest.fixture
 def forced(monkeypatch):
-    """Return a function that makes the next new plan take the kernel's n-th route."""
-    own = Planner._own
+    """Return a function that makes the next new plan take the kernel's n-th candidate."""
+    own = candidates._own_kernels
 
     def force(n):
-        def stems(planner, problem):
-            routes = [each for each in own(planner, problem) if each.family == "stem"]
-            return [routes[n % len(routes)]]
+        def stems(problem, search):
+            offered = [each for each in own(problem, search) if each.family == "stem"]
+            return [offered[n % len(offered)]]
 
-        monkeypatch.setattr(Planner, "_own", stems)
+        monkeypatch.setattr(candidates, "_own_kernels", stems)
         return db.options(device="cuda", engine="direct", workspace_limit=n)
 
     return force
@@ -137,11 +136,11 @@ def first_layer(x, w, dtype="float16", **keywords):
     ],
 )
 def test_where_auto_takes_it(x, w, keywords, taken):
-    program = described_planner().plan(first_layer(x, w, **keywords), Policy())
-    assert ("tensor cores" in program.engine) == taken
+    executable = h100_executable(first_layer(x, w, **keywords), Policy())
+    assert ("tensor cores" in executable.engine) == taken
 
 
 def test_an_older_gpu_is_not_offered_it():
     (work,) = correlations(first_layer((1, 3, 224, 224), (64, 3, 7, 7)))
-    assert stem.candidates(work, stem.Card("A100", 80, 108))
-    assert not stem.candidates(work, stem.Card("T4", 75, 40))
+    assert stem.candidates(work, stem.DeviceProperties("A100", 80, 108))
+    assert not stem.candidates(work, stem.DeviceProperties("T4", 75, 40))

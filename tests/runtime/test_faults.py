@@ -9,7 +9,7 @@ from tests.helpers.support import capped_output, needs_cudnn, run_python, script
 
 @needs_cudnn
 @pytest.mark.parametrize(
-    "scenario", ["fused", "direct", "accumulated", "replayed", "captured", "tuned"]
+    "scenario", ["fused", "direct", "accumulated", "multiplied", "captured", "tuned"]
 )
 def test_a_failure_of_any_native_call_leaks_nothing(scenario, tmp_path):
     done = run_python("-m", "tests.helpers.injection", scenario, DNNBIND_CACHE_DIR=str(tmp_path))

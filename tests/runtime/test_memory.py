@@ -6,11 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from dnnbind._backends.cuda.runtime import allocator as memory
+from dnnbind._backends.cuda.runtime import allocator
+from dnnbind._core.dtypes import UINT8
+from dnnbind._core.spec import packed_spec
+from dnnbind._runtime.launch import allocate
 
 
 class Stream:
-    anchored, handle = True, 0
+    handle_is_valid, handle = True, 0
+
+    def __init__(self):
+        self.free_lists = {}
 
     def wait(self, other):
         pass
@@ -18,21 +24,29 @@ class Stream:
 
 @pytest.fixture
 def pool(monkeypatch):
-    """Its `live` holds the addresses that the driver has not got back."""
-    addresses, live = itertools.count(1), set()
+    """Its `live` holds the sizes of the blocks that the driver has not got back, by address."""
+    addresses, live = itertools.count(1), {}
+
+    def take(nbytes, *_):
+        live[ptr := next(addresses)] = nbytes
+        return ptr
+
     driver = types.SimpleNamespace(
-        cuMemAllocFromPoolAsync=lambda *_: live.add(ptr := next(addresses)) or ptr,
-        cuMemFreeAsync=lambda ptr, _: live.remove(ptr),
+        cuMemAllocFromPoolAsync=take,
+        cuMemFreeAsync=lambda ptr, _: live.pop(ptr),
         cuCtxSynchronize=lambda: None,
         cuMemPoolTrimTo=lambda *_: None,
     )
-    monkeypatch.setattr(memory, "cu", driver)
-    monkeypatch.setattr(memory, "require_gpu", lambda: None)
-    monkeypatch.setattr(memory, "_create_pool", lambda context: types.SimpleNamespace(ptr=1))
+    monkeypatch.setattr(allocator, "cu", driver)
+    monkeypatch.setattr(allocator, "_create_pool", lambda context: types.SimpleNamespace(ptr=1))
+    monkeypatch.setattr(
+        allocator.MemoryPool, "_reserved_bytes", lambda _: sum(live.copy().values())
+    )
     context = types.SimpleNamespace(index=0, call=lambda function, *args: function(*args))
-    made = memory.Pool(context, stream := Stream())
+    made = allocator.MemoryPool(context, stream := Stream())
+    backend = types.SimpleNamespace(allocate=lambda spec, on, _: made.allocate(spec, on))
     made.live = live
-    made.get = lambda nbytes, on=stream: made.allocate(types.SimpleNamespace(nbytes=nbytes), on)
+    made.get = lambda n: allocate(backend, packed_spec((n,), UINT8, None), stream, None, None)
     return made
 
 
@@ -47,28 +61,31 @@ def test_each_round_of_a_loop_gets_the_same_addresses(pool):
     assert addresses() == addresses() == addresses()
 
 
-def test_a_large_block_is_used_again_or_freed_by_the_next_call(pool):
-    small = pool.get(512).ptr
-    first, second = (pool.get(1 << 32).ptr for _ in range(2))
-    assert first == second
-    pool.get(512)
-    assert pool.live == {small}
+def test_a_large_block_is_freed_by_the_next_call_that_asks_the_driver(pool):
+    pool.get(1 << 32)
+    small = pool.get(512)
+    assert set(pool.live) == {small.ptr}
 
 
 def test_a_block_that_another_stream_used_goes_back_to_the_driver(pool):
     view = pool.get(512)
-    view.buffer.users += (Stream(),)
+    view.buffer.set_streams((*view.buffer.users, Stream()), ())
     ptr = view.ptr
     del view
     assert pool.get(512).ptr != ptr
     assert ptr not in pool.live
 
 
-@pytest.mark.parametrize(("size", "most"), [(512, 260), (32 << 20, 20)])
-def test_the_bins_are_bounded(size, most, pool):
-    for i in range(1000):
-        pool.get(size + 512 * i)
-        assert len(pool.live) <= most
+def test_similar_sizes_share_blocks_and_waste_little(pool):
+    for nbytes in range(1 << 20, 2 << 20, 999):
+        assert nbytes <= pool.live[pool.get(nbytes).ptr] <= 1.125 * nbytes
+    assert len(pool.live) <= 9
+
+
+def test_the_free_lists_are_bounded(pool):
+    for megabytes in range(1, 64):
+        held = [pool.get(megabytes << 20) for _ in range(4)]
+        assert sum(pool.live.values()) - 4 * held[0].spec.block_bytes <= 1 << 30
 
 
 def test_threads_that_trim_share_no_block_and_lose_none(pool):
@@ -86,4 +103,4 @@ def test_threads_that_trim_share_no_block_and_lose_none(pool):
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(4)))
     pool.trim()
-    assert (pool.live, pool._used()) == (set(), 0)
+    assert (pool.live, pool.info()) == ({}, (0, 0))

@@ -1,90 +1,87 @@
-"""The NumPy back end."""
+"""The CPU, behind the back-end interface."""
 
 from __future__ import annotations
 
-import weakref
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from dnnbind._backends.base import Backend, Marker, MemoryInfo, Route
-from dnnbind._backends.cpu.lowerings import route_for
-from dnnbind._backends.cpu.streams import Clock, HostQueue, Tape
-from dnnbind._core.buffer import Buffer, Queue
-from dnnbind._core.capture import Replay
+from dnnbind._backends.base import Backend, CapturedGraph, DeviceEvent, Executable, MemoryInfo
+from dnnbind._backends.cpu.lowerings import lower
+from dnnbind._backends.cpu.streams import CpuCapture, CpuEvent, CpuStream
+from dnnbind._core.buffer import Buffer
 from dnnbind._core.device import CPU
-from dnnbind._core.dtypes import Array, convert
+from dnnbind._core.finalizer import Finalizer
 from dnnbind._core.options import Allocator, Policy
 from dnnbind._core.problems.base import Problem
 from dnnbind._core.spec import Spec
+from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
 from dnnbind.bindings import cuda
 from dnnbind.bindings._owner import release_deferred
 from dnnbind.errors import OutOfMemoryError
 
 
-class HostBackend(Backend):
-    """The CPU."""
+class CpuBackend(Backend):
+    """NumPy does the work."""
 
     device = CPU
-    default_queue = HostQueue()
+    default_stream = CpuStream()
 
     def __init__(self) -> None:
-        self._blocks: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._serials = itertools.count()
+        #: The size of each live block, by its serial number.
+        self._blocks: dict[int, int] = {}
 
-    def new_queue(self) -> Queue:
-        return self.default_queue
+    def new_stream(self) -> DeviceStream:
+        return self.default_stream
 
-    def adopt_queue(self, handle: int, owner: Any) -> Queue:
-        return self.default_queue
+    def adopt_stream(self, handle: int, owner: Any) -> DeviceStream:
+        return self.default_stream
 
-    def new_marker(self) -> Marker:
-        return Clock()
+    def new_event(self) -> DeviceEvent:
+        return CpuEvent()
 
     def synchronize(self) -> None:
         pass
 
-    def capture(self, record: Callable[[Queue], object]) -> Replay:
-        queue = HostQueue()
-        queue.tape = tape = Tape(self)
+    def capture(self, record: Callable[[DeviceStream], object]) -> CapturedGraph:
+        stream = CpuStream(capture := CpuCapture(self))
         try:
-            record(queue)
+            record(stream)
         finally:
-            queue.tape = None
-        return Replay(tape.play, (), ())
+            stream.open_capture = None
+        return CapturedGraph(capture.run, (), ())
 
-    def allocate(self, spec: Spec, queue: Queue, allocator: Allocator | None = None) -> View:
+    def allocate(
+        self, spec: Spec, stream: DeviceStream, allocator: Allocator | None = None
+    ) -> View:
         try:
             block = np.empty(spec.nbytes, np.uint8)
         except (MemoryError, ValueError):  # the second: more than an address can count
             raise OutOfMemoryError(f"the host has no room for {spec.nbytes:,} bytes") from None
-        self._blocks[id(block)] = block
-        return View(Buffer(queue, block), block.__array_interface__["data"][0], spec)
+        return self._counted(Buffer(stream, block), block.__array_interface__["data"][0], spec)
 
     def allocate_pinned(self, spec: Spec) -> View:
         """Like `allocate`, page-locked. Without a GPU that means nothing, and it is left out."""
         if not cuda.device_count():
-            return self.allocate(spec, self.default_queue)
+            return self.allocate(spec, self.default_stream)
         block = cuda.malloc_host(spec.nbytes)
-        self._blocks[id(block)] = block
-        return View(Buffer(self.default_queue, block, pinned=True), block.ptr, spec)
+        return self._counted(Buffer(self.default_stream, block, pinned=True), block.ptr, spec)
+
+    def _counted(self, buffer: Buffer, ptr: int, spec: Spec) -> View:
+        buffer.lease = Finalizer(self._blocks.pop, serial := next(self._serials), None)
+        self._blocks[serial] = spec.nbytes
+        return View(buffer, ptr, spec)
 
     def memory_info(self) -> MemoryInfo:
-        blocks = (reference() for reference in self._blocks.valuerefs())
-        used = sum(block.nbytes for block in blocks if block is not None)
+        used = sum(self._blocks.copy().values())
         return MemoryInfo(used, used)
 
     def release_memory(self) -> None:
         release_deferred()  # pinned blocks
 
-    def copy(self, dst: View, src: View, queue: Queue) -> None:
-        dst.numpy()[...] = convert(src.numpy(), dst.spec.dtype)
-
-    def fill(self, dst: View, value: Array, queue: Queue) -> None:
-        dst.numpy()[...] = value
-
-    transfer = copy
-
-    def prepare(self, problem: Problem, policy: Policy, allocator: Allocator | None) -> Route:
-        return route_for(problem)
+    def prepare(self, problem: Problem, policy: Policy, allocator: Allocator | None) -> Executable:
+        return lower(problem, Buffer(self.default_stream))

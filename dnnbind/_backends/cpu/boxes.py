@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dnnbind._backends.base import Scalars
 from dnnbind._backends.cpu.sort import stable_order
 from dnnbind._core.dtypes import Array, widen
-from dnnbind._core.problems.base import DecodeProblem, IouProblem, NmsProblem
+from dnnbind._core.problems.base import Scalars
+from dnnbind._core.problems.boxes import DecodeProblem, IouProblem, NmsProblem
 from dnnbind._core.view import View
 
 # Overlaps are computed this many at a time, so that the temporaries stay in the cache.

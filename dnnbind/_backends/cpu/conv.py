@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from dnnbind._backends.cpu.tiles import ENOUGH_CHANNELS, Box, TiledRoute, Tiles, padded_patch
+from dnnbind._backends.cpu.tiles import ENOUGH_CHANNELS, Box, TiledConv, Tiles, padded_patch
 from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import Array
 from dnnbind._core.problems.conv import ConvProblem
@@ -25,7 +25,7 @@ _MOST_BYTES = 32 << 20
 _ENOUGH_COLUMNS = 8192
 
 
-class HostConv(TiledRoute):
+class Im2colConv(TiledConv):
     """Works in float32 or float64, in memory bounded by the tile and one copy of the filter."""
 
     engine = "host im2col"

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from dnnbind._backends.cpu.tiles import Box, TiledRoute, Tiles, padded_patch
+from dnnbind._backends.cpu.tiles import Box, TiledConv, Tiles, padded_patch
 from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import Array
 from dnnbind._core.problems.conv import ConvProblem, Direction
@@ -19,7 +19,7 @@ from dnnbind._core.problems.conv import ConvProblem, Direction
 _ITEMS_PER_TILE = 1 << 20
 
 
-class HostGradient(TiledRoute):
+class TapwiseGradient(TiledConv):
     """Works in float32 or float64, in memory bounded by the tile and one copy of the filter."""
 
     engine = "host, tap by tap"

@@ -1,36 +1,88 @@
-"""The elementwise table."""
+"""Evaluating an expression tree with NumPy."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from dnnbind._backends.base import Scalars
-from dnnbind._core.dtypes import compute_dtype, widen
-from dnnbind._core.problems.base import ElementwiseProblem
+from dnnbind._core.dtypes import Array, convert, widen
+from dnnbind._core.elementwise.expression import (
+    Apply,
+    Constant,
+    Convert,
+    Expression,
+    Input,
+    Scalar,
+    evaluation_order,
+)
+from dnnbind._core.elementwise.table import TABLE
+from dnnbind._core.problems.base import Scalars
+from dnnbind._core.problems.elementwise import ElementwiseProblem
+from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
 
-#: These take the keywords of a ufunc.
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "add": np.add,
-    "subtract": np.subtract,
-    "multiply": np.multiply,
-    "divide": np.divide,
-    "power": np.power,
-    "sqrt": np.sqrt,
-    "rsqrt": lambda x, **ufunc: np.reciprocal(np.sqrt(widen(x)), **ufunc),
-}
+# The temporaries of this many values stay in the cache.
+_VALUES_AT_ONCE = 1 << 16
+
+_order = functools.lru_cache(256)(evaluation_order)
 
 
 def elementwise(problem: ElementwiseProblem, views: Sequence[View], scalars: Scalars) -> None:
-    """Apply one row of the table."""
+    """Evaluate a box at a time, unless NumPy can do it all without temporaries."""
     *inputs, result = (view.numpy() for view in views)
-    if problem.operation == "differs":
-        np.not_equal(inputs[0], inputs[1], out=result)
-        return
-    dtype = compute_dtype(result.dtype)
-    if problem.scalar_at is not None:
-        inputs.insert(problem.scalar_at, np.asarray(scalars[0], dtype))
-    _ARITHMETIC[problem.operation](*inputs, out=result, dtype=dtype, casting="unsafe")
+    root = problem.expression
+    if problem.is_copy and inputs[0].dtype == result.dtype:
+        result[...] = inputs[0]
+    elif isinstance(root, Apply) and _is_one_ufunc(root, result):
+        arguments = (
+            inputs[leaf.position] if isinstance(leaf, Input) else _value(leaf, {}, [], scalars)
+            for leaf in root.arguments
+        )
+        TABLE[root.name].numpy(*arguments, out=result, dtype=root.dtype, casting="unsafe")
+    else:
+        for box in _boxes(problem.result):
+            parts = [widen(_without_repeats(each[box])) for each in inputs]
+            values: dict[Expression, Array] = {}
+            for node in _order(root):
+                values[node] = _value(node, values, parts, scalars)
+            result[box] = convert(values[root], result.dtype)
+
+
+def _is_one_ufunc(root: Apply, result: Array) -> bool:
+    has_leaves = not any(isinstance(each, Apply | Convert) for each in root.arguments)
+    rounds_alike = root.dtype.kind == "f" and result.dtype.kind not in "biu"
+    return has_leaves and rounds_alike and isinstance(TABLE[root.name].numpy, np.ufunc)
+
+
+def _value(
+    node: Expression, values: dict[Expression, Array], inputs: list[Array], scalars: Scalars
+) -> Array:
+    match node:
+        case Input(position):
+            return inputs[position]
+        case Scalar(position, dtype):
+            return np.asarray(scalars[position], dtype)
+        case Constant(value, dtype):
+            return np.asarray(value, dtype)
+        case Convert(argument, dtype):
+            return convert(values[argument], dtype)
+    return np.asarray(TABLE[node.name].numpy(*map(values.get, node.arguments)), node.dtype)
+
+
+def _without_repeats(values: Array) -> Array:
+    """Give broadcast axes size 1 again, so that work on a vector alone is done once."""
+    return values[*(slice(None if stride else 1) for stride in values.strides), ...]
+
+
+def _boxes(spec: Spec) -> Iterator[Any]:
+    """Yield indices that cover an array, each a run of its memory."""
+    cuts, room = [[slice(None)] for _ in spec.shape], _VALUES_AT_ONCE
+    for axis in reversed(spec.order):
+        size, step = spec.shape[axis], max(room, 1)
+        cuts[axis] = [slice(start, start + step) for start in range(0, size, step)]
+        room //= size
+    return ((*box, ...) for box in itertools.product(*cuts))

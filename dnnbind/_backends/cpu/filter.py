@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from dnnbind._backends.cpu.tiles import Box, TiledRoute, Tiles, padded_patch
+from dnnbind._backends.cpu.tiles import Box, TiledConv, Tiles, padded_patch
 from dnnbind._core.dtypes import FLOAT32, Array
 from dnnbind._core.problems.conv import ImageProblem
 
@@ -18,7 +18,7 @@ from dnnbind._core.problems.conv import ImageProblem
 _TILE_VALUES = 1 << 16
 
 
-class HostFilter(TiledRoute):
+class ShiftedFilter(TiledConv):
     """For a problem whose groups have one channel in and out."""
 
     engine = "host shifts"

@@ -1,73 +1,73 @@
-"""Which function solves which problem."""
+"""Which function computes which problem."""
 
 from __future__ import annotations
 
+import contextvars
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from dnnbind._backends.base import Route, Scalars
-from dnnbind._backends.cpu import (
-    activation,
-    batch_norm,
-    boxes,
-    elementwise,
-    pool,
-    rearrange,
-    reduce,
-    softmax,
-    sort,
-)
-from dnnbind._backends.cpu import matmul as blas
-from dnnbind._backends.cpu.conv import HostConv
-from dnnbind._backends.cpu.conv_gradients import HostGradient
-from dnnbind._backends.cpu.filter import HostFilter
-from dnnbind._core.buffer import Queue
-from dnnbind._core.problems import base as problems
+from dnnbind._backends.base import Executable
+from dnnbind._backends.cpu import boxes, elementwise, matmul, pool, rearrange, reduce, softmax, sort
+from dnnbind._backends.cpu.conv import Im2colConv
+from dnnbind._backends.cpu.conv_gradients import TapwiseGradient
+from dnnbind._backends.cpu.filter import ShiftedFilter
+from dnnbind._backends.cpu.tiles import TiledConv
+from dnnbind._core.buffer import Buffer
+from dnnbind._core.problems.base import Problem, Scalars
+from dnnbind._core.problems.boxes import DecodeProblem, IouProblem, NmsProblem
 from dnnbind._core.problems.conv import ConvProblem, Direction, ImageProblem
+from dnnbind._core.problems.elementwise import ElementwiseProblem
+from dnnbind._core.problems.matmul import MatmulProblem
 from dnnbind._core.problems.pool import PoolGradientProblem, PoolProblem
+from dnnbind._core.problems.rearrange import ConcatProblem, TakeProblem, TileProblem
+from dnnbind._core.problems.reduce import ArgmaxProblem, ReduceProblem, SoftmaxProblem, SortProblem
 from dnnbind._core.view import View
 
-_SOLVERS: dict[type[problems.Problem], Callable[[Any, Sequence[View], Scalars], None]] = {
-    problems.ElementwiseProblem: elementwise.elementwise,
-    problems.MatmulProblem: blas.matmul,
-    problems.ActivationProblem: activation.activation,
-    problems.BatchNormProblem: batch_norm.batch_norm,
+_FUNCTIONS: dict[type[Problem], Callable[[Any, Sequence[View], Scalars], None]] = {
+    ElementwiseProblem: elementwise.elementwise,
+    MatmulProblem: matmul.matmul,
     PoolProblem: pool.pool,
     PoolGradientProblem: pool.pool_gradient,
-    problems.ConcatProblem: rearrange.copy_pieces,
-    problems.TileProblem: rearrange.copy_pieces,
-    problems.TakeProblem: rearrange.take,
-    problems.ReduceProblem: reduce.reduce,
-    problems.ArgmaxProblem: reduce.argmax,
-    problems.SoftmaxProblem: softmax.softmax,
-    problems.SortProblem: sort.sort,
-    problems.DecodeProblem: boxes.decode,
-    problems.IouProblem: boxes.iou,
-    problems.NmsProblem: boxes.nms,
+    ConcatProblem: rearrange.copy_pieces,
+    TileProblem: rearrange.copy_pieces,
+    TakeProblem: rearrange.take,
+    ReduceProblem: reduce.reduce,
+    ArgmaxProblem: reduce.argmax,
+    SoftmaxProblem: softmax.softmax,
+    SortProblem: sort.sort,
+    DecodeProblem: boxes.decode,
+    IouProblem: boxes.iou,
+    NmsProblem: boxes.nms,
 }
 
 
-class _Call(Route):
-    """A problem that needs no preparing."""
+def lower(problem: Problem, unowned: Buffer) -> Executable:
+    """Return the CPU's one executable for a problem. Its views of addresses get that buffer."""
+    specs, has_work = tuple(problem.operands.values()), any(spec.size for spec in problem.results)
+    conv = _convolution(problem) if isinstance(problem, ConvProblem) else None
 
-    engine = "host"
+    def run(pointers: tuple[int, ...], stream: int, scalars: Scalars) -> None:
+        if has_work:
+            views = list(map(functools.partial(View, unowned), pointers, specs))
+            # In a copy of the context, so that no interrupt can leave NumPy's settings changed.
+            contextvars.copy_context().run(compute, views, scalars)
 
-    def __init__(self, problem: problems.Problem) -> None:
-        self._problem = problem
-        self._solve = _SOLVERS[type(problem)]
+    def compute(views: list[View], scalars: Scalars) -> None:
+        np.seterr(all="ignore")  # as on a GPU, infinities and NaN are just results
+        if conv:
+            conv.run(views, scalars)
+        else:
+            _FUNCTIONS[type(problem)](problem, views, scalars)
 
-    def run(self, views: Sequence[View], queue: Queue, workspace: int, scalars: Scalars) -> None:
-        if views[-1].spec.size:
-            with np.errstate(all="ignore"):  # as on a GPU, infinities and NaN are just results
-                self._solve(self._problem, views, scalars)
+    if conv:
+        return Executable(run, conv.engine, problem.results, explain=conv.explain)
+    return Executable(run, "host", problem.results, explain=lambda: ["route: NumPy"])
 
 
-def route_for(problem: problems.Problem) -> Route:
-    """Return the one route that the host has for a problem."""
-    if not isinstance(problem, ConvProblem):
-        return _Call(problem)
+def _convolution(problem: ConvProblem) -> TiledConv:
     if isinstance(problem, ImageProblem) and problem.w.shape[:2] == (problem.geometry.groups, 1):
-        return HostFilter(problem)
-    return HostConv(problem) if problem.direction is Direction.FORWARD else HostGradient(problem)
+        return ShiftedFilter(problem)
+    return (Im2colConv if problem.direction is Direction.FORWARD else TapwiseGradient)(problem)

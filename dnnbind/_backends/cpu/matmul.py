@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dnnbind._backends.base import Scalars
-from dnnbind._core.dtypes import compute_dtype, widen
-from dnnbind._core.problems.base import MatmulProblem
+from dnnbind._core.dtypes import accumulator_dtype, widen
+from dnnbind._core.problems.base import Scalars
+from dnnbind._core.problems.matmul import MatmulProblem
 from dnnbind._core.view import View
 
 
 def matmul(problem: MatmulProblem, views: Sequence[View], scalars: Scalars) -> None:
     """Sum the terms in float32 or float64, and round once."""
-    a, b, result = views[0].seen_as(problem.a).numpy(), views[1].numpy(), views[-1].numpy()
-    dtype = compute_dtype(result.dtype)
+    a, b, result = views[0].numpy(), views[1].numpy(), views[-1].numpy()
+    dtype = accumulator_dtype(result.dtype)
     alpha, beta = np.array(scalars, dtype)
     total = (
         result if result.dtype == dtype and not problem.has_beta else np.empty(result.shape, dtype)

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from dnnbind._backends.base import Scalars
 from dnnbind._core.dtypes import FLOAT64, Array, widen
+from dnnbind._core.problems.base import Scalars
 from dnnbind._core.problems.pool import PoolGradientProblem, Pooling, PoolProblem, Slide
 from dnnbind._core.view import View
 

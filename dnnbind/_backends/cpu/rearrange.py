@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dnnbind._backends.base import Scalars
 from dnnbind._core.dtypes import INT64, convert
-from dnnbind._core.problems.base import CopyProblem, TakeProblem
+from dnnbind._core.problems.base import Scalars
+from dnnbind._core.problems.rearrange import CopyProblem, TakeProblem
 from dnnbind._core.view import View
 
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dnnbind._backends.base import Scalars
 from dnnbind._core.dtypes import FLOAT64, widen
-from dnnbind._core.problems.base import ArgmaxProblem, ReduceProblem
+from dnnbind._core.problems.base import Scalars
+from dnnbind._core.problems.reduce import ArgmaxProblem, ReduceProblem
 from dnnbind._core.view import View
 
 

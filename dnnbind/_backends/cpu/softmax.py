@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dnnbind._backends.base import Scalars
 from dnnbind._core.dtypes import FLOAT64, Array, widen
-from dnnbind._core.problems.base import SoftmaxProblem
+from dnnbind._core.problems.base import Scalars
+from dnnbind._core.problems.reduce import SoftmaxProblem
 from dnnbind._core.view import View
 
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dnnbind._backends.base import Scalars
 from dnnbind._core.dtypes import Array, widen
-from dnnbind._core.problems.base import SortProblem
+from dnnbind._core.problems.base import Scalars
+from dnnbind._core.problems.reduce import SortProblem
 from dnnbind._core.view import View
 
 

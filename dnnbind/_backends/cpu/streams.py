@@ -1,78 +1,84 @@
-"""The host's streams and events, which have nothing to wait for, and its captures."""
+"""The CPU's streams and events, which have nothing to wait for, and its captures."""
 
 from __future__ import annotations
 
-import functools
 import time
 from collections.abc import Callable
-from typing import Any
 
-from dnnbind._backends.base import Backend, Marker
-from dnnbind._core.buffer import Buffer, Queue
-from dnnbind._core.capture import Buffers, Recording
+from dnnbind._backends.base import Backend, DeviceEvent
+from dnnbind._core.buffer import Buffer
+from dnnbind._core.capture import Buffers, Capture
 from dnnbind._core.options import Allocator
+from dnnbind._core.problems.base import Scalars
 from dnnbind._core.spec import Spec
+from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
 
 
-class Tape(Recording):
-    """A capture as a list of calls. Their arguments keep the memory alive."""
+class CpuCapture(Capture):
+    """A graph as a list of calls."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._calls: list[Callable[[], None]] = []
+        self._buffers: set[Buffer] = set()
 
-    def allocate(self, spec: Spec, queue: Queue, allocator: Allocator | None) -> View:
-        return self._backend.allocate(spec, self._backend.default_queue, allocator)
+    def allocate(self, spec: Spec, stream: DeviceStream, allocator: Allocator | None) -> View:
+        return self._backend.allocate(spec, self._backend.default_stream, allocator)
 
     def add(
-        self, queue: Queue, reads: Buffers, writes: Buffers, work: Callable[..., None], *args: Any
+        self, stream: DeviceStream, reads: Buffers, writes: Buffers, work: Callable[[], None]
     ) -> None:
-        self._calls.append(functools.partial(work, *args))
+        self._buffers.update(reads, writes)
+        self._calls.append(work)
 
-    def play(self, queue: Queue) -> None:
+    def run(self, pointers: tuple[int, ...], stream: int, scalars: Scalars) -> None:
         for call in self._calls:
             call()
 
 
-class HostQueue(Queue):
-    """Work is done when its call returns, unless it goes on a `tape`."""
+class CpuStream(DeviceStream):
+    """Work is done when its call returns, unless it is captured."""
 
     handle = 0
     on_gpu = False
-    tape: Tape | None = None
+
+    def __init__(self, capture: CpuCapture | None = None) -> None:
+        self.open_capture = capture
+        self.capturable = capture is not None
+        self.free_lists = {}
 
     @property
-    def anchored(self) -> bool:
+    def handle_is_valid(self) -> bool:
         return True
 
-    def wait(self, other: Queue) -> None:
+    def wait(self, other: DeviceStream) -> None:
         pass
 
     def synchronize(self) -> None:
         pass
 
-    def recording(self) -> Tape | None:
-        return self.tape
+    def capture(self) -> CpuCapture | None:
+        return self.open_capture
 
-    def retain(self, buffers: list[Buffer]) -> None:
+    def keep_alive(self, buffers: list[Buffer]) -> None:
         pass
 
-    def everyone(self) -> Queue:
+    def all_streams(self) -> DeviceStream:
         return self
 
 
-class Clock(Marker):
+class CpuEvent(DeviceEvent):
     """A reading of the clock."""
 
-    def record(self, queue: Queue) -> None:
+    def record(self, stream: DeviceStream) -> None:
         self.seconds = time.perf_counter()
 
-    def hold_back(self, queue: Queue) -> None:
+    def hold_back(self, stream: DeviceStream) -> None:
         pass
 
     def synchronize(self) -> None:
         pass
 
-    def elapsed_ms(self, end: Clock) -> float:
+    def elapsed_ms(self, end: CpuEvent) -> float:
         return (end.seconds - self.seconds) * 1e3

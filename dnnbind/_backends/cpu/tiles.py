@@ -1,4 +1,4 @@
-"""What the host's convolutions share: tiles that bound their memory, and the epilogue."""
+"""What the CPU's convolutions share: tiles that bound their memory, and the epilogue."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from dnnbind._backends.base import Route, Scalars
-from dnnbind._backends.cpu.activation import ACTIVATIONS
 from dnnbind._core.arguments import Shape
-from dnnbind._core.buffer import Queue
-from dnnbind._core.dtypes import Array, compute_dtype, convert
+from dnnbind._core.dtypes import Array, accumulator_dtype, convert
+from dnnbind._core.elementwise.table import TABLE
+from dnnbind._core.problems.base import Scalars
 from dnnbind._core.problems.conv import ConvProblem
 from dnnbind._core.view import View
 
@@ -42,21 +41,24 @@ class Tiles:
         return ((images, slice(None), *rest) for images, *rest in itertools.product(*cuts))
 
 
-class TiledRoute(Route):
+class TiledConv(abc.ABC):
     """A convolution that is computed a tile at a time."""
+
+    engine: str
 
     def __init__(self, problem: ConvProblem) -> None:
         self._problem = problem
-        self._dtype = compute_dtype(problem.x.dtype)
+        self._dtype = accumulator_dtype(problem.x.dtype)
 
-    def run(self, views: Sequence[View], queue: Queue, workspace: int, scalars: Scalars) -> None:
-        if not self._problem.result.size:
-            return
-        operands = zip(self._problem.operands.items(), views, strict=True)
-        arrays = {name: view.seen_as(spec).numpy() for (name, spec), view in operands}
-        with np.errstate(all="ignore"):
-            for box, sums in self._sums(arrays):
-                _store(self._problem, arrays, box, sums, scalars)
+    def run(self, views: Sequence[View], scalars: Scalars) -> None:
+        operands = zip(self._problem.operands, views, strict=True)
+        arrays = {name: view.numpy() for name, view in operands}
+        for box, sums in self._sums(arrays):
+            _store(self._problem, arrays, box, sums, scalars)
+
+    @abc.abstractmethod
+    def explain(self) -> list[str]:
+        """Return the lines that `Plan.explain` shows."""
 
     @abc.abstractmethod
     def _sums(self, arrays: Mapping[str, Array]) -> Iterator[tuple[Box, Array]]:
@@ -66,7 +68,7 @@ class TiledRoute(Route):
 def padded_patch(problem: ConvProblem, x: Array, box: Box, channels_last: bool = False) -> Array:
     """Return the padded, widened input that a box of outputs reads, as (N, C, ...)."""
     inputs, geometry = problem.geometry.crop(box[2:], x.shape[2:], problem.w.shape[2:])
-    source, dtype = x[box[0], :, *inputs], compute_dtype(x.dtype)
+    source, dtype = x[box[0], :, *inputs], accumulator_dtype(x.dtype)
     size = geometry.padded(source.shape[2:])
     if channels_last:
         patch = np.moveaxis(np.zeros((len(source), *size, x.shape[1]), dtype), -1, 1)
@@ -109,7 +111,7 @@ def _store(
     if problem.has_beta:
         sums += scalars[0] * target.astype(sums.dtype, copy=False)
     if problem.activation:
-        sums = ACTIVATIONS[problem.activation](sums)
+        sums = TABLE[problem.activation].numpy(sums)
     if target.dtype.kind in "iu":
         sums = convert(sums, target.dtype)
     if target.shape[1] >= ENOUGH_CHANNELS:

@@ -2,46 +2,42 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import logging
 import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, cast
 
-from dnnbind._backends.base import Backend, Marker, MemoryInfo, Route
-from dnnbind._backends.cuda.cudnn.engines import Cudnn, Executor
-from dnnbind._backends.cuda.jit.elementwise import copy_kernel, fill_kernel
-from dnnbind._backends.cuda.jit.launch import machine_code
-from dnnbind._backends.cuda.ops import matmul as blas
-from dnnbind._backends.cuda.ops.lowerings import solve
+from dnnbind._backends.base import Backend, CapturedGraph, DeviceEvent, Executable, MemoryInfo
+from dnnbind._backends.cuda.cudnn.engines import Cudnn
+from dnnbind._backends.cuda.jit.compile import machine_code
+from dnnbind._backends.cuda.ops import lowerings
 from dnnbind._backends.cuda.planning.autotune import Tuner
-from dnnbind._backends.cuda.planning.candidate import CudaConv
-from dnnbind._backends.cuda.planning.harness import Trials
-from dnnbind._backends.cuda.planning.launch_list import Steps
-from dnnbind._backends.cuda.planning.select import Planner
-from dnnbind._backends.cuda.runtime.allocator import Pool
+from dnnbind._backends.cuda.planning.harness import Harness
+from dnnbind._backends.cuda.planning.launch_list import Gpu
+from dnnbind._backends.cuda.planning.select import select
+from dnnbind._backends.cuda.runtime.allocator import MemoryPool
 from dnnbind._backends.cuda.runtime.capture import Captures
-from dnnbind._backends.cuda.runtime.external_allocator import Loans
-from dnnbind._backends.cuda.runtime.replay import Replayer
-from dnnbind._backends.cuda.runtime.streams import CudaMarker, Queues
-from dnnbind._core.buffer import Buffer, Queue
-from dnnbind._core.capture import Recording, Replay, not_capturable
+from dnnbind._backends.cuda.runtime.external_allocator import ExternalAllocations
+from dnnbind._backends.cuda.runtime.streams import CudaEvent, StreamHooks, StreamRegistry
+from dnnbind._core.buffer import Buffer
+from dnnbind._core.capture import Capture
 from dnnbind._core.device import gpu
-from dnnbind._core.dtypes import Array
 from dnnbind._core.options import Allocator, Policy
 from dnnbind._core.problems.base import Problem
-from dnnbind._core.problems.conv import ConvProblem
 from dnnbind._core.spec import Spec
+from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
-from dnnbind.bindings import cuda, cudnn
-from dnnbind.bindings._owner import release_deferred, releases_postponed
+from dnnbind.bindings import cublas, cuda, cudnn
+from dnnbind.bindings._handle import SharedHandle
+from dnnbind.bindings._owner import call_without_synchronizing, release_deferred, release_dropped
 from dnnbind.bindings.cuda._api import cu
 from dnnbind.bindings.cuda._context import primary_context
 from dnnbind.bindings.cuda._driver import driver_version, require_gpu
+from dnnbind.bindings.cudnn._executor import Executor
 from dnnbind.errors import CudaError, OutOfMemoryError
-
-_CACHED_LAUNCHES = 1024
-_MEMSETS = {1: "cuMemsetD8Async", 2: "cuMemsetD16Async", 4: "cuMemsetD32Async"}
 
 
 class CudaBackend(Backend):
@@ -49,148 +45,136 @@ class CudaBackend(Backend):
 
     def __init__(self, index: int) -> None:
         self.device = gpu(index)
-        self._context = primary_context(index)
-        self._call = self._context.call
-        self._loans = Loans(index)
-        self._queues = Queues(self._context, self._recording_of, self._loans.settle)
-        self._captures = Captures(self._queues, self._allocate_aside)
-        self.foreign_graphs = self._captures.watches
-        self.default_queue = self._queues.default
-        self._pool = Pool(self._context, self.default_queue)
-        self._compile = functools.cache(self._context.bound(self._load_kernel))
-        cached = functools.lru_cache(_CACHED_LAUNCHES)
-        self._copy_kernel = cached(functools.partial(copy_kernel, self._compile))
-        self._fill_kernel = cached(functools.partial(fill_kernel, self._compile))
-        self._new_steps = functools.partial(Steps, self._compile)
-        self._blas = functools.cache(self._context.bound(blas.Library))
-        self._card = card = self._context.card
-        self._planner = Planner(card, functools.cache(self._open_cudnn), self._new_steps)
-        self._planning = threading.Lock()
-        self._routes: weakref.WeakValueDictionary[Any, Route] = weakref.WeakValueDictionary()
+        self._context = context = primary_context(index)
+        self._streams = StreamRegistry(context, StreamHooks(self._capture_of, self._wait))
+        self.default_stream = self._streams.default
+        self._captures = Captures(self._streams, self._allocate_beside_capture)
+        self.foreign_graphs = self._captures.foreign
+        self._pool = MemoryPool(context, self.default_stream)
+        self._external = ExternalAllocations(index)
+        context.reclaim = self._reclaim
+        self._gpu = Gpu(
+            context.properties,
+            context,
+            compiler=functools.cache(context.bound(self._load_kernel)),
+            cudnn=functools.cache(self._open_cudnn),
+            cublas=functools.cache(functools.partial(context.call, SharedHandle, cublas.Handle)),
+        )
+        # The searches share one cuDNN handle, and tuning needs the GPU to itself.
+        self._searching = threading.RLock()
+        self._searched: weakref.WeakValueDictionary[Any, Executable] = weakref.WeakValueDictionary()
 
-    def new_queue(self) -> Queue:
-        return self._queues.create()
+    def new_stream(self) -> DeviceStream:
+        return self._streams.create()
 
-    def adopt_queue(self, handle: int, owner: Any) -> Queue:
-        return self._queues.adopt(handle, owner)
+    def adopt_stream(self, handle: int, owner: Any) -> DeviceStream:
+        return self._streams.adopt(handle, owner)
 
-    def new_marker(self) -> Marker:
-        return CudaMarker(self._context)
+    def new_event(self) -> DeviceEvent:
+        return CudaEvent(self._context)
 
     def synchronize(self) -> None:
-        self._call(cu.cuCtxSynchronize)
-        self._let_go()
+        self._wait(cu.cuCtxSynchronize)
         release_deferred()
 
-    def _let_go(self) -> None:
-        self._queues.let_go()
-        self._captures.let_go()
-        self._loans.settle()
+    def _wait(self, wait: Callable[..., Any], *args: Any) -> None:
+        self._pool.before_wait()
+        self._context.call(wait, *args)
+        self._drop_finished()
+        self._pool.after_wait()
 
-    def capture(self, record: Callable[[Queue], object]) -> Replay:
-        return self._captures.make(self.new_queue(), record)
+    def _drop_finished(self) -> None:
+        release_dropped()
+        self._streams.drop_finished()
+        if self.foreign_graphs:
+            self._captures.drop_gone()
+        self._external.return_released()
 
-    def divert(self, queue: Queue, current: Queue | None) -> Queue:
-        if current and current is not queue and current.recording():
-            return queue if queue.recording() else current
-        joined = self._captures.joined()
-        return joined if joined and not queue.recording() else queue
+    def capture(self, record: Callable[[DeviceStream], object]) -> CapturedGraph:
+        self._pool.before_wait()  # the blocks of closed graphs cannot be freed during a capture
+        return self._captures.make(self.new_stream(), record)
 
-    def _recording_of(self, stream: int) -> Recording:
+    def _capture_of(self, stream: int) -> Capture:
         return self._captures.of(stream)
 
-    def allocate(self, spec: Spec, queue: Queue, allocator: Allocator | None) -> View:
-        if not spec.size:
-            return View(Buffer(queue), 0, spec)
-        if allocator is None:
-            return self._pool.allocate(spec, queue)
-        require_gpu()
-        self._loans.settle()
-        return self._loans.allocate(spec, queue, allocator)
+    def redirect(self, stream: DeviceStream, current: DeviceStream | None) -> DeviceStream:
+        if current and current is not stream and current.capture():
+            return stream if stream.capture() else current
+        joined = self._captures.joined()
+        return joined if joined and not stream.capture() else stream
 
-    def _allocate_aside(self, spec: Spec, allocator: Allocator | None) -> View:
+    def allocate(self, spec: Spec, stream: DeviceStream, allocator: Allocator | None) -> View:
+        if not spec.size:
+            return View(Buffer(stream), 0, spec)
+        if allocator is None:
+            return self._pool.allocate(spec, stream)
+        require_gpu()
+        self._external.return_released()
+        return self._external.allocate(spec, stream, allocator)
+
+    def _allocate_beside_capture(self, spec: Spec, allocator: Allocator | None) -> View:
         """Return memory for a graph or for tuning, although a capture may be open."""
 
         def allocate() -> View:
             if allocator is None:
-                view = self._pool.allocate(spec, self._side, aside=True)
+                view = self._pool.allocate(spec, self._side_stream, beside_capture=True)
             else:
-                view = self._loans.allocate(spec, self._side, allocator)
-            cu.cuStreamSynchronize(self._side.handle)
+                view = self._external.allocate(spec, self._side_stream, allocator)
+            cu.cuStreamSynchronize(self._side_stream.handle)
             return view
 
         return cast(View, self._context.relaxed(allocate))
 
     @functools.cached_property
-    def _side(self) -> Queue:
-        return self.new_queue()
+    def _side_stream(self) -> DeviceStream:
+        return self.new_stream()
 
     def memory_info(self) -> MemoryInfo:
-        self._let_go()
+        self._drop_finished()
         return self._pool.info()
 
     def release_memory(self) -> None:
         self.synchronize()
         self._pool.trim()
 
-    def copy(self, dst: View, src: View, queue: Queue) -> None:
-        if dst.spec.same_block(src.spec):
-            self._call(cu.cuMemcpyDtoDAsync, dst.ptr, src.ptr, dst.spec.nbytes, queue.handle)
-        else:
-            kernel = self._copy_kernel(dst.spec, src.spec)
-            self._call(kernel, (dst.ptr, src.ptr), queue.handle)
+    def _reclaim(self) -> bool:
+        """Handles, kernels and launches take memory from the driver, which the pool may hold."""
+        # Trimming waits, which fails in a capture that no call has joined yet.
+        with contextlib.suppress(CudaError):
+            return not self._captures.any_open() and self._pool.trim()
+        return False
 
-    def fill(self, dst: View, value: Array, queue: Queue) -> None:
-        spec = dst.spec
-        bits = value.view(f"u{value.itemsize}").item()
-        if spec.is_dense and value.itemsize in _MEMSETS:
-            memset = getattr(cu, _MEMSETS[value.itemsize])
-            self._call(memset, dst.ptr, bits, spec.size, queue.handle)
-        else:
-            self._call(self._fill_kernel(spec), (dst.ptr,), queue.handle, (bits,))
-
-    def transfer(self, dst: View, src: View, queue: Queue) -> None:
-        if queue.recording():
-            raise not_capturable("an upload or a download, which waits,")
-        self._call(cu.cuMemcpyAsync, dst.ptr, src.ptr, dst.spec.nbytes, queue.handle)
-        queue.synchronize()
-
-    def prepare(self, problem: Problem, policy: Policy, allocator: Allocator | None) -> Route:
-        # Handles and kernels take memory from the driver, which the pool may be sitting on.
-        try:
-            return self._prepare(problem, policy, allocator)
-        except OutOfMemoryError as error:
-            if self._captures.any_open():  # trimming waits
-                raise
+    def prepare(self, problem: Problem, policy: Policy, allocator: Allocator | None) -> Executable:
+        while True:
             try:
-                self._pool.trim()
-            except CudaError as failure:  # as in a capture that no call has joined yet
-                raise error from failure
-        return self._prepare(problem, policy, allocator)
+                # Planning loads modules, and tuning waits for a stream: neither harms a capture.
+                relaxed = functools.partial(self._context.relaxed, self._prepare)
+                return cast(
+                    Executable, call_without_synchronizing(relaxed, problem, policy, allocator)
+                )
+            except OutOfMemoryError as error:
+                self._context.make_room_or_raise(error)
 
-    @releases_postponed()
-    def _prepare(self, problem: Problem, policy: Policy, allocator: Allocator | None) -> Route:
-        if not isinstance(problem, ConvProblem):
-            steps = solve(self._new_steps(), problem, policy, self._blas)
-            return Replayer(self._context, steps.launch, steps.workspace_bytes)
-        with self._planning:
+    def _prepare(self, problem: Problem, policy: Policy, allocator: Allocator | None) -> Executable:
+        if not lowerings.has_choice(problem):
+            return select(self._gpu, problem, policy, lowerings.candidates)
+        with self._searching:
             # Threads that miss the plan cache together, or spell one problem in two ways, share.
-            route = self._routes.get((problem, policy))
-            if route is None:
+            if (executable := self._searched.get((problem, policy))) is None:
                 tunes = policy.autotune and not policy.deterministic
                 tuner = self._tuner(allocator) if tunes else None
-                # Tuning waits for a stream of its own, which does a capture no harm.
-                program = self._context.relaxed(self._planner.plan, problem, policy, tuner)
-                route = CudaConv(program, policy, self._context)
-                self._routes[problem, policy] = route
-            return route
+                executable = select(self._gpu, problem, policy, lowerings.candidates, tuner)
+                logging.getLogger("dnnbind").debug("planned %s: %s", problem, executable.engine)
+                self._searched[problem, policy] = executable
+            return executable
 
     def _tuner(self, allocator: Allocator | None) -> Tuner:
-        def trials(problem: ConvProblem, workspace_bytes: int) -> Trials:
-            allocate = functools.partial(self._allocate_aside, allocator=allocator)
-            return Trials(problem, workspace_bytes, allocate, self._side, self._compile)
+        def harness(problem: Problem, workspace_bytes: int) -> Harness:
+            allocate = functools.partial(self._allocate_beside_capture, allocator=allocator)
+            stream = self._side_stream.handle
+            return Harness(problem, workspace_bytes, allocate, stream, self._gpu.compiler)
 
-        return Tuner(self._platform, trials)
+        return Tuner(self._platform, harness)
 
     def _open_cudnn(self) -> Cudnn:
         platform = f"{self._platform}, cuDNN {cudnn.version()}"
@@ -198,7 +182,8 @@ class CudaBackend(Backend):
 
     @functools.cached_property
     def _platform(self) -> str:
-        return f"{self._card}, CUDA {driver_version()}"
+        return f"{self._context.properties}, CUDA {driver_version()}"
 
-    def _load_kernel(self, file: str, name: str) -> cuda.Kernel:
-        return cuda.Kernel._compiled(name, *machine_code(file, name, self._card.architecture))
+    def _load_kernel(self, file: str, name: str, generated: str = "") -> cuda.Kernel:
+        architecture = self._context.properties.architecture
+        return cuda.Kernel._compiled(name, *machine_code(file, name, generated, architecture))

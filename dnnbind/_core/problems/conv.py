@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from dnnbind._core.dtypes import FLOAT32
 from dnnbind._core.geometry import Geometry
-from dnnbind._core.problems.base import Problem
+from dnnbind._core.problems.base import Problem, Scalars
 from dnnbind._core.spec import Spec
 
 ACTIVATIONS = ("relu", "relu6", "leaky_relu", "sigmoid", "tanh", "silu", "gelu")
@@ -21,9 +21,11 @@ BORDERS = ("constant", "replicate", "reflect", "reflect101", "wrap")
 class Direction(enum.Enum):
     """Which tensor of ``y = conv(x, w)`` is computed, or its gradient, and from which two."""
 
+    #: fprop.
     FORWARD = ("x", "w", "y")
-    #: A transposed convolution is this too.
+    #: dgrad. A transposed convolution is this too.
     DATA = ("y", "w", "x")
+    #: wgrad.
     FILTER = ("x", "y", "w")
 
     def __init__(self, first: str, second: str, target: str) -> None:
@@ -58,18 +60,9 @@ class ConvProblem(Problem):
 
     @property
     def operands(self) -> dict[str, Spec]:
-        """The tensors that it has, in the order of a route's views."""
+        """The tensors that it has, in the order of an executable's pointers."""
         names = *self.direction.inputs, "bias", "residual", self.direction.target
         return {name: spec for name in names if (spec := getattr(self, name))}
-
-    @property
-    def signature(self) -> str:
-        """All that tells it from another problem, in the same words for any process and device."""
-        specs = [
-            (n, str(s), s.strides, s.alignment, s.channels_last) for n, s in self.operands.items()
-        ]
-        rest = self.geometry, self.activation, self.has_beta, self.is_gradient, self.border
-        return repr((specs, *rest))
 
     def label(self, name: str) -> str:
         """Return a word for a tensor that is right whichever public function was called."""
@@ -101,17 +94,24 @@ class ConvProblem(Problem):
         return self.has_beta
 
     @property
-    def products(self) -> int:
-        """How many multiplications it takes, those with padding included."""
+    def multiply_adds(self) -> int:
+        """How many it takes, those with padding included."""
         return self.y.size * math.prod(self.w.shape[1:])
 
     @property
     def terms(self) -> int:
-        """How many products make up one value of the result, on average."""
-        return self.products // self.result.size
+        return self.multiply_adds // self.result.size
 
     @property
-    def has_products(self) -> bool:
+    def sample_scalars(self) -> Scalars:
+        return (0.5,) if self.has_beta else ()
+
+    @property
+    def settings(self) -> tuple[object, ...]:
+        return (self.geometry,)
+
+    @property
+    def has_multiply_adds(self) -> bool:
         """Whether any sum has a term that is not padding."""
         return bool(self.x.size and self.w.size and self.y.size)
 
@@ -128,7 +128,7 @@ class ConvProblem(Problem):
 class ImageProblem(ConvProblem):
     """A forward pass over one image, in float32 whatever the three dtypes are.
 
-    Its views have the shapes that `filter2d` takes, and begin where the specs here do.
+    Its operands have the shapes that `filter2d` takes, and begin where the specs here do.
     """
 
     #: Whether the result is (H, W), and not (H, W, K).

@@ -99,6 +99,11 @@ SIGNATURES = {
         c_void_p,
         c_int,
     ),
+    "cublasGetStream_v2": (
+        c_int,
+        c_void_p,
+        c_void_p,
+    ),
     "cublasHSHgemvStridedBatched_64": (
         c_int,
         c_void_p,

@@ -17,7 +17,6 @@ class Handle(LibraryHandle):
     """
 
     _title = "cuBLAS"
-    _aim: tuple[int, int, int] | None = None
 
     def __init__(self, stream: Any = None) -> None:
         super().__init__(stream)
@@ -30,14 +29,11 @@ class Handle(LibraryHandle):
             lib.cublasCreate_v2,
             lib.cublasDestroy_v2,
             lib.cublasSetStream_v2,
+            lib.cublasGetStream_v2,
         )
 
-    def _aimed(self, stream: int, workspace: int, nbytes: int) -> int:
-        """Set the stream, then the workspace, which that discards. Returns `ptr`."""
-        ptr, aim = self.ptr, (stream, workspace, nbytes)
-        if aim != self._aim:
-            self._aim = None
-            lib.cublasSetStream_v2(ptr, stream)
-            lib.cublasSetWorkspace_v2(ptr, workspace, nbytes)
-            self._aim = aim
-        return ptr
+
+def set_stream_and_workspace(handle: int, stream: int, workspace: int, nbytes: int) -> None:
+    """Set both, in this order, since setting the stream discards the workspace."""
+    lib.cublasSetStream_v2(handle, stream)
+    lib.cublasSetWorkspace_v2(handle, workspace, nbytes)

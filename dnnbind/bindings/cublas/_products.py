@@ -71,9 +71,7 @@ def gemv(
         _vector("y", y, y_length, incy, element),
         strict=True,
     )
-    _checked(handle)._context.call(
-        run_gemv, handle.ptr, op, (m, n), pointers, steps, *factors, element
-    )
+    _checked(handle)._launch(run_gemv, op, (m, n), pointers, steps, *factors, element)
 
 
 def gemm(
@@ -108,7 +106,7 @@ def gemm(
         _matrix("c", c, m, n, ldc, element),
         strict=True,
     )
-    _checked(handle)._context.call(run_gemm, handle.ptr, ops, sizes, pointers, leading, *settings)
+    _checked(handle)._launch(run_gemm, ops, sizes, pointers, leading, *settings)
 
 
 def run_gemv(

@@ -7,7 +7,8 @@ import importlib
 from typing import Any
 
 from dnnbind import errors
-from dnnbind.errors import check_cuda
+from dnnbind.bindings._library import Library, loader
+from dnnbind.errors import NativeError, check_cuda
 
 #: A kernel has faulted, or the GPU has. The driver and the runtime number these alike.
 STICKY = frozenset((214, 226, 700, 702, 710, *range(714, 720), 721, 810, 911))
@@ -37,6 +38,13 @@ class _Api:
 cu = _Api("driver", "cu")
 cudart = _Api("runtime", "cuda")
 nvrtc = _Api("nvrtc", "nvrtc")
+#: The driver itself, for the few calls that cuda-python's conversions would slow down.
+driver = Library(loader("cuda", "The NVIDIA driver"), {}, check_cuda)
+
+
+def driver_error(status: int, function: str) -> NativeError:
+    """Return the error for a status that an unchecked driver function returned."""
+    return errors._CUDA.failure(cu.CUresult(status), function)
 
 
 def _typed(status: Any) -> Any:

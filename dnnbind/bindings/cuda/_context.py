@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
 from dnnbind._core.arguments import integer
-from dnnbind.bindings.cuda._api import cu
-from dnnbind.bindings.cuda._driver import describe, require_gpu
+from dnnbind.bindings.cuda._api import cu, driver, driver_error
+from dnnbind.bindings.cuda._driver import device_properties, require_gpu
+from dnnbind.errors import NativeError, OutOfMemoryError
+
+#: Receives a handle. Each call makes its own, so threads and signal handlers share none.
+HandleSlot = ctypes.c_void_p * 1
 
 
 class Context:
@@ -16,46 +22,69 @@ class Context:
 
     def __init__(self, index: int) -> None:
         self.index = index
-        self.card = describe(index)
+        self.properties = device_properties(index)
         self.native = cu.cuDevicePrimaryCtxRetain(cu.cuDeviceGet(index))
         self.handle = int(self.native)
-        # Unchecked, for speed: if it fails, `call` goes on to a checked one.
-        self._get_current = cu.cuCtxGetCurrent.__wrapped__
-
-    def is_current(self) -> bool:
-        """Tell whether this is the calling thread's context."""
-        require_gpu()
-        return int(self._get_current()[1] or 0) == self.handle
+        #: ``cuCtxGetCurrent``. If it fails, `call` goes on to a checked function.
+        self.get_current = driver.unchecked("cuCtxGetCurrent", keep_gil=True)
+        #: Hands cached memory back to the driver, and tells whether there was any.
+        self.reclaim: Callable[[], bool] = bool
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function` with this GPU current, and leave the caller's device as it was."""
-        if self.is_current():
+        self.get_current(current := HandleSlot())
+        if current[0] == self.handle:
             return function(*args)
-        # A thread without a context is on the first GPU.
-        if not int(cu.cuCtxGetCurrent()) and not self.index:
+        require_gpu()
+        previous, set_current = cu.cuCtxGetCurrent(), cu.cuCtxSetCurrent.__wrapped__
+        if not int(previous) and not self.index:  # a thread without a context is on the first GPU
             cu.cuCtxSetCurrent(self.native)
             return function(*args)
-        cu.cuCtxPushCurrent(self.native)
         try:
+            cu.cuCtxSetCurrent(self.native)
             return function(*args)
         finally:
-            cu.cuCtxPopCurrent()
+            set_current(previous)  # unchecked, so that no Python runs before it
 
     def relaxed(self, function: Callable[..., Any], *args: Any) -> Any:
         """Like `call`, for what CUDA forbids beside a capture although it does that no harm."""
-        exchange = self.bound(cu.cuThreadExchangeStreamCaptureMode)
-        mode = exchange(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
-        try:
-            return self.call(function, *args)
-        finally:
-            exchange(mode)
+        return self.call(_call_relaxed, function, *args)
 
     def bound(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return `function`, made to run with this GPU current."""
         return functools.partial(self.call, function)
 
+    def make_room_or_raise(self, error: NativeError | OutOfMemoryError) -> None:
+        """Return only if `error` is a lack of memory, and some has been freed for a retry."""
+        if not (isinstance(error, OutOfMemoryError) and self.reclaim()):
+            raise error
+
+
+def _call_relaxed(function: Callable[..., Any], *args: Any) -> Any:
+    exchange = cu.cuThreadExchangeStreamCaptureMode.__wrapped__
+    answers: list[Any] = []
+    try:
+        # The answer is stored by C code, so an interrupt cannot lose the mode to restore.
+        answers += map(exchange, [cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED])
+        if answers[0][0]:
+            raise driver_error(answers[0][0], "cuThreadExchangeStreamCaptureMode")
+        return function(*args)
+    finally:
+        if answers and not answers[0][0]:
+            exchange(answers[0][1])
+
 
 _contexts: dict[int, Context] = {}
+
+
+def _after_fork() -> None:
+    """Make every context look foreign, so that its next use asks `require_gpu`."""
+    for context in _contexts.values():
+        context.handle = -1
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def primary_context(index: int) -> Context:

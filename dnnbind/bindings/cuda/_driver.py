@@ -14,6 +14,7 @@ from dnnbind.errors import CudaError, DeviceUnavailableError
 #: For each CUDA that dnnbind has an extra for, the first driver that supports it.
 _FIRST_DRIVERS = {12: 525, 13: 580}
 _NOT_INITIALIZED, _STUB_LIBRARY, _NO_DEVICE = 3, 34, 100
+_MIN_FREE_BYTES = 256 << 20
 _USE_CPU = "To use the CPU instead, pass device='cpu' or set DNNBIND_DEVICE=cpu."
 _FORKED = (
     "CUDA was started before this process was forked, so the GPU cannot be used here. Start "
@@ -115,13 +116,13 @@ def require_cuda(title: str, built_for: int) -> None:
         )
 
 
-class Card(NamedTuple):
-    """A kind of GPU."""
+class DeviceProperties(NamedTuple):
+    """What planning needs to know about a GPU."""
 
     name: str
     #: Such as 90, for 9.0.
     capability: int
-    #: A part of a GPU that is shared has fewer than the whole.
+    #: A MIG instance has fewer than its whole GPU.
     multiprocessors: int
 
     @property
@@ -133,7 +134,7 @@ class Card(NamedTuple):
         return f"{self.name}, {self.multiprocessors} multiprocessors"
 
 
-def describe(index: int) -> Card:
+def device_properties(index: int) -> DeviceProperties:
     """Return what a GPU is."""
     device, kinds = cu.cuDeviceGet(index), cu.CUdevice_attribute
     major, minor, multiprocessors = (
@@ -145,7 +146,7 @@ def describe(index: int) -> Card:
         )
     )
     name = cu.cuDeviceGetName(256, device).partition(b"\0")[0].decode(errors="replace")
-    return Card(name, 10 * major + minor, multiprocessors)
+    return DeviceProperties(name, 10 * major + minor, multiprocessors)
 
 
 def sticky_error() -> str:
@@ -159,4 +160,13 @@ def sticky_error() -> str:
     return f"The GPU has failed with {status.name}. {RESTART}" if status in STICKY else ""
 
 
+def memory_is_exhausted() -> bool:
+    """Tell whether the current GPU has too little free memory for a library to load its kernels."""
+    if not _has_started():
+        return False
+    status, free, *_ = cu.cuMemGetInfo.__wrapped__()
+    return bool(not status and free < _MIN_FREE_BYTES)
+
+
 errors._sticky_error = sticky_error
+errors._memory_is_exhausted = memory_is_exhausted

@@ -14,8 +14,10 @@ from dnnbind.bindings._arguments import address
 from dnnbind.bindings._library import locate
 from dnnbind.bindings._owner import Owner
 from dnnbind.bindings.cuda._api import cu, nvrtc
+from dnnbind.bindings.cuda._capture import check_captured
 from dnnbind.bindings.cuda._context import current_context
 from dnnbind.bindings.cuda._driver import driver_version, require_cuda
+from dnnbind.bindings.cuda._launcher import KernelLauncher
 from dnnbind.errors import CudaError
 
 _PRELUDE = """\
@@ -89,10 +91,10 @@ class Kernel(Owner):
     ``GRID_STRIDE_LOOP(i, n)``, whose index is 64-bit. A `CudaError` carries the compiler's log.
     """
 
-    _waits = True
+    _synchronizes = True
 
     def __init__(self, source: str, name: str) -> None:
-        self._load(name, *compile_kernel(source, name, current_context().card.architecture))
+        self._load(name, *compile_kernel(source, name, current_context().properties.architecture))
 
     @classmethod
     def _compiled(cls, name: str, image: bytes, symbol: bytes) -> Kernel:
@@ -131,19 +133,17 @@ class Kernel(Owner):
             self._context.call(cu.cuFuncSetAttribute, self._function, limit, shared)
         if 0 not in sizes:
             pointers = (ctypes.c_char_p * len(values))(*values)
-            launch = (*sizes, shared, stream_handle(stream), ctypes.addressof(pointers), 0)
+            handle = check_captured(f"the kernel {self._name}", stream_handle(stream))
+            launch = (*sizes, shared, handle, ctypes.addressof(pointers), 0)
             self._context.call(cu.cuLaunchKernel, self._function, *launch)
 
-    def _launch(self, blocks: int, threads: int, parameter: bytes, stream: int) -> None:
-        """Launch a kernel of one struct parameter, with its GPU already current."""
-        pointer = ctypes.c_char_p(parameter)
-        cu.cuLaunchKernel(
-            self._function, blocks, 1, 1, threads, 1, 1, 0, stream, ctypes.addressof(pointer), 0
-        )
+    def _launcher(self, *launch: Any) -> KernelLauncher:
+        """Bind all of a launch but its addresses, stream and scalars."""
+        return KernelLauncher(self, self._context, int(self._function), *launch)
 
     @functools.cached_property
     def _spilled_bytes(self) -> int:
-        """What a thread keeps in memory, for want of registers."""
+        """The local memory that a thread spills registers to."""
         local = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES
         return int(self._context.call(cu.cuFuncGetAttribute, local, self._function))
 

@@ -10,6 +10,7 @@ from dnnbind._core.arguments import integer, stream_handle
 from dnnbind.bindings._arguments import address, block_address, member, reach, sized_address
 from dnnbind.bindings._owner import Destroy, Owner, release_deferred
 from dnnbind.bindings.cuda._api import cu
+from dnnbind.bindings.cuda._capture import check_captured
 from dnnbind.bindings.cuda._context import current_context
 from dnnbind.bindings.cuda._driver import device_count
 
@@ -29,7 +30,7 @@ class CopyKind(enum.IntEnum):
 class Memory(Owner):
     """What `malloc` and `malloc_host` return: `nbytes` bytes at `ptr`."""
 
-    _waits = True
+    _synchronizes = True
 
     def __init__(self, ptr: int, nbytes: int, free: Destroy | None) -> None:
         self._own(ptr, free)
@@ -62,7 +63,7 @@ def memset(dst: Any, byte: int, nbytes: int, stream: Any = None) -> None:
     ptr = block_address("dst", dst, nbytes, written=True)
     current_context()
     if nbytes:
-        cu.cuMemsetD8Async(ptr, byte, nbytes, stream_handle(stream))
+        cu.cuMemsetD8Async(ptr, byte, nbytes, check_captured("memset", stream_handle(stream)))
 
 
 def memcpy(
@@ -83,11 +84,12 @@ def memcpy(
     actual = CopyKind(2 * is_device_pointer(source) + is_device_pointer(target))
     if stated not in (None, actual):
         raise ValueError(f"kind is {kind!r}, but these addresses make it {actual.name}")
+    handle = check_captured("memcpy", stream_handle(stream))
     if not device_count():
         ctypes.memmove(target, source, nbytes)
         return
     current_context()
-    cu.cuMemcpyAsync(target, source, nbytes, stream_handle(stream))
+    cu.cuMemcpyAsync(target, source, nbytes, handle)
     if stream is None:
         cu.cuStreamSynchronize(0)
 

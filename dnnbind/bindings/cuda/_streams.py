@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from dnnbind._core.arguments import stream_handle
-from dnnbind.bindings._owner import Owner, own, releases_postponed
+from dnnbind.bindings._owner import Owner, call_without_synchronizing, own, release_dropped
 from dnnbind.bindings.cuda._api import cu
+from dnnbind.bindings.cuda._capture import check_captured
 from dnnbind.bindings.cuda._context import current_context
 from dnnbind.errors import CudaError, check_cuda
 
@@ -17,7 +18,6 @@ _NON_BLOCKING = 1
 _DISABLE_TIMING = 2
 _AUTO_FREE_ON_LAUNCH = 1
 _SET_DEPENDENCIES = 1
-_KERNEL_NODE = 0
 _NOT_READY = 600
 
 
@@ -41,6 +41,7 @@ class Stream(Owner):
         """Let go of the stream. It is destroyed once no tensor is ordered against it."""
         super().close()
         self._keeper = None
+        release_dropped()
 
     def synchronize(self) -> None:
         """Block until the queued work is done."""
@@ -91,30 +92,24 @@ class Graph(Owner):
     def __init__(self, record: Callable[[], object], stream: Any) -> None:
         handle = stream_handle(stream)
         self._context = current_context()
-        with releases_postponed():
-            self._graph = graph = _capture(record, handle)
+        self._graph = graph = call_without_synchronizing(_capture, record, handle)
         try:
             self._native = cu.cuGraphInstantiate(graph, _AUTO_FREE_ON_LAUNCH)
         except CudaError:
             cu.cuGraphDestroy(graph)
             raise
         self._own(int(self._native), functools.partial(self._context.relaxed, _destroy, graph))
-        nodes, _ = cu.cuGraphGetNodes(graph, cu.cuGraphGetNodes(graph)[1])
-        self._kernels_only = all(cu.cuGraphNodeGetType(node) == _KERNEL_NODE for node in nodes)
 
     def launch(self, stream: Any = None) -> None:
         """Queue the captured work on `stream`, or add it to the capture that `stream` is in."""
-        handle, _ = stream_handle(stream), self.ptr  # which raises if it is closed
-        if handle and self._context.call(cu.cuStreamIsCapturing, handle):
-            self._context.call(self._embed, handle)
-        else:
-            self._launch(handle)
+        self.ptr  # noqa: B018 - raises once closed
+        self._context.call(self._launch, check_captured("this graph", stream_handle(stream)))
 
     def _launch(self, stream: int) -> None:
-        # The usual case skips two wrappers. A failure is repeated, to be raised.
-        usual = self._context.is_current()
-        if not usual or cu.cuGraphLaunch.__wrapped__(self._native, stream or None)[0]:
-            self._context.call(cu.cuGraphLaunch, self._native, stream)
+        if stream and cu.cuStreamIsCapturing(stream):
+            self._embed(stream)
+        else:
+            cu.cuGraphLaunch(self._native, stream)
 
     def _embed(self, stream: int) -> None:
         """A launch cannot be captured, so the graph becomes a node of the other."""
@@ -126,14 +121,16 @@ class Graph(Owner):
 
 
 def _capture(record: Callable[[], object], stream: int) -> Any:
-    cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    was_capturing = cu.cuStreamIsCapturing(stream)
     try:
+        cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         record()
+        return cu.cuStreamEndCapture(stream)
     except BaseException:
-        with contextlib.suppress(CudaError):  # the failure has often spoilt the capture
-            cu.cuGraphDestroy(cu.cuStreamEndCapture(stream))
+        if not was_capturing:
+            with contextlib.suppress(CudaError):  # the capture may be spoilt, or not open
+                cu.cuGraphDestroy(cu.cuStreamEndCapture(stream))
         raise
-    return cu.cuStreamEndCapture(stream)
 
 
 def _destroy(graph: Any, instance: int) -> None:

@@ -34,6 +34,6 @@ class GraphWatch:
     def is_gone(self) -> bool:
         """Tell whether all are destroyed, and their last launch has finished."""
         if self._lock and _acquire(self._lock, 0):
-            _free_lock(self._lock)
-            self._lock = None
+            lock, self._lock = self._lock, None
+            _free_lock(lock)
         return self._lock is None

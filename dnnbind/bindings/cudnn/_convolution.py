@@ -195,7 +195,7 @@ def add_tensor(
     """Queue ``y = alpha * b + beta * y``. Axes of size 1 in `b` are broadcast."""
     scaled_b = scalar(alpha, yd.dtype), bd.ptr, _pointer("b", bd, b)
     scaled_y = scalar(beta, yd.dtype), yd.ptr, _pointer("y", yd, y)
-    handle._context.call(lib.cudnnAddTensor, handle.ptr, *scaled_b, *scaled_y)
+    handle._launch(lib.cudnnAddTensor, *scaled_b, *scaled_y)
 
 
 def _pointer(name: str, descriptor: TensorDescriptor | FilterDescriptor, memory: Any) -> int:
@@ -260,11 +260,11 @@ def _convolve(
     call, run = handle._context.call, getattr(lib, direction.run)
     if workspace is not None or not nbytes:
         scratch = gpu_address("workspace", workspace, nbytes) if nbytes else 0
-        call(run, handle.ptr, *inputs, scratch, nbytes, *output)
+        handle._launch(run, *inputs, scratch, nbytes, *output)
         return
     stream = create_handle(lib.cudnnGetStream, handle.ptr)
     scratch = int(call(cu.cuMemAllocAsync, nbytes, stream))
     try:
-        call(run, handle.ptr, *inputs, scratch, nbytes, *output)
+        handle._launch(run, *inputs, scratch, nbytes, *output)
     finally:
         call(cu.cuMemFreeAsync, scratch, stream)

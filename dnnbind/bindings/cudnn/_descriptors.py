@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from dnnbind._core.arguments import Shape, flag, integer, integers
-from dnnbind._core.dtypes import DType, as_dtype, compute_dtype, is_half
+from dnnbind._core.dtypes import DType, accumulator_dtype, as_dtype, is_half
 from dnnbind._core.geometry import Conv2dParam
 from dnnbind._core.layout import Layout, is_channels_last, layout_strides
 from dnnbind.bindings._library import create_handle
@@ -172,7 +172,7 @@ class ConvolutionDescriptor(Owner):
             create_handle(lib.cudnnCreateConvolutionDescriptor),
             lib.cudnnDestroyConvolutionDescriptor,
         )
-        compute = data_type(compute_dtype(self._dtype))
+        compute = data_type(accumulator_dtype(self._dtype))
         lib.cudnnSetConvolutionNdDescriptor(self.ptr, rank, *arrays, mode, compute)
         lib.cudnnSetConvolutionGroupCount(self.ptr, groups)
         lib.cudnnSetConvolutionMathType(self.ptr, self._math)

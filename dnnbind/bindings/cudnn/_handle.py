@@ -17,5 +17,9 @@ class Handle(LibraryHandle):
     @staticmethod
     def _calls() -> HandleCalls:
         return HandleCalls(
-            lib.cudnnGetCudartVersion, lib.cudnnCreate, lib.cudnnDestroy, lib.cudnnSetStream
+            lib.cudnnGetCudartVersion,
+            lib.cudnnCreate,
+            lib.cudnnDestroy,
+            lib.cudnnSetStream,
+            lib.cudnnGetStream,
         )

@@ -10,6 +10,7 @@ from dnnbind._core.dtypes import FLOAT32, FLOAT64, DType, as_dtype
 from dnnbind.bindings._library import create_handle
 from dnnbind.bindings._owner import Owner
 from dnnbind.bindings.cuda._api import cu
+from dnnbind.bindings.cuda._capture import check_captured
 from dnnbind.bindings.cuda._context import current_context
 from dnnbind.bindings.cuda._memory import gpu_address, malloc
 from dnnbind.bindings.curand import _generated as c
@@ -23,7 +24,7 @@ class Generator(Owner):
     it at a time.
     """
 
-    _waits = True
+    _synchronizes = True
 
     def __init__(self, seed: int, stream: Any = None) -> None:
         seed = integer("seed", seed, 0, 2**64 - 1)
@@ -44,6 +45,7 @@ class Generator(Owner):
         generator, (ptr, count, element) = self.ptr, _target(memory, n, dtype)
         single = element == FLOAT32
         generate = lib.curandGenerateUniform if single else lib.curandGenerateUniformDouble
+        check_captured("this generator's work", stream_handle(self._stream))
         if count:
             self._context.call(generate, generator, ptr, count)
 
@@ -59,6 +61,7 @@ class Generator(Owner):
             )
         single, width = element == FLOAT32, element.itemsize
         generate = lib.curandGenerateNormal if single else lib.curandGenerateNormalDouble
+        check_captured("this generator's work", stream_handle(self._stream))
         # cuRAND writes aligned pairs. A number left over at either end comes from an extra pair.
         head = min(count, ptr // width % 2)
         body, tail = (count - head) // 2 * 2, (count - head) % 2

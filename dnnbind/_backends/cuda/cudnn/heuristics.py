@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterable, Iterator
 
-from dnnbind._backends.cuda.cudnn.lowering import Arrangement
+from dnnbind._backends.cuda.cudnn.lowering import StagingPlan
+from dnnbind._backends.cuda.planning.candidate import LazyList
 from dnnbind._core.dtypes import FLOAT32, is_half
 from dnnbind._core.problems.conv import ConvProblem, Direction
+from dnnbind.bindings.cudnn._engines import Engine, engines
 from dnnbind.bindings.cudnn._generated import NumericalNote as Note
-from dnnbind.bindings.cudnn._graph import Engine, Graph
+from dnnbind.bindings.cudnn._graph import OperationGraph
 
-#: It takes nearly any graph, and can be 15 times slower than another.
+#: This engine takes nearly any graph, and can be 15 times slower than another.
 GENERIC_ENGINE = 0
 
 _NEAR_THE_TOP = 5
@@ -23,38 +26,45 @@ _SMALLEST_TILE, _NEEDS_SMALLEST_TILES = (12, 0), 810_000
 _LARGEST_TILE, _FILLS_LARGEST_TILES, _LARGEST_TILE_FILTERS = (4, 0), 5_500_000, 64
 
 
-def ranked(graph: Graph, arrangement: Arrangement) -> list[Engine]:
-    """Return cuDNN's ranking of the engines for an arrangement, with one perhaps moved up."""
-    problem, engines = arrangement.problem, graph.engines()
+def ranked(graph: OperationGraph, staging: StagingPlan) -> Iterable[Engine]:
+    """Return cuDNN's ranking of the engines, with one perhaps moved up. It is read lazily."""
+    problem, ranking = staging.problem, engines(graph)
     if problem.x.dtype == FLOAT32 and problem.direction is Direction.FORWARD:
-        return _with_fitting_tile(engines, graph, problem)
+        return _with_fitting_tile(ranking, graph, problem)
     if not is_half(problem.x.dtype):
-        return _with_large_tiles(engines, graph) if _wants_large_tiles(problem) else engines
-    top = engines[:_NEAR_THE_TOP]
+        return _with_large_tiles(ranking, graph) if _wants_large_tiles(problem) else ranking
+    listed = LazyList(ranking)
+    top = itertools.islice(listed, _NEAR_THE_TOP)
     if problem.geometry.groups == 1:
         best = _dense(top, problem)
     else:
-        special = problem.is_depthwise and arrangement.form.channels_last
+        special = problem.is_depthwise and staging.variant.channels_last
         best = _depthwise(top, problem) if special else None
-    return sorted(engines, key=lambda engine: engine is not best)
+    return itertools.chain([best] if best else [], (each for each in listed if each is not best))
 
 
-def _with_fitting_tile(engines: list[Engine], graph: Graph, problem: ConvProblem) -> list[Engine]:
+def _with_fitting_tile(
+    ranking: Iterator[Engine], graph: OperationGraph, problem: ConvProblem
+) -> Iterator[Engine]:
     """Without tensor cores, cuDNN often picks a tile that is up to 2.6 times as slow as another.
 
-    A small result needs the smallest to fill the GPU, and a large one is fastest with the largest.
+    A small result needs the smallest tile to fill the GPU, and a large result the largest.
     """
     size, filters = problem.y.size, problem.w.shape[0]
     large = size >= _FILLS_LARGEST_TILES and filters >= _LARGEST_TILE_FILTERS
     if problem.geometry.groups > 1 or not (large or size <= _NEEDS_SMALLEST_TILES):
-        return engines
-    ahead = list(itertools.takewhile(lambda each: each.notes or each.is_fixed, engines))
-    rest = engines[len(ahead) :]
-    if not rest or not rest[0].tiling:
-        return engines
-    wanted = rest[0].index, _LARGEST_TILE if large else _SMALLEST_TILE
-    fitting = (e for e in rest + graph.engines(fallback=True) if (e.index, e.tiling) == wanted)
-    return [*ahead, *itertools.islice(fitting, 1), *rest]
+        yield from ranking
+    for engine in ranking:
+        if engine.notes or engine.has_only_workspace_knob:
+            yield engine
+            continue
+        rest = LazyList(itertools.chain([engine], ranking))
+        if engine.tiling:
+            tiling = _LARGEST_TILE if large else _SMALLEST_TILE
+            every = itertools.chain(rest, engines(graph, fallback=True))
+            fitting = (e for e in every if e.index == engine.index and e.tiling == tiling)
+            yield from itertools.islice(fitting, 1)
+        yield from rest
 
 
 def _wants_large_tiles(problem: ConvProblem) -> bool:
@@ -64,18 +74,21 @@ def _wants_large_tiles(problem: ConvProblem) -> bool:
     return large and dense and problem.x.dtype == FLOAT32 and problem.terms >= _VERY_LONG_SUM
 
 
-def _with_large_tiles(engines: list[Engine], graph: Graph) -> list[Engine]:
-    """One fallback engine splits its sums, and is up to 2.6 times as fast for a large filter.
+def _with_large_tiles(ranking: Iterator[Engine], graph: OperationGraph) -> Iterator[Engine]:
+    """One fallback engine for wgrad is split-K, and up to 2.6 times as fast for a large filter.
 
-    It goes behind those that use tensor cores or transforms.
+    That engine goes behind those that use tensor cores or transforms.
     """
-    splitting = [e for e in graph.engines(fallback=True) if e.notes == {Note.NONDETERMINISTIC}]
-    faster = {Note.TENSOR_CORE, Note.FFT}
-    ahead = list(itertools.takewhile(lambda each: each.notes & faster or each.is_fixed, engines))
-    return ahead + splitting[:1] + engines[len(ahead) :]
+    split_k = (e for e in engines(graph, fallback=True) if e.notes == {Note.NONDETERMINISTIC})
+    for engine in ranking:
+        if not (engine.notes & {Note.TENSOR_CORE, Note.FFT} or engine.has_only_workspace_knob):
+            yield from itertools.chain(itertools.islice(split_k, 1), [engine], ranking)
+            return
+        yield engine
+    yield from itertools.islice(split_k, 1)
 
 
-def _dense(top: list[Engine], problem: ConvProblem) -> Engine | None:
+def _dense(top: Iterable[Engine], problem: ConvProblem) -> Engine | None:
     """For small layers cuDNN puts older engines first.
 
     But for long sums over a window, one that uses clusters is up to 1.3 times as fast. For
@@ -88,8 +101,8 @@ def _dense(top: list[Engine], problem: ConvProblem) -> Engine | None:
     return None
 
 
-def _depthwise(top: list[Engine], problem: ConvProblem) -> Engine | None:
-    """For a large input's gradient, cuDNN may put first the engine that compiles at run time.
+def _depthwise(top: Iterable[Engine], problem: ConvProblem) -> Engine | None:
+    """For a large dgrad, cuDNN may put first the engine that compiles at run time.
 
     Where a precompiled one also ranks above the generic engine, it is up to 1.7 times as fast.
     """

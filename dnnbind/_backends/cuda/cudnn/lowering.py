@@ -1,35 +1,41 @@
-"""How a convolution is shown to cuDNN, and the copies around it that make that true."""
+"""Lowering a convolution to a cuDNN graph, with the repacking and the epilogue around it."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dnnbind._backends.cuda.jit.elementwise import (
-    accumulate_kernel,
-    copy_kernel,
-    epilogue_kernel,
-    fill_kernel,
+from dnnbind._backends.cuda.planning.launch_list import (
+    WORKSPACE,
+    BufferSlice,
+    LaunchList,
+    named_slices,
 )
-from dnnbind._backends.cuda.jit.launch import Compiler, Launch
-from dnnbind._backends.cuda.planning.launch_list import WORKSPACE, Place, aligned, named_places
+from dnnbind._core.dtypes import compute_dtype
+from dnnbind._core.elementwise.expression import Expression, Scalar, apply, inputs_for, total
 from dnnbind._core.geometry import Geometry
 from dnnbind._core.layout import axis_order
-from dnnbind._core.problems.conv import ConvProblem
-from dnnbind._core.spec import FULL_ALIGNMENT, Spec, make_spec, packed_spec
-from dnnbind.bindings.cudnn._graph import Descriptor, Graph
-from dnnbind.bindings.cudnn._handle import Handle
+from dnnbind._core.problems.conv import ConvProblem, Direction
+from dnnbind._core.spec import FULL_ALIGNMENT, Spec, aligned, make_spec, packed_spec
+from dnnbind.bindings.cudnn._backend import Target
+from dnnbind.bindings.cudnn._generated import PointwiseMode
+from dnnbind.bindings.cudnn._graph import ConvolutionWindow, OperationGraph
 
 #: Some engines count bytes in 32 bits without saying so; cuDNN gets no tensor that spans more.
 LARGEST_TENSOR = 2**31 - 1
 
+_CONVOLUTIONS = {
+    Direction.FORWARD: OperationGraph.conv_fprop,
+    Direction.DATA: OperationGraph.conv_dgrad,
+    Direction.FILTER: OperationGraph.conv_wgrad,
+}
+
 
 @dataclass(frozen=True)
-class Form:
-    """The choices that make up an arrangement."""
+class LayoutVariant:
+    """One way to show a problem's tensors to cuDNN."""
 
     channels_last: bool
     #: Whether cuDNN also adds the bias and the residual, and applies the ReLU.
@@ -48,139 +54,130 @@ class Step(NamedTuple):
     """An elementwise launch before or after cuDNN's, not yet compiled."""
 
     label: str
-    build: Callable[[Compiler], Launch]
-    places: tuple[Place, ...]
-    #: Those of the call's scalars that it takes.
-    scalars: slice = slice(0)
+    append_to: Callable[[LaunchList], object]
 
 
-class Arrangement:
-    """The tensors that cuDNN gets for a problem in one form, and the steps on either side."""
+class StagingPlan:
+    """The tensors that cuDNN gets for one layout variant, and the steps on either side.
 
-    def __init__(self, problem: ConvProblem, form: Form) -> None:
+    Tensors that have to be repacked are staged at the start of the workspace.
+    """
+
+    def __init__(self, problem: ConvProblem, variant: LayoutVariant) -> None:
         self.problem = problem
-        self.form = form
+        self.variant = variant
         self.staging_bytes = 0
         self.before: list[Step] = []
         self.after: list[Step] = []
-        self.tensors: dict[str, Place] = {}
+        self.tensors: dict[str, BufferSlice] = {}
         self.geometry = even_out(problem)
-        self._given = named_places(problem.operands)
+        self._given = named_slices(problem.operands)
         self._result = self._given[problem.direction.target]
-        if problem.has_products:
-            self._arrange()
+        if problem.has_multiply_adds:
+            self._stage_all()
         elif problem.result.size:
             self._finish(None)
 
-    def _arrange(self) -> None:
-        problem, form, target = self.problem, self.form, self.problem.direction.target
+    def _stage_all(self) -> None:
+        problem, variant, target = self.problem, self.variant, self.problem.direction.target
         for name in problem.direction.inputs:
-            padded = name == "x" and form.padded
+            padded = name == "x" and variant.padded
             self.tensors[name] = (
                 self._padded_x() if padded else self._input(name, self._given[name])
             )
-        if form.fused:
+        if variant.fused:
             self._fuse()
-        if target == "x" and form.padded:
+        if target == "x" and variant.padded:
             self.tensors["x"], sums = self._bordered()
         elif self._fits(problem.result) and not problem.has_beta:
             self.tensors[target] = sums = self._result
         else:
             self.tensors[target] = sums = self._stage(problem.result)
-        if problem.has_epilogue and not form.fused:
+        if problem.has_epilogue and not variant.fused:
             self._finish(sums)
         elif sums is not self._result:
             self.after.append(_copy("repack the result", self._result, sums))
 
-    def graph(self, target: Handle | Descriptor) -> Graph:
+    def graph(self, target: Target) -> OperationGraph:
         """Describe the work between the steps. It takes its pointers in the order of `tensors`."""
-        graph, direction = Graph(target, self.problem.x.dtype), self.problem.direction
-        specs = {name: self._as_seen(place.spec) for name, place in self.tensors.items()}
-        tensors = {name: graph.tensor(spec) for name, spec in specs.items()}
+        direction = self.problem.direction
+        graph = OperationGraph(target, compute_dtype(self.problem.x.dtype))
+        specs = {name: self._as_seen(each.spec) for name, each in self.tensors.items()}
+        result = specs.pop(direction.target)
+        inputs = {name: graph.input(spec) for name, spec in specs.items()}
+        first, second = map(inputs.__getitem__, direction.inputs)
+        value = _CONVOLUTIONS[direction](graph, first, second, result, _window(self.geometry))
         # This order is the pattern that cuDNN has precompiled engines for.
-        chain: list[str] = [name for name in ("residual", "bias") if name in tensors]
-        chain += ["relu"] if self.form.fused and self.problem.activation else []
-
-        def output(position: int) -> Descriptor:
-            last = position == len(chain)
-            return tensors[direction.target] if last else graph.intermediate(specs["y"])
-
-        value = output(0)
-        graph.convolve(direction, tensors | {direction.target: value}, _lift(self.geometry))
-        for position, name in enumerate(chain, 1):
-            previous, value = value, output(position)
-            if name == "relu":
-                graph.relu(previous, value)
-            else:
-                graph.add(previous, tensors[name], value)
+        for addend in filter(None, map(inputs.get, ("residual", "bias"))):
+            value = graph.pointwise(PointwiseMode.ADD, value, addend)
+        if self.variant.fused and self.problem.activation:
+            value = graph.pointwise(PointwiseMode.RELU_FWD, value)
+        graph.output(value, result)
         return graph
 
     def _fits(self, spec: Spec) -> bool:
-        return spec.alignment == FULL_ALIGNMENT and spec.is_packed(self.form.channels_last)
+        return spec.alignment == FULL_ALIGNMENT and spec.is_packed(self.variant.channels_last)
 
-    def _stage(self, like: Spec, shape: tuple[int, ...] | None = None) -> Place:
-        spec = packed_spec(shape or like.shape, like.dtype, like.device, self.form.channels_last)
-        place = Place(WORKSPACE, spec, self.staging_bytes)
+    def _stage(self, like: Spec, shape: tuple[int, ...] | None = None) -> BufferSlice:
+        spec = packed_spec(shape or like.shape, like.dtype, like.device, self.variant.channels_last)
+        room = BufferSlice(WORKSPACE, spec, self.staging_bytes)
         self.staging_bytes += aligned(spec.nbytes)
-        return place
+        return room
 
-    def _input(self, name: str, given: Place) -> Place:
-        if self._fits(given.spec) or (name == "x" and self.form.pitched):
+    def _input(self, name: str, given: BufferSlice) -> BufferSlice:
+        if self._fits(given.spec) or (name == "x" and self.variant.pitched):
             return given
         staged = self._stage(given.spec)
         self.before.append(_copy(f"repack {self.problem.label(name)}", staged, given))
         return staged
 
-    def _zeros(self, label: str, place: Place) -> Place:
-        self.before.append(Step(label, functools.partial(fill_kernel, dst=place.spec), (place,)))
-        return place
+    def _zeros(self, label: str, room: BufferSlice) -> BufferSlice:
+        self.before.append(Step(label, lambda launches: launches.clear(room)))
+        return room
 
-    def _bordered(self) -> tuple[Place, Place]:
+    def _bordered(self) -> tuple[BufferSlice, BufferSlice]:
         """Return room for `x` with its padding, and the part of it that is `x`."""
         x, geometry = self.problem.x, self.geometry
         whole = self._stage(x, (*x.shape[:2], *geometry.padded(x.shape[2:])))
         axes = zip(geometry.padding, whole.spec.strides[2:], strict=True)
         inside, offset = whole.spec.part(x.shape, sum(pad[0] * stride for pad, stride in axes))
         self.geometry = dataclasses.replace(geometry, padding=((0, 0),) * len(x.shape[2:]))
-        return whole, Place(whole.slot, inside, whole.offset + offset)
+        return whole, BufferSlice(whole.slot, inside, whole.offset + offset)
 
-    def _padded_x(self) -> Place:
+    def _padded_x(self) -> BufferSlice:
         whole, inside = self._bordered()
         self._zeros("clear a border", whole)
         self.before.append(_copy("pad x", inside, self._given["x"]))
         return whole
 
     def _fuse(self) -> None:
-        if self.problem.residual:
-            self.tensors["residual"] = self._input("residual", self._given["residual"])
         result = self.problem.result
         shape = (1, result.shape[1], *[1] * len(result.shape[2:]))
         if self.problem.bias:
             self.tensors["bias"] = self._input("bias", self._bias(shape))
         else:  # the precompiled engines all take one
             self.tensors["bias"] = self._zeros("make a zero bias", self._stage(result, shape))
+        if self.problem.residual:
+            self.tensors["residual"] = self._input("residual", self._given["residual"])
 
-    def _bias(self, shape: tuple[int, ...]) -> Place:
+    def _bias(self, shape: tuple[int, ...]) -> BufferSlice:
         slot, bias, _ = self._given["bias"]
-        return Place(slot, bias.along_channels(shape))
+        return BufferSlice(slot, bias.along_channels(shape))
 
-    def _finish(self, sums: Place | None) -> None:
+    def _finish(self, sums: BufferSlice | None) -> None:
         problem, result = self.problem, self._result
         terms = [sums] if sums else []
+        dtype = compute_dtype(result.spec.dtype)
         if problem.has_beta:
-            specs = [term.spec for term in terms]
-            build = functools.partial(accumulate_kernel, dst=result.spec, terms=specs)
-            self.after.append(Step("add to out", build, (result, result, *terms), slice(1)))
+            old, *new = inputs_for(result.spec, *(term.spec for term in terms))
+            value = total([apply("multiply", Scalar(0, dtype), old), *new], dtype)
+            self.after.append(_elementwise("add to out", value, [result, *terms], result))
             return
         terms += [self._bias(result.spec.shape)] if problem.bias else []
         terms += [self._given["residual"]] if problem.residual else []
-        build = functools.partial(
-            epilogue_kernel,
-            dst=result.spec,
-            terms=[term.spec for term in terms],
-            activation=problem.activation,
-        )
-        self.after.append(Step("epilogue kernel", build, (result, *terms)))
+        value = total(inputs_for(*(term.spec for term in terms)), dtype)
+        value = apply(problem.activation, value) if problem.activation else value
+        self.after.append(_elementwise("epilogue kernel", value, terms, result))
 
     def _as_seen(self, spec: Spec) -> Spec:
         """Return a spec of at least two spatial axes whose size-1 axes agree with the layout.
@@ -192,7 +189,7 @@ class Arrangement:
             shape.insert(2, 1)
             strides.insert(2, 0)
         step = 1
-        for axis in reversed(axis_order(len(shape), self.form.channels_last)):
+        for axis in reversed(axis_order(len(shape), self.variant.channels_last)):
             if shape[axis] == 1:
                 strides[axis] = step
             step = strides[axis] * shape[axis]
@@ -214,25 +211,27 @@ def is_pitched(x: Spec) -> bool:
     return True
 
 
-def _copy(label: str, dst: Place, src: Place) -> Step:
-    return Step(label, functools.partial(copy_kernel, dst=dst.spec, src=src.spec), (dst, src))
+def _copy(label: str, dst: BufferSlice, src: BufferSlice) -> Step:
+    return Step(label, lambda launches: launches.copy(dst, src))
+
+
+def _elementwise(
+    label: str, expression: Expression, inputs: Sequence[BufferSlice], result: BufferSlice
+) -> Step:
+    return Step(label, lambda launches: launches.elementwise(expression, inputs, result))
 
 
 def even_out(problem: ConvProblem) -> Geometry:
-    """Return the geometry, with equal padding on both sides where that reads the same cells."""
+    """Return the geometry, with equal padding on both sides where that reads the same elements."""
     geometry = problem.geometry
     even = dataclasses.replace(geometry, padding=tuple((p, p) for p, _ in geometry.padding))
     same = even.output_size(problem.x.shape[2:], problem.w.shape[2:]) == problem.y.shape[2:]
     return even if same else geometry
 
 
-def _lift(geometry: Geometry) -> Geometry:
-    """Return a 1-D geometry as that of a single row, which has far more engines."""
-    if len(geometry.stride) > 1:
-        return geometry
-    return dataclasses.replace(
-        geometry,
-        stride=(1, *geometry.stride),
-        padding=((0, 0), *geometry.padding),
-        dilation=(1, *geometry.dilation),
-    )
+def _window(geometry: Geometry) -> ConvolutionWindow:
+    """Return cuDNN's window. A 1-D one becomes that of a single row, which has far more engines."""
+    stride, padding, dilation = geometry.stride, geometry.padding, geometry.dilation
+    if len(stride) == 1:
+        stride, padding, dilation = (1, *stride), ((0, 0), *padding), (1, *dilation)
+    return ConvolutionWindow(stride, padding, dilation, geometry.flip)

@@ -2,94 +2,50 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
+from dnnbind._backends.cuda.jit.codegen import functor
+from dnnbind._backends.cuda.jit.compile import Compiler
 from dnnbind._backends.cuda.jit.indexing import Axes
-from dnnbind._backends.cuda.jit.launch import (
-    THREADS,
-    Compiler,
-    Launch,
-    bits,
-    ceil_div,
-    index_type,
-    template,
-)
+from dnnbind._backends.cuda.jit.launch import THREADS, KernelLaunch, ceil_div, index_type, template
 from dnnbind._backends.cuda.jit.transpose import transpose_kernel
 from dnnbind._core.arguments import Shape
-from dnnbind._core.dtypes import compute_dtype
+from dnnbind._core.dtypes import bits_dtype
+from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec
 
-# A thread needs several narrow chunks in flight to keep the memory busy.
-_MOST_ITEMS = 4
+# A thread needs several narrow vectors in flight to keep the memory busy.
+_MAX_ITEMS = 4
 
 
-def elementwise_kernel(
-    compiler: Compiler,
-    operation: str,
-    specs: Sequence[Spec],
-    types: Sequence[str] = (),
-    constant: str = "Q",
-) -> Launch:
-    """Return the launch of one row of the table over specs of one shape, the output first.
-
-    `types` replace the specs' dtypes, and `constant` is the format of the call's one number.
-    """
-    axes, types = Axes.of(specs), types or [spec.dtype.name for spec in specs]
+def elementwise_kernel(compiler: Compiler, problem: ElementwiseProblem) -> KernelLaunch:
+    """Return the launch for any expression. It takes the inputs' addresses, then the result's."""
+    if problem.is_copy:
+        (src,), dst = problem.inputs, problem.result
+        if src.dtype == dst.dtype:  # one kernel serves each width, and keeps a NaN's payload
+            bits = bits_dtype(dst.dtype)
+            problem = ElementwiseProblem.copy(src.viewed_as(bits), dst.viewed_as(bits))
+        if tiled := transpose_kernel(compiler, problem.result, *problem.inputs):
+            return tiled
+    specs = result, *inputs = problem.result, *problem.inputs
+    axes, operation = Axes.of(specs), functor(problem.expression, len(inputs))
     # The cache serves what is broadcast, so its type does not count.
-    streamed = specs[0], *(spec for spec in specs if not spec.overlaps_itself)
+    streamed = result, *(spec for spec in inputs if not spec.overlaps_itself)
     width = widest = FULL_ALIGNMENT // max(spec.dtype.itemsize for spec in streamed)
-    while width > 1 and _access(specs[0], axes.strides[0], width) != "VECTOR":
+    while width > 1 and _access(result, axes.strides[0], width) != "VECTOR":
         width //= 2
-    items = min(widest // width, _MOST_ITEMS)
-    positions = range(1, len(specs))
-    inputs = [
-        template("Operand", types[k], _access(specs[k], axes.strides[k], width)) for k in positions
+    items = min(widest // width, _MAX_ITEMS)
+    reads = [
+        template("Operand", spec.dtype, _access(spec, strides, width))
+        for spec, strides in zip(inputs, axes.strides[1:], strict=True)
     ]
-    walk = index_type(*specs), axes.rank, width, items, template("Inputs", *positions)
-    kernel = compiler(
-        "jit/elementwise.cu", template("elementwise", operation, *walk, types[0], *inputs)
-    )
+    walk = index_type(*specs), axes.rank, width, items, template("Inputs", *range(1, len(specs)))
+    name = template("elementwise", operation.name, *walk, result.dtype, *reads)
     chunks = axes.chunked(width)
-    sizes = axes.shape[0], *axes.steps, *chunks.fields
-    return Launch(kernel, ceil_div(chunks.size, THREADS * items), sizes, numbers=constant)
-
-
-def arithmetic_kernel(
-    compiler: Compiler, operation: str, dst: Spec, inputs: Sequence[Spec], scalar_at: int | None
-) -> Launch:
-    """Return the launch of an `ElementwiseProblem`'s operation. An input may be `dst` itself."""
-    row = f"arithmetic::{operation}"
-    if scalar_at is not None:
-        row = template("with_scalar", row, scalar_at)
-    specs = dst, *(spec.broadcast(dst.shape) for spec in inputs)
-    return elementwise_kernel(compiler, row, specs, constant="d")
-
-
-def copy_kernel(compiler: Compiler, dst: Spec, src: Spec) -> Launch:
-    """Return the launch that copies and converts."""
-    same = dst.dtype == src.dtype
-    types = [bits(spec.dtype) if same else spec.dtype.name for spec in (dst, src)]
-    tiled = transpose_kernel(compiler, dst, src, types)
-    return tiled or elementwise_kernel(compiler, "copy", (dst, src), types)
-
-
-def fill_kernel(compiler: Compiler, dst: Spec) -> Launch:
-    """Return the launch that writes its number's bits to every element."""
-    word = bits(dst.dtype)
-    return elementwise_kernel(compiler, template("constant", word), (dst,), (word,))
-
-
-def epilogue_kernel(
-    compiler: Compiler, dst: Spec, terms: Sequence[Spec], activation: str | None
-) -> Launch:
-    """Return the launch for ``dst = activation(sum(terms))``. A term may be `dst` itself."""
-    row = template("sum_then", f"activation::{activation or 'none'}", compute_dtype(dst.dtype))
-    return elementwise_kernel(compiler, row, (dst, *terms))
-
-
-def accumulate_kernel(compiler: Compiler, dst: Spec, terms: Sequence[Spec]) -> Launch:
-    """Return the launch for ``dst = number * dst + sum(terms)``. Its first input is `dst`."""
-    return elementwise_kernel(compiler, "accumulate", (dst, dst, *terms), constant="d")
+    return KernelLaunch(
+        compiler("jit/elementwise.cu", name, operation.source),
+        ceil_div(chunks.size, THREADS * items),
+        (axes.shape[0], *axes.steps, *chunks.fields),
+        scalars=operation.scalars or "8x",
+    )
 
 
 def _access(spec: Spec, strides: Shape, width: int) -> str:

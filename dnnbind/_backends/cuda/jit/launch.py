@@ -1,59 +1,22 @@
-"""Naming a kernel of the folder ``kernels``, and launching it.
+"""Naming an instance of a kernel template, and describing its launch.
 
 Each kernel is a template that is compiled for types, ranks and tile shapes, never for sizes. Its
-one parameter is a struct of 8-byte fields: pointers, then the call's numbers, then sizes.
+one parameter is a struct of 8-byte fields: pointers, then the call's scalars, then sizes.
 """
 
 from __future__ import annotations
 
-import functools
-import importlib.resources
-import logging
 import struct
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from dnnbind._core import disk_cache as cache
-from dnnbind._core.dtypes import DType
+from dnnbind._backends.base import Run
 from dnnbind._core.spec import Spec
 from dnnbind.bindings.cuda import Kernel
-from dnnbind.bindings.cuda._kernel import compile_kernel, compiler_version
-
-#: Takes the name of a ``.cu`` file and a C++ expression, and returns that kernel.
-Compiler = Callable[[str, str], Kernel]
 
 THREADS = 256
-#: Compiling takes a quarter of a second or more. Below this many products, even cuDNN's generic
-#: engine is done in the time that a launch takes.
-WORTH_COMPILING = 1 << 20
-_HEADERS = (
-    "jit/include/numeric.cuh",
-    "jit/include/functions.cuh",
-    "jit/include/indexing.cuh",
-    "jit/include/thread_groups.cuh",
-)
 # Leaves room for a loop's last step past the end.
-_MOST_FOR_INT32 = 2**31 - 2**26
-
-
-@functools.cache
-def kernel_source(file: str) -> str:
-    """Return the CUDA C++ of one file of kernels, after the headers that they all share."""
-    folder = importlib.resources.files("dnnbind._backends.cuda")
-    return "".join((folder / name).read_text("utf-8") for name in (*_HEADERS, file))
-
-
-def machine_code(file: str, name: str, architecture: str) -> tuple[bytes, bytes]:
-    """Return a kernel's image and symbol, which are compiled unless the disk has them."""
-    source = kernel_source(file)
-    key = str(compiler_version()), architecture, name, source
-    if kept := cache.load("kernel", key):
-        symbol, _, image = kept.partition(b" ")
-        return image, symbol
-    logging.getLogger("dnnbind").debug("compiling %s", name)
-    image, symbol = compile_kernel(source, name, architecture)
-    cache.store("kernel", key, f"{name} for {architecture}", symbol + b" " + image)
-    return image, symbol
+_MAX_FOR_INT32 = 2**31 - 2**26
 
 
 def template(name: str, *arguments: Any) -> str:
@@ -62,15 +25,10 @@ def template(name: str, *arguments: Any) -> str:
     return f"{name}<{', '.join(words)}>"
 
 
-def bits(dtype: DType) -> str:
-    """Return the type in which elements are moved unchanged."""
-    return f"uint{8 * dtype.itemsize}"
-
-
 def index_type(*specs: Spec) -> str:
     """Return the narrowest type for these operands' positions and offsets."""
     spans = ((spec.reach[1] - spec.reach[0]) // spec.dtype.itemsize for spec in specs)
-    return "int32" if max(*spans, *(spec.size for spec in specs)) < _MOST_FOR_INT32 else "int64"
+    return "int32" if max(*spans, *(spec.size for spec in specs)) < _MAX_FOR_INT32 else "int64"
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -88,26 +46,17 @@ def floor_power_of_two(count: int) -> int:
     return 1 << count.bit_length() - 1
 
 
-class Launch:
-    """A kernel with its grid and sizes. `numbers` is the `struct` format of the call's numbers."""
+class KernelLaunch(NamedTuple):
+    """A kernel with its grid and sizes."""
 
-    def __init__(
-        self,
-        kernel: Kernel,
-        blocks: int,
-        sizes: Sequence[int],
-        *,
-        threads: int = THREADS,
-        numbers: str = "",
-    ) -> None:
-        self._kernel = kernel
-        self._grid = blocks, threads
-        self._numbers = struct.Struct(numbers)
-        self._zeros = bytes(self._numbers.size)
-        self._sizes = struct.pack(f"{len(sizes)}q", *sizes)
+    kernel: Kernel
+    blocks: int
+    sizes: Sequence[int]
+    threads: int = THREADS
+    #: The `struct` format of the call's first scalars. Pad bytes stand for zeros.
+    scalars: str = ""
 
-    def __call__(self, pointers: Sequence[int], stream: int, numbers: Sequence[float] = ()) -> None:
-        """Queue the kernel, whose GPU must be current. Numbers that are left out are 0."""
-        head = struct.pack(f"{len(pointers)}Q", *pointers)
-        middle = self._numbers.pack(*numbers) if numbers else self._zeros
-        self._kernel._launch(*self._grid, head + middle + self._sizes, stream)
+    def bind(self, pointers: int) -> Run:
+        """Return the function that queues it on so many addresses."""
+        sizes = struct.pack(f"{len(self.sizes)}q", *self.sizes)
+        return self.kernel._launcher(self.blocks, self.threads, pointers, self.scalars, sizes).run

@@ -15,20 +15,22 @@ from dnnbind._backends.cuda.jit.launch import (
 )
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec
 
-_MOST_THREADS = 1024
-# A thread's share. The first fills half of its registers; the second keeps the memory bus busy.
-_MOST_WORDS = 32
+_MAX_THREADS = 1024
+# The 32-bit words that a thread holds. The first number fills half of its registers; the second
+# keeps the memory bus busy.
+_MAX_WORDS = 32
 _USUAL_WORDS = 16
-# A chunk must fit a share twice; across slices, each of its elements also has a state of its own.
+# The vector width is capped so that two vectors fit a thread's registers. Across slices, each
+# element also needs an accumulator of its own.
 _WIDEST_ALONG, _WIDEST_ACROSS = 8, 4
 # Memory moves in sectors, and fastest in whole lines.
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
-_STAGING_THREADS, _LARGEST_STAGING_TEAM = 128, 8
+_STAGING_THREADS, _MAX_STAGING_GROUP = 128, 8
 _ITEM_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 
 
-class Teams(NamedTuple):
-    """The template `Teams` of teams.cuh, with the axes that it walks, in chunks."""
+class ThreadGroups(NamedTuple):
+    """The template `ThreadGroups` of thread_groups.cuh, with the axes that it walks, in chunks."""
 
     reading: str
     threads: int
@@ -40,7 +42,7 @@ class Teams(NamedTuple):
 
     @property
     def name(self) -> str:
-        return template("Teams", *self[:5])
+        return template("ThreadGroups", *self[:5])
 
     @property
     def blocks(self) -> int:
@@ -48,64 +50,66 @@ class Teams(NamedTuple):
 
     @property
     def rounds(self) -> int:
-        """How often a team must read its items to get through a slice."""
+        """How often a group must read its items to get through a slice."""
         return ceil_div(self.sliced.size, self.size * self.items)
 
 
-def form_teams(kept: Axes, sliced: Axes, specs: Sequence[Spec], *, held: int) -> Teams:
+def form_thread_groups(
+    kept: Axes, sliced: Axes, specs: Sequence[Spec], *, held: int
+) -> ThreadGroups:
     """Choose how to read `specs`, the first operands of both axes.
 
-    Teams grow until they hold a slice of `held` operands in one round, if any can.
+    Groups grow until they hold a slice of `held` operands in one round, if any can.
     """
     if 0 < abs(kept.steps[0]) < abs(sliced.steps[0]) or sliced.size == 1:
         return _across(kept, sliced, specs, held)
     return _along(kept, sliced, specs, held)
 
 
-def _along(kept: Axes, sliced: Axes, specs: Sequence[Spec], held: int) -> Teams:
+def _along(kept: Axes, sliced: Axes, specs: Sequence[Spec], held: int) -> ThreadGroups:
     width = min(sliced.widest_chunk(specs, _strides(kept, specs)), _WIDEST_ALONG)
     chunks, chunk_bytes = sliced.chunked(width), width * specs[0].dtype.itemsize
     usual, most = _shares(specs[0], width, held)
-    size = _team_size(chunks, most)
+    size = _group_size(chunks, most)
     if (
         chunk_bytes < FULL_ALIGNMENT
-        and size <= _LARGEST_STAGING_TEAM
+        and size <= _MAX_STAGING_GROUP
         and _are_rows(kept, sliced, specs)
     ):
         items = _items(chunks, size, most)
-        return Teams("STAGED", _STAGING_THREADS, size, items, width, kept, chunks)
-    # A team reads two sectors at a time, if its slice has them.
+        return ThreadGroups("STAGED", _STAGING_THREADS, size, items, width, kept, chunks)
+    # A group reads two sectors at a time, if its slice has them.
     least = min(floor_power_of_two(chunks.size), 2 * _SECTOR_BYTES // chunk_bytes)
-    size = min(max(_team_size(chunks, usual), least), _MOST_THREADS if held else THREADS)
+    size = min(max(_group_size(chunks, usual), least), _MAX_THREADS if held else THREADS)
     items = _items(chunks, size, most if held else usual)
-    return Teams("ALONG", max(size, THREADS), size, items, width, kept, chunks)
+    return ThreadGroups("ALONG", max(size, THREADS), size, items, width, kept, chunks)
 
 
-def _across(kept: Axes, sliced: Axes, specs: Sequence[Spec], held: int) -> Teams:
+def _across(kept: Axes, sliced: Axes, specs: Sequence[Spec], held: int) -> ThreadGroups:
     itemsize, strides = specs[0].dtype.itemsize, _strides(sliced, specs)
     width = min(kept.widest_chunk(specs, strides), _WIDEST_ACROSS)
     chunks, (usual, most) = kept.chunked(width), _shares(specs[0], width, held)
-    # The teams of a block lie side by side. Where their writes end inside lines, more of them do.
+    # The groups of a block lie side by side. Where their writes end inside lines, more of them do.
     ragged = held and any(stride * itemsize % _LINE_BYTES for stride in strides)
     wanted, fewest = (
         min(power_of_two(chunks.shape[0]), nbytes // (width * itemsize), THREADS)
         for nbytes in (_LINE_BYTES * (4 if ragged else 1), _SECTOR_BYTES)
     )
-    threads, size = THREADS, min(_team_size(sliced, usual), THREADS // wanted)
+    threads, size = THREADS, min(_group_size(sliced, usual), THREADS // wanted)
     if held and size * usual < sliced.size:
-        size = min(_team_size(sliced, most), _MOST_THREADS // fewest)
-        threads = min(max(size * wanted, THREADS), _MOST_THREADS)
+        size = min(_group_size(sliced, most), _MAX_THREADS // fewest)
+        threads = min(max(size * wanted, THREADS), _MAX_THREADS)
     items = _items(sliced, size, most if held else usual)
-    return Teams("ACROSS", threads, size, items, width, chunks, sliced)
+    return ThreadGroups("ACROSS", threads, size, items, width, chunks, sliced)
 
 
 def _shares(spec: Spec, width: int, held: int) -> tuple[int, int]:
     """Return how many chunks a thread usually has in flight, and how many it can have."""
     words = max(held, 1) * width * ceil_div(spec.dtype.itemsize, 4)  # once widened
-    return _USUAL_WORDS // words, _MOST_WORDS // words
+    return _USUAL_WORDS // words, _MAX_WORDS // words
 
 
-def _team_size(sliced: Axes, items: int) -> int:
+def _group_size(sliced: Axes, items: int) -> int:
     return power_of_two(ceil_div(sliced.size, items))
 
 

@@ -3,8 +3,8 @@
 
 // Rows are contiguous in the input, and columns in the output.
 template <int RANK> struct Launch {
-  void* out;
   const void* in;
+  void* out;
   int64 rows, columns;
   int64 out_strides[2], in_strides[2];  // between rows, and between columns
   Axes<RANK, 4> tiles;  // of the output, the input, the first row and the first column

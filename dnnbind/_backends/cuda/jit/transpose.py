@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
+from dnnbind._backends.cuda.jit.compile import Compiler
 from dnnbind._backends.cuda.jit.indexing import Axes, aligned_elements
 from dnnbind._backends.cuda.jit.launch import (
-    Compiler,
-    Launch,
+    KernelLaunch,
     ceil_div,
     floor_power_of_two,
     index_type,
@@ -25,9 +24,7 @@ _SMALLEST_MATRIX = 1024
 _SMALLEST_COPY = 1 << 15
 
 
-def transpose_kernel(
-    compiler: Compiler, dst: Spec, src: Spec, types: Sequence[str]
-) -> Launch | None:
+def transpose_kernel(compiler: Compiler, dst: Spec, src: Spec) -> KernelLaunch | None:
     """Return the launch that copies through tiles; ``None`` where the plain copy does as well."""
     axes = Axes.of((dst, src))
     writes, reads = axes.strides
@@ -53,9 +50,11 @@ def transpose_kernel(
             (0, breadth, *[0] * len(batch)),
         ),
     )
-    name = template("transpose", *types, index_type(dst, src), tiles.rank, *tile, read, write)
+    name = template(
+        "transpose", dst.dtype, src.dtype, index_type(dst, src), tiles.rank, *tile, read, write
+    )
     sizes = *matrix, *out_strides[:2], *in_strides[:2], *tiles.fields
-    return Launch(compiler("jit/transpose.cu", name), tiles.size, sizes)
+    return KernelLaunch(compiler("jit/transpose.cu", name), tiles.size, sizes)
 
 
 def _tile(rows: int, columns: int, cells: int) -> tuple[int, int]:

@@ -1,63 +1,72 @@
-"""Which function writes the steps for which problem. Convolutions have a planner instead."""
+"""Which candidates each kind of problem has."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from dnnbind._backends.cuda.jit.elementwise import arithmetic_kernel
 from dnnbind._backends.cuda.ops import (
-    activation,
-    batch_norm,
     boxes,
+    elementwise,
+    matmul,
     pool,
     rearrange,
     reduce,
     softmax,
     sort,
 )
-from dnnbind._backends.cuda.ops import matmul as blas
-from dnnbind._backends.cuda.planning.launch_list import Steps, operand_places
-from dnnbind._core.options import Policy
-from dnnbind._core.problems import base as problems
+from dnnbind._backends.cuda.ops.conv import candidates as conv
+from dnnbind._backends.cuda.planning.candidate import Built, Candidate, OnlyCandidate
+from dnnbind._backends.cuda.planning.launch_list import LaunchList
+from dnnbind._backends.cuda.planning.select import Search
+from dnnbind._core.problems.base import Problem
+from dnnbind._core.problems.boxes import DecodeProblem, IouProblem, NmsProblem
+from dnnbind._core.problems.conv import ConvProblem, ImageProblem
+from dnnbind._core.problems.elementwise import ElementwiseProblem
+from dnnbind._core.problems.matmul import MatmulProblem
 from dnnbind._core.problems.pool import PoolGradientProblem, PoolProblem
+from dnnbind._core.problems.rearrange import ConcatProblem, TakeProblem, TileProblem
+from dnnbind._core.problems.reduce import ArgmaxProblem, ReduceProblem, SoftmaxProblem, SortProblem
 
-
-def _elementwise(steps: Steps, problem: problems.ElementwiseProblem) -> None:
-    *inputs, result = operand_places(*problem.inputs, problem.result)
-    kernel = arithmetic_kernel(
-        steps.compiler, problem.operation, problem.result, problem.inputs, problem.scalar_at
-    )
-    steps.add(kernel, result, *inputs, scalars=slice(None))
-
-
-_SOLVERS: dict[type[problems.Problem], Callable[[Steps, Any], None]] = {
-    problems.ElementwiseProblem: _elementwise,
-    problems.ActivationProblem: activation.activation,
-    problems.BatchNormProblem: batch_norm.batch_norm,
+#: The problems with several candidates, and the functions that offer them, best first.
+_CHOICES: dict[type[Problem], Callable[[Any, Search], Iterable[Candidate]]] = {
+    ConvProblem: conv.candidates,
+    ImageProblem: conv.candidates,
+}
+#: The problems with one, and the functions that fill its launch list. No result is empty there.
+_LOWERINGS: dict[type[Problem], Callable[[LaunchList, Any], None]] = {
+    ElementwiseProblem: elementwise.elementwise,
+    MatmulProblem: matmul.matmul,
     PoolProblem: pool.pool,
     PoolGradientProblem: pool.pool_gradient,
-    problems.ConcatProblem: rearrange.copy_pieces,
-    problems.TileProblem: rearrange.copy_pieces,
-    problems.TakeProblem: rearrange.take,
-    problems.ReduceProblem: reduce.reduce,
-    problems.ArgmaxProblem: reduce.reduce,
-    problems.SoftmaxProblem: softmax.softmax,
-    problems.SortProblem: sort.sort,
-    problems.DecodeProblem: boxes.decode,
-    problems.IouProblem: boxes.iou,
-    problems.NmsProblem: boxes.nms,
+    ConcatProblem: rearrange.copy_pieces,
+    TileProblem: rearrange.copy_pieces,
+    TakeProblem: rearrange.take,
+    ReduceProblem: reduce.reduce,
+    ArgmaxProblem: reduce.reduce,
+    SoftmaxProblem: softmax.softmax,
+    SortProblem: sort.sort,
+    DecodeProblem: boxes.decode,
+    IouProblem: boxes.iou,
+    NmsProblem: boxes.nms,
 }
 
 
-def solve(
-    steps: Steps, problem: problems.Problem, policy: Policy, library: Callable[[], blas.Library]
-) -> Steps:
-    """Fill `steps` with what solves a problem, and return them."""
-    if not problem.results[-1].size:
-        return steps
-    if isinstance(problem, problems.MatmulProblem):
-        blas.matmul(steps, problem, policy, library)
-    else:
-        _SOLVERS[type(problem)](steps, problem)
-    return steps
+def has_choice(problem: Problem) -> bool:
+    """Tell whether a problem may have more than one candidate."""
+    return type(problem) in _CHOICES
+
+
+def candidates(problem: Problem, search: Search) -> Iterable[Candidate]:
+    """Return the candidates of any problem."""
+    if has_choice(problem):
+        return _CHOICES[type(problem)](problem, search)
+    return [OnlyCandidate(functools.partial(_lower, problem))]
+
+
+def _lower(problem: Problem, launches: LaunchList) -> Built:
+    if any(result.size for result in problem.results):
+        _LOWERINGS[type(problem)](launches, problem)
+    count = f"{len(launches)} {'launch' if len(launches) == 1 else 'launches'}"
+    return Built.of(launches, f"{launches.engine}, in {count}")

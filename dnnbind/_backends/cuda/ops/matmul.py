@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import itertools
 import operator
-import threading
 from collections.abc import Callable, Sequence
 
-from dnnbind._backends.base import Scalars
-from dnnbind._backends.cuda.jit.elementwise import arithmetic_kernel, epilogue_kernel
 from dnnbind._backends.cuda.jit.indexing import Axes
-from dnnbind._backends.cuda.planning.launch_list import Place, Steps, operand_places
+from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, operand_slices
 from dnnbind._core.dtypes import FLOAT32, UINT8, is_half
-from dnnbind._core.options import Policy
-from dnnbind._core.problems.base import MatmulProblem
+from dnnbind._core.elementwise.expression import Scalar, apply, inputs_for
+from dnnbind._core.problems.base import Scalars
+from dnnbind._core.problems.matmul import MatmulProblem
 from dnnbind._core.spec import Spec, packed_spec
-from dnnbind.bindings.cublas import Handle, Op
+from dnnbind.bindings.cublas import Op
+from dnnbind.bindings.cublas._handle import set_stream_and_workspace
 from dnnbind.bindings.cublas._products import Batch, run_gemm, run_gemv
+from dnnbind.errors import OutOfMemoryError
 
 # With a workspace per call, streams do not share one, and the bits repeat. cuBLAS needs the larger
 # size to split a long sum among all of an H100's cores.
-_LEAST_WORKSPACE, _MOST_WORKSPACE = 16 << 10, 32 << 20
+_MIN_WORKSPACE, _MAX_WORKSPACE = 16 << 10, 32 << 20
 # Leading axes that make no single stride take a call each. Many calls on few bytes cost more than
 # packing the operands does.
 _FEW_CALLS, _BYTES_WORTH_A_CALL = 16, 4 << 20
@@ -29,78 +29,79 @@ _FEW_CALLS, _BYTES_WORTH_A_CALL = 16, 4 << 20
 _Product = Callable[[int, Sequence[int], float, float], None]
 
 
-class Library:
-    """The cuBLAS handle of the current GPU. Its stream and workspace are state, hence the lock."""
-
-    def __init__(self) -> None:
-        self.handle = Handle()
-        self.lock = threading.Lock()
-
-
-def matmul(
-    steps: Steps, problem: MatmulProblem, policy: Policy, library: Callable[[], Library]
-) -> None:
+def matmul(launches: LaunchList, problem: MatmulProblem) -> None:
     """Append the product and the bias, so that a half result is rounded only once."""
-    a, b, *bias, result = operand_places(problem.a, problem.b, problem.bias, problem.result)
-    bias = [place.seen_as(place.spec.broadcast(result.spec.shape)) for place in bias]
+    a, b, *bias, result = operand_slices(problem.a, problem.b, problem.bias, problem.result)
+    bias = [piece.seen_as(piece.spec.broadcast(result.spec.shape)) for piece in bias]
 
-    def add_product(sums: Place, beta: float | None) -> None:
+    launches.engine = "cublas"
+
+    def add_product(sums: BufferSlice, beta: float | None) -> None:
         matrices = _folded(*problem.writing_to([sums.spec]).matrices)
-        _add_product(
-            steps, list(map(Place.seen_as, (a, b, sums), matrices)), beta, policy, library()
-        )
+        _add_product(launches, list(map(BufferSlice.seen_as, (a, b, sums), matrices)), beta)
 
     if problem.has_product and not problem.has_beta and bias and bias[0].spec.dtype == a.spec.dtype:
-        add_product(steps.copy(result, bias[0]), beta=1)
+        add_product(launches.copy(result, bias[0]), beta=1)
         return
     sums = result
     if bias and is_half(result.spec.dtype):
-        sums = steps.scratch(result.spec.packed(None, FLOAT32))
+        sums = launches.scratch(result.spec.packed(None, FLOAT32))
     if problem.has_beta:
-        steps.copy(sums, result)
+        launches.copy(sums, result)
     if problem.has_product:
         add_product(sums, beta=None if problem.has_beta else 0)
     elif problem.has_beta:  # cuBLAS's gemv would return without scaling
-        kernel = arithmetic_kernel(steps.compiler, "multiply", sums.spec, [sums.spec], 1)
-        steps.add(kernel, sums, sums, scalars=slice(1, 2))
+        (old,) = inputs_for(sums.spec)
+        launches.elementwise(apply("multiply", old, Scalar(1, old.dtype)), [sums], sums)
     else:
-        steps.clear(sums)
+        launches.clear(sums)
     if bias:
-        kernel = epilogue_kernel(steps.compiler, result.spec, (sums.spec, bias[0].spec), None)
-        steps.add(kernel, result, sums, *bias)
+        launches.elementwise(
+            apply("add", *inputs_for(sums.spec, bias[0].spec)), [sums, *bias], result
+        )
 
 
-def _add_product(
-    steps: Steps, places: Sequence[Place], beta: float | None, policy: Policy, library: Library
-) -> None:
+def _add_product(launches: LaunchList, slices: Sequence[BufferSlice], beta: float | None) -> None:
     """Append ``c = alpha * a @ b + beta * c``. Without a `beta` of its own it takes the call's."""
-    *inputs, result = places
-    a, b = (place if _is_usable(place.spec) else _repacked(steps, place) for place in inputs)
-    c = result if _is_usable(result.spec) else steps.row_major(result)
+    *inputs, result = slices
+    a, b = (piece if _is_usable(piece.spec) else _repacked(launches, piece) for piece in inputs)
+    c = result if _is_usable(result.spec) else launches.row_major(result)
     batch = _leading_axes(a.spec, b.spec, c.spec)
-    calls, nbytes = batch.size // max(batch.shape), sum(place.spec.nbytes for place in places)
+    calls, nbytes = batch.size // max(batch.shape), sum(piece.spec.nbytes for piece in slices)
     if calls > _FEW_CALLS and nbytes < calls * _BYTES_WORTH_A_CALL:
-        a, b = (steps.copy(steps.row_major(place), place) for place in (a, b))
-        c = steps.row_major(c)
+        a, b = (launches.copy(launches.row_major(piece), piece) for piece in (a, b))
+        c = launches.row_major(c)
     if beta != 0:
-        steps.copy(c, result)
-    room = min(max(policy.workspace_limit, _LEAST_WORKSPACE), _MOST_WORKSPACE)
-    workspace = steps.scratch(packed_spec((room,), UINT8, None))
+        launches.copy(c, result)
+    room = min(max(launches.policy.workspace_limit, _MIN_WORKSPACE), _MAX_WORKSPACE)
+    workspace = launches.scratch(packed_spec((room,), UINT8, None))
     operands = [a, b, c]
     is_vector = c.spec.dtype == a.spec.dtype and batch.size == 1 and 1 in c.spec.shape[-2:]
     is_row_major = c.spec.shape[-1] > 1 if is_vector else _leading_dimension(c.spec) is None
     if is_row_major:
-        operands = [place.seen_as(_transposed(place.spec)) for place in (b, a, c)]
-    specs = [place.spec for place in operands]
-    product = _gemv(*specs) if is_vector else _gemm(specs, policy.tf32)
+        operands = [piece.seen_as(_transposed(piece.spec)) for piece in (b, a, c)]
+    specs = [piece.spec for piece in operands]
+    product = _gemv(*specs) if is_vector else _gemm(specs, launches.policy.tf32)
 
-    def work(pointers: Sequence[int], stream: int, scalars: Scalars) -> None:
-        with library.lock:
-            handle = library.handle._aimed(stream, pointers[3], room)
-            product(handle, pointers[:3], scalars[0], scalars[1] if beta is None else beta)
+    context, shared = launches.gpu.context, launches.gpu.cublas()
 
-    steps.add(work, *operands, workspace, scalars=slice(None))
-    steps.copy(result, c)
+    def multiply(pointers: tuple[int, ...], stream: int, scalars: Scalars) -> None:
+        handle, state = shared, (stream, pointers[3], room)
+        while handle.is_locked_here():
+            handle = handle.spare
+        try:
+            with handle.lock:
+                if handle.state != state:
+                    handle.set_state(state, set_stream_and_workspace, *state)
+                product(handle.ptr, pointers[:3], scalars[0], scalars[1] if beta is None else beta)
+        except OutOfMemoryError as error:  # for a kernel's code
+            if beta != 0:  # some of a batch may have been added already
+                raise
+            context.make_room_or_raise(error)
+            multiply(pointers, stream, scalars)
+
+    launches.add(context.bound(multiply), *operands, workspace)
+    launches.copy(result, c)
 
 
 def _gemv(a: Spec, x: Spec, y: Spec) -> _Product:
@@ -156,12 +157,12 @@ def _folded(a: Spec, b: Spec, c: Spec) -> tuple[Spec, Spec, Spec]:
     )
 
 
-def _repacked(steps: Steps, place: Place) -> Place:
+def _repacked(launches: LaunchList, piece: BufferSlice) -> BufferSlice:
     """Return a row-major copy, which holds a matrix that is broadcast only once."""
-    spec = place.spec
+    spec = piece.spec
     batch = (n if stride else 1 for n, stride in zip(spec.shape[:-2], spec.strides, strict=False))
-    once = place.seen_as(spec.restrided((*batch, *spec.shape[-2:]), spec.strides))
-    packed = steps.copy(steps.row_major(once), once)
+    once = piece.seen_as(spec.restrided((*batch, *spec.shape[-2:]), spec.strides))
+    packed = launches.copy(launches.row_major(once), once)
     return packed.seen_as(packed.spec.broadcast(spec.shape))
 
 

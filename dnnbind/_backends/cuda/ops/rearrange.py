@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from dnnbind._backends.cuda.jit.indexing import Axes
-from dnnbind._backends.cuda.jit.launch import THREADS, Launch, bits, ceil_div, index_type, template
-from dnnbind._backends.cuda.planning.launch_list import Place, Steps, operand_places
-from dnnbind._core.problems.base import CopyProblem, TakeProblem
+from dnnbind._backends.cuda.jit.launch import THREADS, KernelLaunch, ceil_div, index_type, template
+from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, operand_slices
+from dnnbind._core.dtypes import bits_dtype
+from dnnbind._core.problems.rearrange import CopyProblem, TakeProblem
 
 
-def copy_pieces(steps: Steps, problem: CopyProblem) -> None:
+def copy_pieces(launches: LaunchList, problem: CopyProblem) -> None:
     """Copy each input to its place in the result."""
     for slot, (source, target, offset) in enumerate(problem.pieces):
-        steps.copy(Place(len(problem.inputs), target, offset), Place(slot, source))
+        launches.copy(BufferSlice(len(problem.inputs), target, offset), BufferSlice(slot, source))
 
 
-def take(steps: Steps, problem: TakeProblem) -> None:
+def take(launches: LaunchList, problem: TakeProblem) -> None:
     """Walk the result: the input stands still along the indices' axes, and they along its."""
     a, indices, result, axis = problem.a, problem.indices, problem.result, problem.axis
     before, after = a.strides[:axis], a.strides[axis + 1 :]
@@ -26,8 +27,8 @@ def take(steps: Steps, problem: TakeProblem) -> None:
     width = 1 if axes.steps[2] else axes.widest_chunk((result, entries), [a.strides[axis]])
     chunks = axes.chunked(width)
     index = index_type(a, indices, result)
-    name = template("take", bits(a.dtype), indices.dtype, index, axes.rank, width)
+    name = template("take", bits_dtype(a.dtype), indices.dtype, index, axes.rank, width)
     sizes = a.shape[axis], a.strides[axis], problem.wraps, *chunks.fields
-    *inputs, output = operand_places(a, indices, result)
-    kernel = steps.compiler("ops/take.cu", name)
-    steps.add(Launch(kernel, ceil_div(chunks.size, THREADS), sizes), output, *inputs)
+    kernel = launches.compiler("ops/take.cu", name)
+    launch = KernelLaunch(kernel, ceil_div(chunks.size, THREADS), sizes)
+    launches.add(launch, *operand_slices(a, indices, result))

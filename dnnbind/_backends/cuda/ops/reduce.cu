@@ -89,37 +89,37 @@ template <int KEPT, int REDUCED> struct Launch {
   Axes<REDUCED, 1> reduced;
 };
 
-template <class State, class In, class Index, class Team, bool PARTIAL, int KEPT, int REDUCED>
-__global__ void __launch_bounds__(Team::THREADS) reduce(const Launch<KEPT, REDUCED> launch) {
-  constexpr int WIDTH = Team::WIDTH, SLICES = Team::SLICES;
+template <class State, class In, class Index, class Group, bool PARTIAL, int KEPT, int REDUCED>
+__global__ void __launch_bounds__(Group::THREADS) reduce(const Launch<KEPT, REDUCED> launch) {
+  constexpr int WIDTH = Group::WIDTH, SLICES = Group::SLICES;
   const Index parts = PARTIAL ? Index(launch.parts) : 1, part = Index(blockIdx.x) % parts;
-  const Index first = Index(blockIdx.x) / parts * Team::PER_BLOCK, slot = first + Team::team();
+  const Index first = Index(blockIdx.x) / parts * Group::PER_BLOCK, slot = first + Group::group();
   const bool active = slot < launch.kept.size;
   const auto offsets = launch.kept.locate(active ? slot : first);
   const Index chunks = Index(launch.reduced.size);
   const In* in = static_cast<const In*>(launch.in) + offsets.of[0];
-  if constexpr (Team::IS_STAGED) {
-    __shared__ alignas(16) In rows[Team::STAGE_ELEMENTS];
+  if constexpr (Group::IS_STAGED) {
+    __shared__ alignas(16) In rows[Group::STAGE_ELEMENTS];
     const int length = chunks * WIDTH;
-    const int count = min(int64(Team::PER_BLOCK), launch.kept.size - first);
-    Team::stage(rows, static_cast<const In*>(launch.in) + first * length, count * length);
-    in = rows + Team::team() * length;
+    const int count = min(int64(Group::PER_BLOCK), launch.kept.size - first);
+    Group::stage(rows, static_cast<const In*>(launch.in) + first * length, count * length);
+    in = rows + Group::group() * length;
   }
 
   State states[SLICES];
 #pragma unroll
   for (State& state : states) state = State::none();
-  const Index step = parts * Team::SIZE;
-  for (Index at = part * Team::SIZE + Team::member(); active && at < chunks;
-       at += step * Team::ITEMS) {
-    Chunk<In, WIDTH> items[Team::ITEMS];
+  const Index step = parts * Group::SIZE;
+  for (Index at = part * Group::SIZE + Group::member(); active && at < chunks;
+       at += step * Group::ITEMS) {
+    Chunk<In, WIDTH> items[Group::ITEMS];
 #pragma unroll
-    for (int i = 0; i < Team::ITEMS; ++i) {
+    for (int i = 0; i < Group::ITEMS; ++i) {
       if (at + i * step >= chunks) continue;
       items[i] = read_chunk<WIDTH>(in + launch.reduced.locate(at + i * step).of[0]);
     }
 #pragma unroll
-    for (int i = 0; i < Team::ITEMS; ++i) {
+    for (int i = 0; i < Group::ITEMS; ++i) {
       if (at + i * step >= chunks) break;
 #pragma unroll
       for (int j = 0; j < WIDTH; ++j) {
@@ -137,8 +137,8 @@ __global__ void __launch_bounds__(Team::THREADS) reduce(const Launch<KEPT, REDUC
 #pragma unroll
   for (int j = 0; j < SLICES; ++j) {
     const State state =
-        Team::combine(states[j], [](State a, State b) { return State::merge(a, b); });
-    if (!active || Team::member() != 0) continue;
+        Group::combine(states[j], [](State a, State b) { return State::merge(a, b); });
+    if (!active || Group::member() != 0) continue;
     if constexpr (PARTIAL) {
       static_cast<State*>(launch.out[0])[(slot * SLICES + j) * parts + part] = state;
     } else {

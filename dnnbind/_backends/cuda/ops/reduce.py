@@ -6,38 +6,44 @@ import math
 from collections.abc import Sequence
 
 from dnnbind._backends.cuda.jit.indexing import Axes
-from dnnbind._backends.cuda.jit.launch import THREADS, Launch, index_type, power_of_two, template
-from dnnbind._backends.cuda.jit.thread_groups import Teams, form_teams
-from dnnbind._backends.cuda.planning.launch_list import Place, Steps, operand_places
+from dnnbind._backends.cuda.jit.launch import (
+    THREADS,
+    KernelLaunch,
+    index_type,
+    power_of_two,
+    template,
+)
+from dnnbind._backends.cuda.jit.thread_groups import ThreadGroups, form_thread_groups
+from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, operand_slices
 from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import UINT8
 from dnnbind._core.layout import packed_strides
-from dnnbind._core.problems.base import ReduceProblem
+from dnnbind._core.problems.reduce import ReduceProblem
 from dnnbind._core.spec import packed_spec
 
 _STATES = {"sum": "Sum", "mean": "Sum", "argmax": "Argmax", "farthest": "Farthest"}
 _LARGEST_STATE = 16
 # Enough to fill any GPU several times over. Being fixed, it also fixes the order of the sums.
 _ENOUGH_BLOCKS = 8192
-_FEWEST_ROUNDS = 4
+_MIN_ROUNDS = 4
 
 
-def reduce(steps: Steps, problem: ReduceProblem) -> None:
+def reduce(launches: LaunchList, problem: ReduceProblem) -> None:
     """Reduce the input into the results."""
-    a, *results = operand_places(problem.a, *problem.kept_results)
+    a, *results = operand_slices(problem.a, *problem.kept_results)
     if not problem.a.size:  # only a sum gets here
-        steps.clear(results[0])
+        launches.clear(results[0])
         return
     length = math.prod(problem.a.shape[axis] for axis in problem.axes)
     divisor = length if problem.operation == "mean" else 1
-    add_reduction(steps, [_STATES[problem.operation]], a, results, problem.axes, divisor)
+    add_reduction(launches, [_STATES[problem.operation]], a, results, problem.axes, divisor)
 
 
 def add_reduction(
-    steps: Steps,
+    launches: LaunchList,
     row: Sequence[object],
-    a: Place,
-    results: Sequence[Place],
+    a: BufferSlice,
+    results: Sequence[BufferSlice],
     axes: Shape,
     divisor: int = 1,
 ) -> None:
@@ -46,30 +52,32 @@ def add_reduction(
     The one or two results keep `axes`, with size 1.
     """
     outputs = results[0], results[-1]
-    specs = a.spec, *(place.spec for place in outputs)
+    specs = a.spec, *(piece.spec for piece in outputs)
     kept = Axes.of(specs, set(range(len(a.spec.shape))) - set(axes))
-    teams = form_teams(kept, Axes.of(specs[:1], axes), specs[:1], held=0)
+    groups = form_thread_groups(kept, Axes.of(specs[:1], axes), specs[:1], held=0)
     index = index_type(*specs)
     state = template(str(row[0]), a.spec.dtype, index, *row[1:])
 
-    def add(teams: Teams, element: str, parts: int, *places: Place) -> None:
-        walk = index, teams.name, parts > 1, teams.kept.rank, teams.sliced.rank
-        kernel = steps.compiler("ops/reduce.cu", template("reduce", state, element, *walk))
-        sizes = divisor, parts, *kept.steps[1:], *teams.kept.fields, *teams.sliced.fields
-        steps.add(Launch(kernel, teams.blocks * parts, sizes, threads=teams.threads), *places)
+    def add(groups: ThreadGroups, element: str, parts: int, *slices: BufferSlice) -> None:
+        walk = index, groups.name, parts > 1, groups.kept.rank, groups.sliced.rank
+        kernel = launches.compiler("ops/reduce.cu", template("reduce", state, element, *walk))
+        sizes = divisor, parts, *kept.steps[1:], *groups.kept.fields, *groups.sliced.fields
+        launches.add(
+            KernelLaunch(kernel, groups.blocks * parts, sizes, threads=groups.threads), *slices
+        )
 
-    parts = min(_ENOUGH_BLOCKS // teams.blocks, teams.rounds // _FEWEST_ROUNDS)
+    parts = min(_ENOUGH_BLOCKS // groups.blocks, groups.rounds // _MIN_ROUNDS)
     if parts <= 1:
-        add(teams, a.spec.dtype.name, 1, a, *outputs)
+        add(groups, a.spec.dtype.name, 1, a, *outputs)
         return
-    states = steps.scratch(packed_spec((kept.size, parts, _LARGEST_STATE), UINT8, None))
-    add(teams, a.spec.dtype.name, parts, a, states, states)
-    add(_merging_teams(kept, parts), state, 1, states, *outputs)
+    states = launches.scratch(packed_spec((kept.size, parts, _LARGEST_STATE), UINT8, None))
+    add(groups, a.spec.dtype.name, parts, a, states, states)
+    add(_merging_groups(kept, parts), state, 1, states, *outputs)
 
 
-def _merging_teams(kept: Axes, parts: int) -> Teams:
-    """Return the teams that read rows of `parts` states, one row per kept position."""
+def _merging_groups(kept: Axes, parts: int) -> ThreadGroups:
+    """Return the groups that read rows of `parts` states, one row per kept position."""
     rows = packed_strides((parts, *kept.shape), range(kept.rank, -1, -1))[1:]
     size = min(power_of_two(parts), THREADS)
     kept = kept._replace(strides=(rows, *kept.strides[1:]))
-    return Teams("ALONG", THREADS, size, 4, 1, kept, Axes((parts,), ((1,),)))
+    return ThreadGroups("ALONG", THREADS, size, 4, 1, kept, Axes((parts,), ((1,),)))

@@ -1,27 +1,27 @@
-// A softmax, or its gradient, whose slices fit a team's registers, so that each value is read once.
+// A softmax, or its gradient, whose slices fit a thread group's registers: each value is read once.
 
 // ---- The table. `apply` gets a thread's values of each input, of which every SLICES-th is in the
 // slice, and leaves the results in the first. Past the end lies `beyond`, which adds nothing.
 
-#define IN_SLICE(k) _Pragma("unroll") for (int k = slice; k < COUNT; k += Team::SLICES)
+#define IN_SLICE(k) _Pragma("unroll") for (int k = slice; k < COUNT; k += Group::SLICES)
 
 // Subtracting the maximum makes NaN of just the slices that must be NaN.
 template <bool LOG> struct Forward {
   static constexpr int INPUTS = 1;
   template <class Real> __device__ static Real beyond() { return lowest<Real>(); }
 
-  template <class Team, class Real, int COUNT>
+  template <class Group, class Real, int COUNT>
   __device__ static void apply(Real (&values)[INPUTS][COUNT], int slice) {
     auto& x = values[0];
     Real peak = x[slice], total = 0;
     IN_SLICE(k) peak = fmax(peak, x[k]);
-    peak = Team::combine(peak, [](Real a, Real b) { return fmax(a, b); });
+    peak = Group::combine(peak, [](Real a, Real b) { return fmax(a, b); });
     IN_SLICE(k) {
       const Real weight = exp(x[k] - peak);
       x[k] = LOG ? x[k] - peak : weight;
       total += weight;
     }
-    total = Team::combine(total, [](Real a, Real b) { return a + b; });
+    total = Group::combine(total, [](Real a, Real b) { return a + b; });
     const Real norm = LOG ? log(total) : 1 / total;
     IN_SLICE(k) x[k] = LOG ? x[k] - norm : x[k] * norm;
   }
@@ -31,12 +31,12 @@ template <bool LOG> struct Backward {
   static constexpr int INPUTS = 2;
   template <class Real> __device__ static Real beyond() { return 0; }
 
-  template <class Team, class Real, int COUNT>
+  template <class Group, class Real, int COUNT>
   __device__ static void apply(Real (&values)[INPUTS][COUNT], int slice) {
     auto &dy = values[0], &y = values[1];
     Real total = 0;
     IN_SLICE(k) total += LOG ? dy[k] : dy[k] * y[k];
-    total = Team::combine(total, [](Real a, Real b) { return a + b; });
+    total = Group::combine(total, [](Real a, Real b) { return a + b; });
     IN_SLICE(k) dy[k] = LOG ? dy[k] - exp(y[k]) * total : y[k] * (dy[k] - total);
   }
 };
@@ -51,33 +51,33 @@ template <int KEPT, int OPERANDS> struct Launch {
 };
 
 // Left alone, a large block would take so many registers that it ran without another beside it.
-template <class Row, class T, class Index, class Team, int KEPT>
-__global__ void __launch_bounds__(Team::THREADS, Team::THREADS > 256 ? 1024 / Team::THREADS : 0)
+template <class Row, class T, class Index, class Group, int KEPT>
+__global__ void __launch_bounds__(Group::THREADS, Group::THREADS > 256 ? 1024 / Group::THREADS : 0)
     softmax(const Launch<KEPT, Row::INPUTS + 1> launch) {
   using Real = Wide<T>;
-  constexpr int INPUTS = Row::INPUTS, ITEMS = Team::ITEMS, WIDTH = Team::WIDTH;
-  const Index first = Index(blockIdx.x) * Team::PER_BLOCK, slot = first + Team::team();
+  constexpr int INPUTS = Row::INPUTS, ITEMS = Group::ITEMS, WIDTH = Group::WIDTH;
+  const Index first = Index(blockIdx.x) * Group::PER_BLOCK, slot = first + Group::group();
   const bool active = slot < launch.kept.size;
   const auto offsets = launch.kept.locate(active ? slot : first);
   const int chunks = active ? int(launch.slice.size) : 0;
 
   // A staged output takes the place of the first input.
-  __shared__ alignas(16) T rows[INPUTS][Team::STAGE_ELEMENTS];
+  __shared__ alignas(16) T rows[INPUTS][Group::STAGE_ELEMENTS];
   const int length = int(launch.slice.size) * WIDTH;
-  const int staged = length * int(min(int64(Team::PER_BLOCK), launch.kept.size - first));
+  const int staged = length * int(min(int64(Group::PER_BLOCK), launch.kept.size - first));
   const auto memory = [&](int k) { return static_cast<T*>(launch.data[k]); };
   const auto place = [&](int k, int at) {
-    if (Team::IS_STAGED) return rows[k % INPUTS] + Team::team() * length + at * WIDTH;
+    if (Group::IS_STAGED) return rows[k % INPUTS] + Group::group() * length + at * WIDTH;
     return memory(k) + offsets.of[k] + at * Index(launch.slice.strides[k][0]);
   };
-  if constexpr (Team::IS_STAGED) {
-    UNROLL(k, INPUTS) Team::stage(rows[k], memory(k) + first * length, staged);
+  if constexpr (Group::IS_STAGED) {
+    UNROLL(k, INPUTS) Group::stage(rows[k], memory(k) + first * length, staged);
   }
 
   Chunk<T, WIDTH> items[INPUTS][ITEMS];
   UNROLL(k, INPUTS) UNROLL(i, ITEMS) {
     UNROLL(j, WIDTH) items[k][i].at[j] = convert<T>(Row::template beyond<Real>());
-    const int at = Team::member() + i * Team::SIZE;
+    const int at = Group::member() + i * Group::SIZE;
     if (at < chunks) items[k][i] = read_chunk<WIDTH>(place(k, at));
   }
 
@@ -85,13 +85,13 @@ __global__ void __launch_bounds__(Team::THREADS, Team::THREADS > 256 ? 1024 / Te
   UNROLL(k, INPUTS) UNROLL(i, ITEMS) UNROLL(j, WIDTH) {
     values[k][i * WIDTH + j] = widen(items[k][i].at[j]);
   }
-  UNROLL(slice, Team::SLICES) Row::template apply<Team>(values, slice);
+  UNROLL(slice, Group::SLICES) Row::template apply<Group>(values, slice);
 
   UNROLL(i, ITEMS) {
     Chunk<T, WIDTH> results;
     UNROLL(j, WIDTH) results.at[j] = convert<T>(values[0][i * WIDTH + j]);
-    const int at = Team::member() + i * Team::SIZE;
+    const int at = Group::member() + i * Group::SIZE;
     if (at < chunks) write_chunk(place(INPUTS, at), results);
   }
-  if constexpr (Team::IS_STAGED) Team::unstage(memory(INPUTS) + first * length, rows[0], staged);
+  if constexpr (Group::IS_STAGED) Group::unstage(memory(INPUTS) + first * length, rows[0], staged);
 }

@@ -1,9 +1,9 @@
 // Picking entries along an axis. An index is clamped, so no value of it can read out of bounds.
 
 template <int RANK> struct Launch {
-  void* out;
   const void* in;
   const void* indices;
+  void* out;
   int64 length, stride;  // of the axis in the input
   int64 wraps;
   Axes<RANK, 3> axes;  // of the output, the input and the indices

@@ -1,92 +1,104 @@
-"""A planned convolution, and how it runs."""
+"""What an operation offers to the selector."""
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+import abc
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Generic, NamedTuple, TypeVar
 
-from dnnbind._backends.base import Scalars
-from dnnbind._backends.cuda.ops.conv.split import Piece
-from dnnbind._backends.cuda.planning.explain import Report
-from dnnbind._backends.cuda.planning.launch_list import Steps, Work
-from dnnbind._backends.cuda.runtime.replay import Replayer
-from dnnbind._core.options import Policy
-from dnnbind.bindings.cuda._context import Context
+from dnnbind._backends.base import Run
+from dnnbind._backends.cuda.planning.launch_list import LaunchList
+from dnnbind.errors import NativeError
 
-#: The engine of a pass whose sums are all empty.
-IDLE = "direct, with nothing to multiply"
+_T = TypeVar("_T")
 
 
-class Pass(NamedTuple):
-    """A built route for a problem, or for one piece of it."""
+class Built(NamedTuple):
+    """A candidate that is ready to run."""
 
     engine: str
-    #: The engine, with the steps before and after it.
-    outline: str
-    launch: Work
-    workspace_bytes: int = 0
+    #: Its lines of `explain`.
+    outline: tuple[str, ...]
+    run: Run
+    workspace_bytes: int
     #: The part of the workspace that cuDNN asks for.
-    cudnn_bytes: int = 0
+    cudnn_workspace_bytes: int = 0
+    #: How many of cuDNN's plans it holds.
+    cudnn_plans: int = 0
+
+    @classmethod
+    def of(cls, launches: LaunchList, outline: str) -> Built:
+        """Return what a finished list of launches makes."""
+        route = (f"route: {outline}",)
+        return cls(launches.engine, route, launches.bind(), launches.workspace_bytes)
 
 
-class Candidate(Protocol):
-    """A route that is not yet checked or built. `str` gives its engine."""
+class Candidate(abc.ABC):
+    """A way to compute a problem that is not yet checked or built. `str` gives its engine."""
 
-    @property
-    def key(self) -> str:
-        """What tells it from the problem's other candidates, in any process."""
-
-    @property
-    def family(self) -> str:
-        """What it shares with the candidates that might share a fault."""
+    @abc.abstractmethod
+    def build(self, launches: LaunchList) -> Built | str:
+        """Fill an empty list of launches; or return the reason to refuse this candidate."""
 
     @property
     def staging_bytes(self) -> int:
         """The room that its repacked tensors take."""
+        return 0
 
-    def build(self, policy: Policy, steps: Steps) -> Pass | str:
-        """Fill `steps` and return the pass; or return the reason to refuse it."""
+    # The rest is for the tuner.
+
+    def declines(self, error: NativeError) -> bool:
+        """Tell whether an error from running it means only that it cannot take the problem."""
+        return False
+
+    @property
+    def key(self) -> str:
+        """What tells it from the problem's other candidates, in any process."""
+        return str(self)
+
+    @property
+    def family(self) -> str:
+        """What it shares with the candidates that might share a fault."""
+        return type(self).__name__
+
+    @property
+    def group(self) -> Hashable:
+        """Only the first few of a group are timed."""
+        return self.family
+
+    @property
+    def is_slow_to_build(self) -> bool:
+        """Only the first few such candidates are timed."""
+        return False
+
+    @property
+    def is_last_resort(self) -> bool:
+        """Such a candidate is timed only if all that its class built before are such too."""
+        return False
 
 
-class Program:
-    """The passes of one problem, which take turns with the same workspace."""
+class OnlyCandidate(Candidate):
+    """The one way to compute a problem. It is neither refused nor tuned."""
 
-    def __init__(self, passes: list[tuple[Pass, Piece]], report: Report) -> None:
-        self.engine = min((each.engine for each, _ in passes), key=lambda name: name == IDLE)
-        self.workspace_bytes = max(each.workspace_bytes for each, _ in passes)
-        self.cudnn_bytes = max(each.cudnn_bytes for each, _ in passes)
-        whole = len(passes) == 1 and not any(passes[0][1].offsets)
-        #: Queues every pass, on the addresses of the whole problem.
-        self.launch = passes[0][0].launch if whole else functools.partial(_launch_all, passes)
-        self._passes = passes
-        self._report = report
+    def __init__(self, build: Callable[[LaunchList], Built]) -> None:
+        self._build = build
 
-    def explain(self) -> list[str]:
-        lines = list(dict.fromkeys(f"route: {each.outline}" for each, _ in self._passes))
-        if len(self._passes) > 1:
-            lines.append(f"split: {len(self._passes)} pieces, as cuDNN cannot take it whole")
-        return lines + self._report.notes() + self._report.advice(self.engine)
+    def build(self, launches: LaunchList) -> Built:
+        return self._build(launches)
 
 
-def _launch_all(
-    passes: list[tuple[Pass, Piece]], slots: Sequence[int], stream: int, scalars: Scalars
-) -> None:
-    for each, piece in passes:
-        moved = list(map(operator.add, slots, (*piece.offsets, 0)))
-        each.launch(moved, stream, (1.0,) if piece.adds else scalars)
+class LazyList(Generic[_T]):
+    """Can be iterated many times, and takes each item from its source only when that is needed."""
 
+    def __init__(self, source: Iterable[_T]) -> None:
+        self._source = iter(source)
+        self._items: list[_T] = []
 
-class CudaConv(Replayer):
-    """A program on a GPU."""
-
-    def __init__(self, program: Program, policy: Policy, context: Context) -> None:
-        super().__init__(context, program.launch, program.workspace_bytes)
-        self.engine = program.engine
-        if program.workspace_bytes > policy.workspace_limit:
-            self.excess_bytes = program.workspace_bytes - program.cudnn_bytes
-        self._program = program
-
-    def explain(self) -> list[str]:
-        return self._program.explain()
+    def __iter__(self) -> Iterator[_T]:
+        for position in itertools.count():
+            if position == len(self._items):
+                self._items += itertools.islice(self._source, 1)
+            if position == len(self._items):
+                return
+            yield self._items[position]

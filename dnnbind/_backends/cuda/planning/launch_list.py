@@ -1,86 +1,141 @@
-"""A route's fixed list of launches, with its temporaries in the workspace."""
+"""A fixed list of launches over buffer slices, with its temporaries in the workspace."""
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from dnnbind._backends.base import Scalars
-from dnnbind._backends.cuda.jit.elementwise import copy_kernel, fill_kernel
-from dnnbind._backends.cuda.jit.launch import Compiler, ceil_div
-from dnnbind._core.spec import BLOCK_ALIGNMENT, Spec, packed_spec
+from dnnbind._backends.base import Run
+from dnnbind._backends.cuda.jit.compile import Compiler
+from dnnbind._backends.cuda.jit.elementwise import elementwise_kernel
+from dnnbind._backends.cuda.jit.launch import KernelLaunch
+from dnnbind._core.dtypes import bits_dtype
+from dnnbind._core.elementwise.expression import Constant, Expression, inputs_for
+from dnnbind._core.options import Policy
+from dnnbind._core.problems.base import Scalars
+from dnnbind._core.problems.elementwise import ElementwiseProblem
+from dnnbind._core.spec import Spec, aligned, packed_spec
+from dnnbind.bindings._handle import SharedHandle
+from dnnbind.bindings.cuda._context import Context
+from dnnbind.bindings.cuda._driver import DeviceProperties
+
+if TYPE_CHECKING:
+    from dnnbind._backends.cuda.cudnn.engines import Cudnn
 
 #: The slot of the scratch memory, which comes after the operands'.
 WORKSPACE = -1
 
-#: Takes addresses, a stream and numbers, and queues work on the current GPU.
-Work = Callable[[Sequence[int], int, Scalars], None]
+
+class Gpu(NamedTuple):
+    """What lowerings may use. A library is loaded when its function is first called."""
+
+    properties: DeviceProperties
+    context: Context
+    compiler: Compiler
+    cudnn: Callable[[], Cudnn]
+    cublas: Callable[[], SharedHandle]
 
 
-class Place(NamedTuple):
-    """A tensor within one of a call's addresses: an operand's, or the scratch memory's."""
+class BufferSlice(NamedTuple):
+    """A tensor within one of a call's addresses: an operand's, or the workspace's."""
 
     slot: int
     spec: Spec
     offset: int = 0
 
-    def seen_as(self, spec: Spec) -> Place:
+    def seen_as(self, spec: Spec) -> BufferSlice:
         return self._replace(spec=spec)
 
 
-def aligned(nbytes: int) -> int:
-    """Round a size up, so that what follows it in scratch memory is aligned."""
-    return ceil_div(nbytes, BLOCK_ALIGNMENT) * BLOCK_ALIGNMENT
+def operand_slices(*specs: Spec | None) -> list[BufferSlice]:
+    """Return the slices of a problem's inputs and results, leaving out those that it lacks."""
+    return [BufferSlice(slot, spec) for slot, spec in enumerate(filter(None, specs))]
 
 
-def operand_places(*specs: Spec | None) -> list[Place]:
-    """Return the places of a problem's inputs and results, leaving out those that it lacks."""
-    return [Place(slot, spec) for slot, spec in enumerate(filter(None, specs))]
+def named_slices(operands: Mapping[str, Spec]) -> dict[str, BufferSlice]:
+    """Like `operand_slices`, by name."""
+    return dict(zip(operands, operand_slices(*operands.values()), strict=True))
 
 
-def named_places(operands: Mapping[str, Spec]) -> dict[str, Place]:
-    """Like `operand_places`, by name."""
-    return dict(zip(operands, operand_places(*operands.values()), strict=True))
+class LaunchList:
+    """Starts empty, and is filled by the lowering of a problem with so many `operands`."""
 
-
-class Steps:
-    """Starts empty, and is filled by the function that solves its problem."""
-
-    def __init__(self, compiler: Compiler) -> None:
-        self.compiler = compiler
+    def __init__(self, gpu: Gpu, policy: Policy, operands: int) -> None:
+        self.gpu = gpu
+        self.compiler = gpu.compiler
+        self.policy = policy
+        #: What does the main work.
+        self.engine = "direct"
         self.workspace_bytes = 0
-        self._steps: list[tuple[Work, tuple[Place, ...], slice]] = []
+        self._operands = operands
+        self._launches: list[tuple[Run, tuple[BufferSlice, ...]]] = []
 
-    def add(self, work: Work, *places: Place, scalars: slice = slice(0)) -> None:
-        """Append work on these places, which gets that slice of the call's scalars."""
-        self._steps.append((work, places, scalars))
+    def __len__(self) -> int:
+        return len(self._launches)
 
-    def scratch(self, spec: Spec) -> Place:
+    def add(self, work: Run | KernelLaunch, *slices: BufferSlice) -> None:
+        """Append work on the addresses of these slices. It gets all of the call's scalars."""
+        run = work.bind(len(slices)) if isinstance(work, KernelLaunch) else work
+        self._launches.append((run, slices))
+
+    def scratch(self, spec: Spec) -> BufferSlice:
         """Reserve room for a dense tensor."""
-        place = Place(WORKSPACE, spec, self.workspace_bytes)
+        room = BufferSlice(WORKSPACE, spec, self.workspace_bytes)
         self.workspace_bytes += aligned(spec.nbytes)
-        return place
+        return room
 
-    def row_major(self, place: Place) -> Place:
-        """Return `place` if it is packed in row-major order, else room for a copy that is."""
-        spec = place.spec
-        return (
-            place
-            if spec.is_packed(False)
-            else self.scratch(packed_spec(spec.shape, spec.dtype, None))
-        )
+    def row_major(self, given: BufferSlice) -> BufferSlice:
+        """Return `given` if it is packed in row-major order, else room for a copy that is."""
+        spec = given.spec
+        if spec.is_packed(False):
+            return given
+        return self.scratch(packed_spec(spec.shape, spec.dtype, None))
 
-    def copy(self, dst: Place, src: Place) -> Place:
+    def elementwise(
+        self, expression: Expression, inputs: Sequence[BufferSlice], result: BufferSlice
+    ) -> None:
+        """Append the kernel for an expression. The inputs broadcast, and may be `result`."""
+        problem = ElementwiseProblem.of(expression, [each.spec for each in inputs], result.spec)
+        self.add(elementwise_kernel(self.compiler, problem), *inputs, result)
+
+    def copy(self, dst: BufferSlice, src: BufferSlice) -> BufferSlice:
         """Append a copy, unless there is nothing to copy. Returns `dst`."""
         if dst != src and dst.spec.size:
-            self.add(copy_kernel(self.compiler, dst.spec, src.spec), dst, src)
+            self.elementwise(inputs_for(src.spec)[0], [src], dst)
         return dst
 
-    def clear(self, dst: Place) -> None:
+    def clear(self, dst: BufferSlice) -> None:
         """Append the writing of zeros."""
-        self.add(fill_kernel(self.compiler, dst.spec), dst)
+        bits = bits_dtype(dst.spec.dtype)
+        self.elementwise(Constant(0, bits), [], dst.seen_as(dst.spec.viewed_as(bits)))
 
-    def launch(self, slots: Sequence[int], stream: int, scalars: Scalars) -> None:
-        """Queue the steps on these addresses, with their GPU current."""
-        for work, places, wanted in self._steps:
-            work([slots[slot] + offset for slot, _, offset in places], stream, scalars[wanted])
+    def bind(self) -> Run:
+        """Return the function that queues it all. A single launch usually is that function."""
+        every_slot = [*range(self._operands), *[WORKSPACE] * bool(self.workspace_bytes)]
+        launches = []
+        for run, slices in self._launches:
+            slots, offsets = [each.slot for each in slices], [each.offset for each in slices]
+            if len(self) == 1 and slots == every_slot and not any(offsets):
+                return run
+            launches.append((run, _addresses(slots, offsets)))
+        return functools.partial(_run_all, launches)
+
+
+_Addresses = Callable[[tuple[int, ...]], tuple[int, ...]]
+
+
+def _addresses(slots: list[int], offsets: list[int]) -> _Addresses:
+    """Return the function from a call's addresses to a launch's."""
+    pick: _Addresses = operator.itemgetter(*slots) if slots[1:] else lambda all: (all[slots[0]],)
+    if not any(offsets):
+        return pick
+    return lambda pointers: tuple(map(operator.add, pick(pointers), offsets))
+
+
+def _run_all(
+    launches: list[tuple[Run, _Addresses]], pointers: tuple[int, ...], stream: int, scalars: Scalars
+) -> None:
+    for run, addresses in launches:
+        run(addresses(pointers), stream, scalars)

@@ -1,199 +1,225 @@
 """The stream-ordered memory pool of one GPU.
 
-The driver's pool does the work. In front of it, blocks that only one stream has used wait
-in bins for that stream's next allocation, which saves two driver calls per operation. A bin hands
-out its lowest address, so that each round of a loop gets the blocks that the last one had.
+The driver's pool does the work. In front of it, blocks that only one stream has used wait in that
+stream's free lists, which saves two driver calls per operation.
+
+There is no lock, so a signal handler may allocate at any point. Each block is in one place at a
+time, and is taken from there atomically: an interrupt may lose a block, but never frees one twice.
 """
 
 from __future__ import annotations
 
 import collections
-import functools
-import heapq
-import threading
+import contextlib
+from dataclasses import dataclass
 
 from dnnbind._backends.base import MemoryInfo
 from dnnbind._backends.cuda.runtime.streams import is_being_captured
-from dnnbind._core.buffer import Buffer, Queue
-from dnnbind._core.spec import Spec
+from dnnbind._core.buffer import Buffer, Streams
+from dnnbind._core.finalizer import Finalizer
+from dnnbind._core.spec import LARGEST_SIZE_CLASS, Spec
+from dnnbind._core.stream import DeviceStream, FreeList
 from dnnbind._core.view import View
 from dnnbind.bindings._owner import Owner, own
 from dnnbind.bindings.cuda._api import cu
 from dnnbind.bindings.cuda._context import Context
-from dnnbind.bindings.cuda._driver import require_gpu
 from dnnbind.errors import OutOfMemoryError
 
-_GRANULE = 512
-# The GPU takes longer to fill a larger block than the driver takes to find one.
-_LARGEST_BINNED = 64 << 20
-# Past either figure the bins go back to the driver, which can merge and split their blocks.
-_MOST_BINS = 256
-_MOST_BINNED_BYTES = 512 << 20
-
-#: A block's address, its size, and the queues that may still be using it: the writer first.
-_Release = tuple[int, int, tuple[Queue, ...]]
-
-
-class _Bin:
-    """The free blocks of one size that only one stream has used. It needs no lock."""
-
-    __slots__ = ("addresses", "closed", "put", "released", "size", "take", "users")
-
-    def __init__(self, queue: Queue, size: int, released: collections.deque[_Release]) -> None:
-        self.users = (queue,)
-        self.size = size
-        self.released = released
-        #: A closed bin passes its blocks on to `released`.
-        self.closed = size > _LARGEST_BINNED
-        self.addresses: list[int] = []
-        self.put = functools.partial(heapq.heappush, self.addresses)
-        self.take = functools.partial(heapq.heappop, self.addresses)
-
-    def close(self) -> None:
-        self.closed = True
-        while True:
-            try:
-                self.released.append((self.take(), self.size, self.users))
-            except IndexError:
-                return
+# Past either figure the free lists go back to the driver, which can merge and split their blocks.
+_MAX_LISTED_BYTES = 512 << 20
+_MAX_STREAMS = 64
+# Counting the listed bytes takes time, so it is done only when the pool has grown by this much.
+_COUNT_EVERY_BYTES = _MAX_LISTED_BYTES // 16
+# A wait hands unused memory back if there is more than this. The figure then grows, up to a share
+# of the GPU, since a loop that waits in each round would otherwise map its memory anew each time.
+_FIRST_MAX_SPARE_BYTES, _MAX_SPARE_SHARE = 1 << 30, 1 / 8
 
 
-class _Block(Buffer):
-    """Pool memory. Its finaliser takes no lock and calls no driver: it only reports the block."""
+@dataclass(slots=True)
+class _Block:
+    """Memory that the driver has not got back."""
 
-    __slots__ = ("_bin", "_ptr")
-
-    def __init__(self, ptr: int, home: _Bin) -> None:
-        self.users = home.users
-        self.shared = ()
-        self.owner, self.extent = None, (0, 0)
-        self.readonly = self.pinned = self.fragile = False
-        self._ptr = ptr
-        self._bin = home
-
-    def __del__(self) -> None:
-        home = self._bin
-        if self.shared or self.users != home.users:
-            home.released.append((self._ptr, home.size, self.users + self.shared))
-            return
-        home.put(self._ptr)
-        if home.closed:  # asked last, as another thread may close it at any time
-            home.close()
+    size: int
+    #: The stream that it was allocated on.
+    home: DeviceStream
+    #: Where it goes if it is dropped with no other user.
+    free_list: FreeList | None
+    #: The streams that may still be using it, the writer first.
+    streams: Streams
 
 
-class Pool:
+class MemoryPool:
     """dnnbind's own pool: the default one would give its memory back at every synchronisation."""
 
-    def __init__(self, context: Context, default_queue: Queue) -> None:
+    def __init__(self, context: Context, default_stream: DeviceStream) -> None:
         self._context = context
-        self._default_queue = default_queue
+        self._default_stream = default_stream
         self._pool = context.call(_create_pool, context)
-        self._lock = threading.Lock()
-        self._released: collections.deque[_Release] = collections.deque()
-        self._bins: dict[tuple[Queue, int], _Bin] = {}
-        #: The bytes that the driver has not got back.
-        self._taken = 0
+        self._blocks: dict[int, _Block] = {}
+        #: The addresses of dropped blocks that go back to the driver.
+        self._released: collections.deque[int] = collections.deque()
+        #: The streams whose free lists may hold blocks.
+        self._streams: set[DeviceStream] = set()
+        # These steer when memory goes back, so a race or an interrupt may leave them a little off.
+        self._taken_bytes = self._uncounted_bytes = self._freed_bytes = 0
+        self._max_spare_bytes = _FIRST_MAX_SPARE_BYTES
 
-    def allocate(self, spec: Spec, queue: Queue, aside: bool = False) -> View:
-        """Return memory for a spec that is not empty.
+    def allocate(self, spec: Spec, stream: DeviceStream, beside_capture: bool = False) -> View:
+        """Return a new block from the driver, for a spec that is not empty.
 
-        With `aside` no other stream is touched, any of which might spoil a capture.
+        With `beside_capture` no other stream is touched, any of which might spoil a capture.
         """
-        require_gpu()  # a forked child has inherited the bins, and perhaps a closed lock
-        size = -(-spec.nbytes // _GRANULE) * _GRANULE
-        ptr = self._settle(size, queue, aside) if self._released else 0
-        home = self._bins.get((queue, size)) or self._new_bin(queue, size)
-        try:
-            ptr = ptr or home.take()
-        except IndexError:
-            ptr = 0
-        ptr = ptr or self._fresh(size, queue, aside)
-        return View(_Block(ptr, home), ptr, spec)
-
-    def _settle(self, size: int, queue: Queue, aside: bool) -> int:
-        """Free what finalisers reported; but return the oldest block, if it suits this request."""
-        with self._lock:
-            suits = self._released and self._released[0][1:] == (size, (queue,))
-            ptr = self._released.popleft()[0] if suits else 0
-            self._drain(queue, aside)
-            return ptr
-
-    def _new_bin(self, queue: Queue, size: int) -> _Bin:
-        home = _Bin(queue, size, self._released)
-        with self._lock:
-            return home if home.closed else self._bins.setdefault((queue, size), home)
-
-    def _fresh(self, size: int, queue: Queue, aside: bool) -> int:
-        with self._lock:
-            ptr: int = self._context.call(self._take if aside else self._take_or_trim, size, queue)
-            self._taken += size
-            return ptr
+        size, free_list = spec.block_bytes, None
+        if size <= LARGEST_SIZE_CLASS and not beside_capture:
+            lists = stream.free_lists
+            free_list = lists.get(size) or lists.setdefault(size, FreeList(self._on_handover))
+        ptr = self._context.call(self._take, size, stream, beside_capture)
+        self._blocks[ptr] = _Block(size, stream, free_list, (stream,))
+        buffer = Buffer(stream)
+        buffer.lease = Finalizer(free_list.put if free_list else self._released.append, ptr)
+        buffer.on_handover = self._on_handover
+        if free_list:
+            self._streams.add(stream)
+        self._taken_bytes += size
+        self._uncounted_bytes += size
+        return View(buffer, ptr, spec)
 
     def info(self) -> MemoryInfo:
-        with self._lock:
-            return MemoryInfo(self._used(), self._context.call(self._reserved))
+        return MemoryInfo(self._used_bytes(), self._context.call(self._reserved_bytes))
 
-    def _used(self) -> int:
-        pending = sum(size for _, size, _ in self._released.copy())
-        return self._taken - self._binned_bytes() - pending
+    def trim(self) -> bool:
+        """Wait for the GPU, and hand back all unused memory. Tells whether there was any."""
+        return bool(self._context.call(self._trim))
 
-    def _binned_bytes(self) -> int:
-        return sum(len(each.addresses) * each.size for each in self._bins.values())
+    def before_wait(self) -> None:
+        """Give the driver the dropped blocks, so that `after_wait` finds them free."""
+        if self._taken_bytes > _MAX_LISTED_BYTES and self._listed_bytes() > _MAX_LISTED_BYTES:
+            self._empty_free_lists()
+        if self._released:
+            self._context.call(self._free_released, self._default_stream)
 
-    def trim(self) -> None:
-        """Wait for the GPU, and hand back all memory that no tensor holds."""
-        with self._lock:
-            self._context.call(self._trim)
+    def after_wait(self) -> None:
+        """Let other libraries have the unused memory, if there is much of it."""
+        if self._freed_bytes > self._max_spare_bytes:
+            self._context.call(self._hand_back_spare)
 
-    def _drain(self, here: Queue, only_here: bool = False) -> None:
-        """Give the driver what finalisers reported. `here` is alive, and not being captured."""
-        for _ in range(len(self._released)):
-            ptr, size, users = self._released[0]  # which stays listed if a wait fails
-            # Waiting for a stream that is being captured would become part of the capture.
-            if (only_here and users != (here,)) or any(map(is_being_captured, users)):
-                self._released.append(self._released.popleft())
-                continue
-            last = users[0] if users[0].anchored else here
-            for user in set(users) - {last}:
-                last.wait(user)
-            self._released.popleft()
-            self._taken -= size
-            self._context.call(cu.cuMemFreeAsync, ptr, last.handle)
+    def _on_handover(self, lease: Finalizer, streams: Streams) -> None:
+        (ptr,) = lease.args
+        block = self._blocks[ptr]
+        block.streams = streams
+        stays = block.free_list is not None and set(streams) == {block.home}
+        lease.replace(
+            block.free_list.put if block.free_list and stays else self._released.append, ptr
+        )
 
-    def _close_bins(self) -> None:
-        while self._bins:
-            self._bins.popitem()[1].close()
-
-    def _take(self, size: int, queue: Queue) -> int:
-        return int(cu.cuMemAllocFromPoolAsync(min(size, 2**63), self._pool.ptr, queue.handle))
-
-    def _take_or_trim(self, size: int, queue: Queue) -> int:
-        # The first test spares small programs the sum.
-        full = self._taken > _MOST_BINNED_BYTES and self._binned_bytes() > _MOST_BINNED_BYTES
-        if full or len(self._bins) > _MOST_BINS:
-            self._close_bins()
-            self._drain(queue)
+    def _take(self, size: int, stream: DeviceStream, beside_capture: bool) -> int:
+        if not beside_capture and self._lists_are_too_full():
+            self._empty_free_lists()
+        self._free_released(stream, only_here=beside_capture)
         try:
-            return self._take(size, queue)
+            return self._from_driver(size, stream)
         except OutOfMemoryError:
-            self._trim()
+            if beside_capture:  # trimming waits
+                raise
+        self._trim()
         try:
-            return self._take(size, queue)
+            return self._from_driver(size, stream)
         except OutOfMemoryError as error:
+            self._trim()  # a failed request leaves the driver's pool with all that it could get
             free, total = cu.cuMemGetInfo()
             error.args = (
                 f"cuda:{self._context.index} has no room for {size:,} bytes: {free:,} of {total:,} "
-                f"are free, and dnnbind's tensors hold {self._used():,}. {error}",
+                f"are free, and dnnbind's tensors hold {self._used_bytes():,}. {error}",
             )
             raise
 
-    def _trim(self) -> None:
-        self._close_bins()
-        self._drain(self._default_queue)
+    def _from_driver(self, size: int, stream: DeviceStream) -> int:
+        return int(cu.cuMemAllocFromPoolAsync(min(size, 2**63), self._pool.ptr, stream.handle))
+
+    def _lists_are_too_full(self) -> bool:
+        if self._uncounted_bytes > _COUNT_EVERY_BYTES:
+            self._uncounted_bytes = 0
+            if self._listed_bytes() > _MAX_LISTED_BYTES:
+                return True
+        if len(self._streams) <= _MAX_STREAMS:
+            return False
+        # Streams with live tensors are kept anyway, and must not empty the lists at every call.
+        return len(self._streams) > 2 * len({block.home for block in self._live_blocks()})
+
+    def _listed_bytes(self) -> int:
+        lists = (
+            each for stream in self._streams.copy() for each in stream.free_lists.copy().items()
+        )
+        return sum(size * len(free_list.addresses) for size, free_list in lists)
+
+    def _live_blocks(self) -> list[_Block]:
+        blocks = self._blocks.copy()
+        lists = {block.free_list for block in blocks.values() if block.free_list}
+        dropped = set(self._released).union(*(each.addresses for each in lists))
+        return [block for ptr, block in blocks.items() if ptr not in dropped]
+
+    def _used_bytes(self) -> int:
+        return sum(block.size for block in self._live_blocks())
+
+    def _empty_free_lists(self) -> None:
+        for free_list in {block.free_list for block in self._blocks.copy().values()}:
+            if free_list:
+                with contextlib.suppress(IndexError):  # which ends the list
+                    self._released.extend(iter(free_list.take, None))
+        self._streams = {block.home for block in self._live_blocks() if block.free_list}
+
+    def _free_released(self, here: DeviceStream, only_here: bool = False) -> None:
+        """Give the driver the released blocks. `here` is alive, and not being captured."""
+        for _ in range(len(self._released)):
+            try:
+                ptr = self._released.popleft()
+            except IndexError:  # another thread was quicker
+                return
+            try:
+                last = self._joined(self._blocks[ptr].streams, here, only_here)
+            except BaseException:
+                self._released.append(ptr)
+                raise
+            if last is None:
+                self._released.append(ptr)
+                continue
+            size = self._blocks.pop(ptr).size
+            cu.cuMemFreeAsync(ptr, last.handle)
+            self._taken_bytes -= size
+            self._freed_bytes += size
+
+    @staticmethod
+    def _joined(streams: Streams, here: DeviceStream, only_here: bool) -> DeviceStream | None:
+        """Return a stream that has waited for all of `streams`; ``None`` if none can yet."""
+        # Waiting for a stream that is being captured would become part of the capture.
+        if (only_here and streams != (here,)) or any(map(is_being_captured, streams)):
+            return None
+        last = streams[0] if streams[0].handle_is_valid else here
+        for other in set(streams) - {last}:
+            last.wait(other)
+        return last
+
+    def _hand_back_spare(self) -> None:
+        self._freed_bytes = 0
+        if self._reserved_bytes() - self._taken_bytes <= self._max_spare_bytes:
+            return
+        before = self._reserved_bytes()
+        cu.cuMemPoolTrimTo(self._pool.ptr, 0)
+        after, most = self._reserved_bytes(), int(cu.cuMemGetInfo()[1] * _MAX_SPARE_SHARE)
+        self._max_spare_bytes = max(self._max_spare_bytes, min(2 * (before - after), most))
+        # What other streams have yet to free is for a later wait.
+        self._freed_bytes = after - self._taken_bytes
+
+    def _trim(self) -> bool:
+        before = self._reserved_bytes()
+        self._empty_free_lists()
+        self._free_released(self._default_stream)
         cu.cuCtxSynchronize()
         cu.cuMemPoolTrimTo(self._pool.ptr, 0)
+        self._freed_bytes = 0
+        return self._reserved_bytes() < before
 
-    def _reserved(self) -> int:
+    def _reserved_bytes(self) -> int:
         attribute = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT
         return int(cu.cuMemPoolGetAttribute(self._pool.ptr, attribute))
 

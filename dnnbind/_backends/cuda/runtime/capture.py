@@ -1,11 +1,12 @@
-"""Stream captures: dnnbind's own, and other people's that its calls find themselves in.
+"""Stream captures: dnnbind's own, and other libraries' that its calls find themselves in.
 
-A graph gets ordinary memory, taken on a side stream, so it has no allocation nodes. What dies
-during the capture is used again by later calls in it. That is safe because they form one chain,
-even where they are on several streams.
+A graph gets ordinary memory, taken on a side stream, so it has no allocation nodes. Memory that is
+dropped during the capture is used again by later calls in it. That is safe because the calls form
+one chain, even where they are on several streams.
 
-Someone else launches their graph on streams that dnnbind never learns of. So all that it uses is
-shared with the *launcher*, which orders every other use against all streams.
+Another library launches its graph on streams that dnnbind never learns of. So all buffers of such a
+graph are shared with the *graph launcher*, a stand-in that orders every other use against all
+streams.
 """
 
 from __future__ import annotations
@@ -16,11 +17,16 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from dnnbind._backends.cuda.runtime.streams import Queues
-from dnnbind._core.buffer import Buffer, Queue
-from dnnbind._core.capture import Buffers, Recording, Replay
+from dnnbind._backends.base import CapturedGraph
+from dnnbind._backends.cuda.runtime.streams import StreamRegistry
+from dnnbind._core import ordering
+from dnnbind._core.buffer import Buffer, Streams
+from dnnbind._core.capture import Buffers, Capture
+from dnnbind._core.finalizer import Finalizer
 from dnnbind._core.options import Allocator
+from dnnbind._core.problems.base import Scalars
 from dnnbind._core.spec import Spec
+from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
 from dnnbind.bindings import cuda
 from dnnbind.bindings.cuda._api import cu
@@ -32,166 +38,168 @@ Source = Callable[[Spec, Allocator | None], View]
 
 _ACTIVE = 1
 # A block is used again for a request of no less than this share of its size.
-_LEAST_FILL = 1 / 4
+_MIN_FILL = 1 / 4
 
 
-class _Slot(Buffer):
-    """One use of a graph's block."""
+class _GraphBuffer(Buffer):
+    """One use of a graph's block. It passes its streams on to the block, which outlives it."""
 
-    __slots__ = ("__weakref__", "_capture", "_launcher", "block")
+    def __init__(self, stream: DeviceStream, capture: _CudaCapture, number: int) -> None:
+        self.block = capture.blocks[number].buffer
+        # Not the capture itself: a result that outlives its graph must not keep the other blocks.
+        self.spare, self._launcher = capture.spare, capture.launcher
+        self._earlier = self.block.users
+        self.lease = Finalizer(self.spare.append, number)
+        self.set_streams((stream,), (self._launcher,) if self._launcher else ())
 
-    def __init__(self, queue: Queue, block: View, capture: _Capture) -> None:
-        super().__init__(queue)
-        self.block = block
-        self.shared = (capture.launcher,) if capture.launcher else ()
-        self._launcher = capture.launcher
-        # A result that outlives its graph must not keep the graph's other blocks.
-        self._capture = weakref.ref(capture)
+    def set_streams(self, users: Streams, shared: Streams) -> None:
+        exported = tuple(stream for stream in shared if stream is not self._launcher)
+        later = exported if self._launcher else users + exported
+        self.block.set_streams(tuple(dict.fromkeys(self._earlier + later)), self.block.shared)
+        in_the_chain = set(exported) <= set(users)
+        self.lease.replace(self.spare.append if in_the_chain else bool, *self.lease.args)
+        self.users, self.shared = users, shared
 
-    def conceal(self, queue: Queue) -> None:
-        if queue is not self._launcher:  # which goes on launching its own graph
-            super().conceal(queue)
-
-    def __del__(self) -> None:
-        exported = [queue for queue in self.shared if queue is not self._launcher]
-        later = exported if self._launcher else [*self.users, *exported]
-        self.block.buffer.users = tuple(dict.fromkeys([*self.block.buffer.users, *later]))
-        if (capture := self._capture()) and set(exported) <= set(self.users):
-            capture.spare.append(self.block)
+    def can_unshare(self, stream: DeviceStream) -> bool:
+        return stream is not self._launcher  # which goes on launching this buffer's own graph
 
 
 class _Thread(threading.local):
     #: The foreign capture that this thread last added to, and on which stream.
-    joined: tuple[Queue, weakref.ref[_Capture]] | None = None
+    joined: tuple[DeviceStream, weakref.ref[_CudaCapture]] | None = None
 
 
-class _Capture(Recording):
-    """What one graph uses. `launcher` is given if the graph is someone else's."""
+class _CudaCapture(Capture):
+    """What one graph uses. `launcher` is given if the graph is another library's."""
 
-    def __init__(self, source: Source, thread: _Thread, launcher: Queue | None) -> None:
+    def __init__(self, source: Source, thread: _Thread, launcher: DeviceStream | None) -> None:
         self.launcher = launcher
-        self.spare: list[View] = []
+        self.blocks: list[View] = []
+        #: The numbers of the blocks that no buffer uses.
+        self.spare: list[int] = []
         self._source = source
         self._thread = thread
-        self._blocks: list[View] = []
-        self._slots: weakref.WeakSet[_Slot] = weakref.WeakSet()
+        self._buffers: list[weakref.ref[_GraphBuffer]] = []
         self._reads: set[Buffer] = set()
         self._writes: set[Buffer] = set()
-        self._works: set[Callable[..., None]] = set()
-        self._last: Queue | None = None
+        self._works: list[Callable[[], None]] = []
+        self._last: DeviceStream | None = None
 
     @property
     def kept(self) -> set[Buffer]:
         """The memory from outside the graph that it uses."""
         return self._reads | self._writes
 
-    def allocate(self, spec: Spec, queue: Queue, allocator: Allocator | None) -> View:
+    def allocate(self, spec: Spec, stream: DeviceStream, allocator: Allocator | None) -> View:
         if not spec.size:
-            return View(Buffer(queue), 0, spec)
-        fitting = [b for b in self.spare if _LEAST_FILL <= spec.nbytes / b.spec.nbytes <= 1]
-        if fitting:
-            self.spare.remove(block := min(fitting, key=lambda each: each.spec.nbytes))
+            return View(Buffer(stream), 0, spec)
+        sizes = {number: self.blocks[number].spec.nbytes for number in self.spare.copy()}
+        if fitting := [n for n, size in sizes.items() if _MIN_FILL <= spec.nbytes / size <= 1]:
+            self.spare.remove(number := min(fitting, key=sizes.__getitem__))
         else:
-            self._blocks.append(block := self._source(spec, allocator))
-        self._slots.add(slot := _Slot(queue, block, self))
-        return View(slot, block.ptr, spec)
+            self.blocks.append(block := self._source(spec, allocator))
+            number = self.blocks.index(block)
+        self._buffers.append(weakref.ref(buffer := _GraphBuffer(stream, self, number)))
+        return View(buffer, self.blocks[number].ptr, spec)
 
     def add(
-        self, queue: Queue, reads: Buffers, writes: Buffers, work: Callable[..., None], *args: Any
+        self, stream: DeviceStream, reads: Buffers, writes: Buffers, work: Callable[[], None]
     ) -> None:
-        sharing = {other for buffer in (*reads, *writes) for other in buffer.shared} - {queue}
-        theirs = [other for other in sharing if other.anchored and other.recording() is self]
-        for other in {*theirs, self._last or queue} - {queue}:
-            queue.wait(other)
-        self._last = queue
-        work(*args)
-        for other in theirs:
-            other.wait(queue)
-        # This keeps a route's cuDNN plan, whose code and data the graph uses.
-        self._works.add(work)
+        # First keep all that the work uses. `work` holds the code and data of any cuDNN plan.
+        self._works.append(work)
         self._reads.update(filter(self._must_keep, reads))
         self._writes.update(filter(self._must_keep, writes))
         if self.launcher:
             for buffer in filter(self._must_keep, (*reads, *writes)):
-                buffer.expose(self.launcher)
-            if queue.anchored:
-                self._thread.joined = queue, weakref.ref(self)
+                ordering.share_until_unshared(buffer, self.launcher)
+            if stream.handle_is_valid:
+                self._thread.joined = stream, weakref.ref(self)
+        sharing = {other for buffer in (*reads, *writes) for other in buffer.shared} - {stream}
+        theirs = [other for other in sharing if other.handle_is_valid and other.capture() is self]
+        for other in {*theirs, self._last or stream} - {stream}:
+            stream.wait(other)
+        self._last = stream
+        work()
+        for other in theirs:
+            other.wait(stream)
 
     def _must_keep(self, buffer: Buffer) -> bool:
+        is_own = isinstance(buffer, _GraphBuffer) and buffer.spare is self.spare
         # A framework that captures looks after its own arrays, and reuses them within its graph.
-        borrowed = buffer.owner is not None or any(buffer.extent)
-        return buffer not in self._slots and not (self.launcher and borrowed)
+        return not (is_own or (self.launcher and buffer.owner is not None))
 
-    def replay(self, graph: cuda.Graph) -> Replay:
-        """Return the finished graph. A block that a tensor still holds is ordered through that."""
-        held = list(self._slots)
-        hidden = {block.buffer for block in self._blocks} - {slot.block.buffer for slot in held}
-        launch = functools.partial(self._launch, graph)
-        return Replay(launch, list(self._reads - self._writes), [*self._writes, *held, *hidden])
+    def finished(self, graph: cuda.Graph) -> CapturedGraph:
+        """Return the graph. A block that a tensor still holds is ordered through that tensor."""
+        held = [buffer for reference in self._buffers if (buffer := reference())]
+        hidden = {block.buffer for block in self.blocks} - {buffer.block for buffer in held}
+        run = functools.partial(self._launch, graph)
+        return CapturedGraph(run, list(self._reads - self._writes), [*self._writes, *held, *hidden])
 
-    def _launch(self, graph: cuda.Graph, queue: Queue) -> None:
-        graph.launch(queue.handle)
+    def _launch(self, graph: cuda.Graph, pointers: object, stream: int, scalars: Scalars) -> None:
+        graph.launch(stream)
 
 
 class Captures:
     """One GPU's captures by their ids, for as long as they are open or their graphs are foreign."""
 
-    def __init__(self, queues: Queues, source: Source) -> None:
+    def __init__(self, streams: StreamRegistry, source: Source) -> None:
         self._thread = _Thread()
-        self._queues = queues
+        self._streams = streams
         self._source = source
-        self._captures: dict[int, _Capture] = {}
-        self.watches: dict[int, GraphWatch] = {}
-        self._lock = threading.Lock()
+        self._own: dict[int, _CudaCapture] = {}
+        self.foreign: dict[int, tuple[_CudaCapture, GraphWatch]] = {}
+        self._lock = threading.RLock()
 
-    def make(self, queue: Queue, record: Callable[[Queue], object]) -> Replay:
-        """Capture what `record` sends to `queue`."""
-        capture = _Capture(self._source, self._thread, None)
+    def make(self, stream: DeviceStream, record: Callable[[DeviceStream], object]) -> CapturedGraph:
+        """Capture what `record` sends to `stream`."""
+        capture = _CudaCapture(self._source, self._thread, None)
 
         def registered() -> None:
-            key, _ = _identify(queue.handle)
-            self._captures[key] = capture
+            key, _ = _identify(stream.handle)
             try:
-                record(queue)
+                self._own[key] = capture
+                record(stream)
             finally:
-                del self._captures[key]
+                self._own.pop(key, None)
 
-        return capture.replay(self._queues.context.call(cuda.Graph, registered, queue.handle))
+        return capture.finished(self._streams.context.call(cuda.Graph, registered, stream.handle))
 
-    def of(self, stream: int) -> Recording:
+    def of(self, stream: int) -> Capture:
         """Return the capture that a stream is in."""
         key, graph = _identify(stream)
-        if key not in self._captures:
-            self._queues.context.relaxed(self.let_go)
-            self._captures[key] = _Capture(self._source, self._thread, self._queues.launcher)
-            self.watches[key] = self._queues.context.call(GraphWatch, graph)
-        return self._captures[key]
+        if own := self._own.get(key):
+            return own
+        if key not in self.foreign:
+            context = self._streams.context
+            context.relaxed(self.drop_gone)
+            capture = _CudaCapture(self._source, self._thread, self._streams.graph_launcher)
+            self.foreign[key] = capture, context.call(GraphWatch, graph)
+        return self.foreign[key][0]
 
-    def joined(self) -> Queue | None:
+    def joined(self) -> DeviceStream | None:
         """Return the stream of the open foreign capture that this thread has added to."""
         if self._thread.joined:
-            queue, capture = self._thread.joined
-            if queue.anchored and (recording := queue.recording()) and recording is capture():
-                return queue
+            stream, joined = self._thread.joined
+            if stream.handle_is_valid and (capture := stream.capture()) and capture is joined():
+                return stream
             self._thread.joined = None
         return None
 
     def any_open(self) -> bool:
-        """Tell whether one of ours is open, or someone else's that this thread has added to."""
-        return len(self._captures) > len(self.watches) or self.joined() is not None
+        """Tell whether one of ours is open, or a foreign one that this thread has added to."""
+        return bool(self._own) or self.joined() is not None
 
-    def let_go(self) -> None:
+    def drop_gone(self) -> None:
         """Drop what was kept for foreign graphs that are gone."""
-        gone = []  # dropped after the lock, since that runs other people's code
+        gone = []  # dropped after the lock, since that runs other libraries' code
         with self._lock:
-            for key, watch in list(self.watches.items()):
-                if watch.is_gone():
-                    gone.append(self._captures.pop(key))
-                    del self.watches[key]
+            for key, (capture, watch) in self.foreign.copy().items():
+                if watch.is_gone() and self.foreign.pop(key, None) is not None:
+                    gone.append(capture)
             if gone:
-                live = [self._captures[key].kept for key in list(self.watches)]
+                live = [capture.kept for capture, _ in self.foreign.copy().values()]
                 for buffer in set().union(*(each.kept for each in gone)).difference(*live):
-                    buffer.conceal(self._queues.launcher)
+                    ordering.unshare(buffer, self._streams.graph_launcher)
 
 
 def _identify(stream: int) -> tuple[int, Any]:

@@ -5,109 +5,103 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-from dnnbind._backends.base import Marker
-from dnnbind._backends.cuda.runtime.keepalive import Backlog
-from dnnbind._core.buffer import Buffer, Queue
-from dnnbind._core.capture import Recording, not_capturable
+from dnnbind._backends.base import DeviceEvent
+from dnnbind._backends.cuda.runtime.keepalive import KeepAliveQueue
+from dnnbind._core.buffer import Buffer
+from dnnbind._core.capture import Capture, not_capturable
+from dnnbind._core.stream import DeviceStream
 from dnnbind.bindings import cuda
 from dnnbind.bindings.cuda._api import cu
 from dnnbind.bindings.cuda._context import Context
-from dnnbind.bindings.cuda._driver import driver_version, require_gpu
+from dnnbind.bindings.cuda._driver import driver_version
+from dnnbind.bindings.cuda._launcher import CaptureProbe
 
 # Null, legacy and per-thread. The last names a different stream on each thread, and the legacy
 # stream is ordered against all of them.
 _DEFAULT_HANDLES = (0, 1, 2)
 # The first driver that can record, and wait for, a whole context.
-_CONTEXT_EVENTS = 12050
+_MIN_DRIVER_FOR_CONTEXT_EVENTS = 12050
 
 
-class Queues:
-    """The streams that a GPU's work has gone to, and what must outlive that work.
+class StreamHooks(NamedTuple):
+    """What a GPU's streams need of its back end."""
 
-    `recording_of` takes the handle of a stream that is being captured. `after_wait` is called when
-    the host has waited for a stream.
-    """
+    #: Takes the handle of a stream that is being captured.
+    capture_of: Callable[[int], Capture]
+    #: Takes a function that blocks the host, with its arguments.
+    wait: Callable[..., None]
 
-    def __init__(
-        self,
-        context: Context,
-        recording_of: Callable[[int], Recording],
-        after_wait: Callable[[], None],
-    ) -> None:
-        self.after_wait = after_wait
+
+class StreamRegistry:
+    """The streams that a GPU's work has gone to, and what must outlive that work."""
+
+    def __init__(self, context: Context, hooks: StreamHooks) -> None:
         self.context = context
-        self.recording_of = recording_of
-        self.default = CudaQueue(self, 0, owner=context)
-        self.everyone = CudaQueue(self, 0, owner=None)
-        #: Stands for the unknown streams on which someone else launches a graph.
-        self.launcher = CudaQueue(self, 0, owner=None)
-        self._known: weakref.WeakValueDictionary[int, CudaQueue] = weakref.WeakValueDictionary()
+        self.hooks = hooks
+        self.default = CudaStream(self, 0, owner=context)
+        self.all_streams = CudaStream(self, 0, owner=None)
+        #: Stands for the unknown streams on which another library launches a graph.
+        self.graph_launcher = CudaStream(self, 0, owner=None)
+        self._known: weakref.WeakValueDictionary[int, CudaStream] = weakref.WeakValueDictionary()
         self._spare_events: list[cuda.Event] = []
-        self._backlogs: dict[int, Backlog] = {}
+        self._keepalive: set[KeepAliveQueue] = set()
         self._lock = threading.RLock()
 
-    def create(self) -> CudaQueue:
-        stream = self.context.call(cuda.Stream)
-        queue = self._known[stream.ptr] = CudaQueue(self, stream.ptr, stream)
-        return queue
+    def create(self) -> CudaStream:
+        owner = self.context.call(cuda.Stream)
+        stream = self._known[owner.ptr] = CudaStream(self, owner.ptr, owner)
+        return stream
 
-    def adopt(self, handle: int, owner: Any) -> CudaQueue:
+    def adopt(self, handle: int, owner: Any) -> CudaStream:
         if handle in _DEFAULT_HANDLES:
             return self.default
-        queue = self._known.get(handle)
-        if queue is None:
+        stream = self._known.get(handle)
+        if stream is None:
             if int(self.context.call(cu.cuStreamGetCtx, handle)) != self.context.handle:
                 raise ValueError(f"the stream is not on cuda:{self.context.index}, as the data is")
             with self._lock:
-                queue = self._known.setdefault(handle, CudaQueue(self, handle, None))
-        if owner is not None and queue.owner is None:
-            queue.owner = owner
-        return queue
+                stream = self._known.setdefault(handle, CudaStream(self, handle, None))
+        if owner is not None and stream.owner is None:
+            stream.owner = owner
+        return stream
 
-    def order(self, later: CudaQueue, earlier: Queue) -> None:
+    def order(self, later: CudaStream, earlier: DeviceStream) -> None:
         """Make `later` wait for `earlier`, whose handle is used only if it is surely valid."""
-        whole_context = later is self.everyone or not earlier.anchored
-        if whole_context and driver_version() < _CONTEXT_EVENTS:
+        whole_context = later is self.all_streams or not earlier.handle_is_valid
+        if whole_context and driver_version() < _MIN_DRIVER_FOR_CONTEXT_EVENTS:
             cu.cuCtxSynchronize()
             return
         event = self._event()
-        if earlier.anchored:
+        if earlier.handle_is_valid:
             cu.cuEventRecord(event.ptr, earlier.handle)
         else:
             cu.cuCtxRecordEvent(self.context.native, event.ptr)
-        if later is self.everyone:
+        if later is self.all_streams:
             cu.cuCtxWaitEvent(self.context.native, event.ptr)
         else:
             cu.cuStreamWaitEvent(later.handle, event.ptr, 0)
         self._spare_events.append(event)
 
-    def retain(self, queue: CudaQueue, buffers: list[Buffer]) -> None:
-        self.let_go()
-        event = self._event()
-        cu.cuEventRecord(event.ptr, queue.handle)
-        with self._lock:
-            backlog = self._backlogs.get(queue.handle) or Backlog()
-            self._backlogs[queue.handle] = backlog
-            backlog.append(event, buffers)
-        while overdue := self._overdue(backlog):
+    def keep_alive(self, stream: CudaStream, buffers: list[Buffer]) -> None:
+        self.drop_finished()
+        event, queue = self._event(), stream.keepalive
+        cu.cuEventRecord(event.ptr, stream.handle)
+        queue.append(event, buffers)
+        self._keepalive.add(queue)
+        while overdue := queue.overdue():
             overdue.synchronize()
-            self.let_go()
+            self.drop_finished()
 
-    def _overdue(self, backlog: Backlog) -> cuda.Event | None:
-        with self._lock:
-            return backlog.overdue()
-
-    def let_go(self) -> None:
+    def drop_finished(self) -> None:
         """Drop the borrowed memory whose work has finished."""
-        finished = []  # dropped after the lock, since that runs other people's code
-        with self._lock:
-            for handle, backlog in list(self._backlogs.items()):
-                finished += backlog.take_finished()
-                if not backlog:
-                    self._backlogs.pop(handle, None)
-        self._spare_events += [event for event, _ in finished]
+        for queue in self._keepalive.copy():
+            queue.drop_finished(self._spare_events)
+            if not queue:
+                self._keepalive.discard(queue)
+                if queue:  # another thread has just added to it
+                    self._keepalive.add(queue)
 
     def _event(self) -> cuda.Event:
         try:
@@ -116,72 +110,70 @@ class Queues:
             return cuda.Event(timing=False)
 
 
-class CudaQueue(Queue):
-    """A CUDA stream. One that came as a bare handle may be destroyed without our knowing."""
+class CudaStream(DeviceStream):
+    """A CUDA stream. If it came as a bare handle, it may be destroyed without our knowing."""
 
     on_gpu = True
 
-    def __init__(self, queues: Queues, handle: int, owner: Any) -> None:
-        self._queues = queues
-        self._call = queues.context.call
+    def __init__(self, registry: StreamRegistry, handle: int, owner: Any) -> None:
         self.handle = handle
+        self.capturable = bool(handle)
+        self.free_lists = {}
         self.owner = owner
-        # The collector clears this before it destroys a stream that is garbage along with its
-        # queue. A tensor's finaliser in the same cycle can still revive the queue.
-        self._uncollected = weakref.ref(self, lambda _: None)
+        self.keepalive = KeepAliveQueue()
+        self._registry = registry
+        self._call = registry.context.call
+        self.is_capturing = CaptureProbe(handle).is_capturing
+        # The collector clears this before it destroys the native stream along with this object. A
+        # lease in the same garbage cycle can still revive this object.
+        self._uncollected = weakref.ref(self)
 
     @property
-    def anchored(self) -> bool:
+    def handle_is_valid(self) -> bool:
         # Holding a cuda.core stream does not stop its user from closing it.
         held = self.owner is not None and not hasattr(self.owner, "is_nonblocking")
         return held and self._uncollected() is not None
 
-    def wait(self, other: Queue) -> None:
-        self._call(self._queues.order, self, other)
+    def wait(self, other: DeviceStream) -> None:
+        self._call(self._registry.order, self, other)
 
     def synchronize(self) -> None:
-        if self.recording():
+        if self.capture():
             raise not_capturable("waiting for a stream")
-        self._call(cu.cuStreamSynchronize, self.handle)
-        self._queues.let_go()
-        self._queues.after_wait()
+        self._registry.hooks.wait(cu.cuStreamSynchronize, self.handle)
 
-    def recording(self) -> Recording | None:
-        if not self.handle:
-            return None
-        require_gpu()
-        # Unlike the default stream, this one knows its context: none need be current.
-        return (
-            self._queues.recording_of(self.handle) if cu.cuStreamIsCapturing(self.handle) else None
-        )
+    def capture(self) -> Capture | None:
+        if self.handle and self.is_capturing():
+            return self._registry.hooks.capture_of(self.handle)
+        return None
 
-    def retain(self, buffers: list[Buffer]) -> None:
-        self._call(self._queues.retain, self, buffers)
+    def keep_alive(self, buffers: list[Buffer]) -> None:
+        self._call(self._registry.keep_alive, self, buffers)
 
-    def everyone(self) -> Queue:
-        return self._queues.everyone
+    def all_streams(self) -> DeviceStream:
+        return self._registry.all_streams
 
 
-def is_being_captured(queue: Queue) -> bool:
-    """Tell whether waiting for `queue`, or freeing on it, would become part of a capture."""
-    return bool(queue.anchored and queue.handle and cu.cuStreamIsCapturing(queue.handle))
+def is_being_captured(stream: DeviceStream) -> bool:
+    """Tell whether waiting for `stream`, or freeing on it, would become part of a capture."""
+    return bool(stream.handle_is_valid and stream.handle and cu.cuStreamIsCapturing(stream.handle))
 
 
-class CudaMarker(Marker):
+class CudaEvent(DeviceEvent):
     """A CUDA event that can be timed."""
 
     def __init__(self, context: Context) -> None:
         self._call = context.call
         self._event: cuda.Event = context.call(cuda.Event)
 
-    def record(self, queue: Queue) -> None:
-        self._event.record(queue.handle)
+    def record(self, stream: DeviceStream) -> None:
+        self._event.record(stream.handle)
 
-    def hold_back(self, queue: Queue) -> None:
-        self._call(cu.cuStreamWaitEvent, queue.handle, self._event.ptr, 0)
+    def hold_back(self, stream: DeviceStream) -> None:
+        self._call(cu.cuStreamWaitEvent, stream.handle, self._event.ptr, 0)
 
     def synchronize(self) -> None:
         self._event.synchronize()
 
-    def elapsed_ms(self, end: CudaMarker) -> float:
+    def elapsed_ms(self, end: CudaEvent) -> float:
         return self._event.elapsed_ms(end._event)

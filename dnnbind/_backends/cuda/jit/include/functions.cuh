@@ -1,12 +1,52 @@
-// The activations and their gradients, for widened values.
+// What the rows of the elementwise table call, besides CUDA's own functions.
 
-#define ACTIVATION(name, value, gradient) \
-  struct name { \
-    template <class T> __device__ static T apply(T x) { return value; } \
-    template <class T> __device__ static T backward(T dy, T x) { return gradient; } \
+// A call's scalar arrives as a double, or as a 64-bit integer.
+template <class T> __device__ T scalar(uint64 bits) {
+  if constexpr (is_float<T>) {
+    return T(__longlong_as_double(bits));
+  } else {
+    return T(bits);
   }
+}
 
-template <class T> __device__ T logistic_slope(T x) {
+// The value in a type whose overflow is defined: integers wrap round.
+template <class T> __device__ auto wrapping(T x) {
+  if constexpr (is_float<T>) {
+    return x;
+  } else if constexpr (sizeof(T) == 8) {
+    return uint64(x);
+  } else {
+    return uint32(x);
+  }
+}
+
+// With x = m * 2^k and m near 1, only exponent * k is large, and that product can be exact.
+__device__ float moderate_power(float x, float exponent) {
+  const int k = (__float_as_int(x) - __float_as_int(0.70710678f)) >> 23;
+  const float m = __int_as_float(__float_as_int(x) - k * (1 << 23));
+  const float high = __fmul_rn(exponent, k), low = fmaf(exponent, k, -high);
+  const int shift = __float2int_rn(high);
+  const float near_one = exp2f(high - shift + fmaf(exponent, log2f(m), low));
+  return __int_as_float(__float_as_int(near_one) + shift * (1 << 23));
+}
+
+// pow takes longer than reading its operand. For small exponents these are as close, and quick.
+template <class T> __device__ T uniform_power(T x, T exponent) {
+  const int whole = int(exponent);
+  if (whole == exponent && -2 <= whole && whole <= 4) {
+    const T base = whole < 0 ? 1 / x : x, square = base * base;
+    return (whole & 1 ? base : 1) * (abs(whole) & 2 ? square : whole == 4 ? square * square : 1);
+  }
+  if constexpr (is_same<T, float>) {
+    if (fabs(exponent) <= 4) {
+      if (0x1p-30f < x && x < 0x1p30f) return moderate_power(x, exponent);
+      if (x == 0 && exponent > 0) return 0;  // common after a ReLU
+    }
+  }
+  return pow(x, exponent);
+}
+
+template <class T> __device__ T sigmoid_slope(T x) {
   const T tail = exp(-fabs(x));
   return tail / ((1 + tail) * (1 + tail));
 }
@@ -18,11 +58,11 @@ template <class T> __device__ T silu_slope(T x) {
 }
 
 // The standard normal distribution, and its density.
-__device__ double normal_below(double x) { return 0.5 * erfc(x * -0.70710678118654752440); }
+__device__ double normal_cdf(double x) { return 0.5 * erfc(x * -0.70710678118654752440); }
 
 // erfc takes longer than reading half data does. The polynomial is a least-squares fit at Chebyshev
 // nodes, which keeps even the tail within about a millionth of its value.
-__device__ float normal_below(float x) {
+__device__ float normal_cdf(float x) {
   constexpr float FIT[] = {-0.13934563f,  0.41194218f, -0.09786977f, -0.7099327f, 0.50091004f,
                            -0.034732305f, 0.6368998f,  1.4355828f,   -3.0034547f};
   const float t = __fdividef(1, 1 + 0.3125f * fabs(x));
@@ -33,18 +73,6 @@ __device__ float normal_below(float x) {
   return x < 0 ? tail : 1 - tail;
 }
 
-template <class T> __device__ T normal_at(T x) {
+template <class T> __device__ T normal_pdf(T x) {
   return T(0.39894228040143267794) * exp(T(-0.5) * x * x);
 }
-
-// The comparisons are written so that NaN stays NaN, and gets the slope that PyTorch gives it.
-namespace activation {
-ACTIVATION(none, x, dy);
-ACTIVATION(relu, x < 0 ? T(0) : x, x <= 0 ? T(0) : dy);
-ACTIVATION(relu6, x < 0 ? T(0) : x > 6 ? T(6) : x, x <= 0 || x >= 6 ? T(0) : dy);
-ACTIVATION(leaky_relu, x < 0 ? T(0.01) * x : x, x > 0 ? dy : T(0.01) * dy);
-ACTIVATION(sigmoid, 1 / (1 + exp(-x)), dy * logistic_slope(x));
-ACTIVATION(tanh, ::tanh(x), dy * (4 * logistic_slope(2 * x)));
-ACTIVATION(silu, x / (1 + exp(-x)), dy * silu_slope(x));
-ACTIVATION(gelu, x * normal_below(x), dy * (normal_below(x) + x * normal_at(x)));
-}  // namespace activation

@@ -1,4 +1,4 @@
-// How a block shares out the slices of a reduction or a softmax. teams.py chooses the numbers.
+// How a block shares out the slices of a reduction or a softmax. thread_groups.py chooses the numbers.
 
 enum Reading {
   ALONG,   // neighbouring threads read neighbours within a slice
@@ -15,19 +15,19 @@ template <class State> __device__ State shuffled(State state, int lanes) {
   return state;
 }
 
-// A team of SIZE threads works on one slice, or ACROSS on a chunk of slices. Each of its members
+// A group of SIZE threads works on one slice, or ACROSS on a chunk of slices. Each of its members
 // has ITEMS chunks of WIDTH elements in flight.
-template <Reading READING, int THREADS_, int SIZE_, int ITEMS_, int WIDTH_> struct Teams {
+template <Reading READING, int THREADS_, int SIZE_, int ITEMS_, int WIDTH_> struct ThreadGroups {
   static constexpr int THREADS = THREADS_, SIZE = SIZE_, ITEMS = ITEMS_, WIDTH = WIDTH_;
   static constexpr bool IS_STAGED = READING == STAGED;
   static constexpr int PER_BLOCK = THREADS / SIZE;
   static constexpr int SLICES = READING == ACROSS ? WIDTH : 1;
-  // The distance between the threads of one team.
+  // The distance between the threads of one group.
   static constexpr int SPACING = READING == ACROSS ? PER_BLOCK : 1;
   static constexpr int STAGE_ELEMENTS = IS_STAGED ? THREADS * ITEMS * WIDTH : 1;
 
   __device__ static int member() { return threadIdx.x / SPACING % SIZE; }
-  __device__ static int team() {
+  __device__ static int group() {
     return threadIdx.x / (SPACING * SIZE) * SPACING + threadIdx.x % SPACING;
   }
 

@@ -308,7 +308,7 @@ __global__ __launch_bounds__(BLOCK, RESIDENT) void direct(const __grid_constant_
   }
   typename Y::Element results[Work::ROWS][Work::RUN];
   UNROLL(y, Work::ROWS) UNROLL(i, Work::RUN) {
-    results[y][i] = convert<typename Y::Element>(Activation::apply(work.sums[y][i]));
+    results[y][i] = convert<typename Y::Element>(Activation::apply(nullptr, work.sums[y][i]));
   }
   typename Work::template Tile<Y>(launch.y, launch.y_strides, work.at).write(results);
 }

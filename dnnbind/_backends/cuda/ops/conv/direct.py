@@ -5,53 +5,52 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from dnnbind._backends.cuda.jit.codegen import Functor, functor
+from dnnbind._backends.cuda.jit.compile import Compiler
 from dnnbind._backends.cuda.jit.indexing import aligned_elements, divider
-from dnnbind._backends.cuda.jit.launch import Compiler, Launch, ceil_div, index_type, template
+from dnnbind._backends.cuda.jit.launch import KernelLaunch, ceil_div, index_type, template
 from dnnbind._backends.cuda.ops.conv.correlations import Correlation, Line, correlations
 from dnnbind._backends.cuda.ops.conv.tiles import Tile, tiles
-from dnnbind._backends.cuda.planning.candidate import Pass
-from dnnbind._backends.cuda.planning.launch_list import Place, Steps, named_places
-from dnnbind._core.dtypes import FLOAT32, compute_dtype
-from dnnbind._core.options import Policy
+from dnnbind._backends.cuda.planning.candidate import Built, Candidate
+from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, named_slices
+from dnnbind._core.dtypes import FLOAT32, accumulator_dtype
+from dnnbind._core.elementwise.expression import Input, apply
 from dnnbind._core.problems.conv import BORDERS, ConvProblem, Direction, ImageProblem
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec
 
 FEW_CHANNELS = 16
-_MOST_PHASES = 64
+_MAX_PHASES = 64
 _THREADS = 128
 # How many lanes a block has, from the best on; and the shared memory for their weights.
 _LANES = (8, 12, 6, 10, 9, 7, 5, 4)
 _SHARED_BYTES = 20 << 10
-# More blocks on a multiprocessor are faster, until their threads spill more than this.
+# Higher occupancy is faster, until a thread spills more bytes than this.
 _TOLERABLE_SPILL = 64
-_LIGHT_SUMS, _LIGHT_PRODUCTS = 24, 700
+_LIGHT_SUMS, _LIGHT_MULTIPLY_ADDS = 24, 700
 # Room for a border's period, which is twice the image's size.
-_FARTHEST_FOR_INT32 = 2**29
+_MAX_FOR_INT32 = 2**29
 
 
 @dataclass(frozen=True)
-class DirectCandidate:
+class DirectCandidate(Candidate):
     """The direct kernel with one shape of tile."""
 
     work: list[Correlation]
     tile: Tile
 
-    family = "direct"
-    staging_bytes = 0
-
     def __str__(self) -> str:
         return f"direct, tiles of {self.tile.rows}x{self.tile.columns}"
 
     @property
-    def key(self) -> str:
-        return str(self)
+    def family(self) -> str:
+        return "direct"
 
-    def build(self, policy: Policy, steps: Steps) -> Pass:
+    def build(self, launches: LaunchList) -> Built:
+        launches.engine = str(self)
         for work in self.work:
-            launch = _launch(steps.compiler, work, self.tile)
-            steps.add(launch, *addresses(work), scalars=slice(1))
+            launches.add(_launch(launches.compiler, work, self.tile), *addresses(work))
         phases = f", in {len(self.work)} phases" if len(self.work) > 1 else ""
-        return Pass(str(self), f"{self}{phases}", steps.launch)
+        return Built.of(launches, f"{self}{phases}")
 
 
 def objection(problem: ConvProblem) -> str | None:
@@ -62,68 +61,76 @@ def objection(problem: ConvProblem) -> str | None:
     if min(filters, channels) > FEW_CHANNELS and not isinstance(problem, ImageProblem):
         return f"it takes groups with at most {FEW_CHANNELS} channels in or out"
     if problem.direction is Direction.DATA:
-        if math.prod(problem.geometry.stride) > _MOST_PHASES:
-            return f"it transposes strides whose product is at most {_MOST_PHASES}"
+        if math.prod(problem.geometry.stride) > _MAX_PHASES:
+            return f"it transposes strides whose product is at most {_MAX_PHASES}"
         if not all(line.taps for work in correlations(problem) for line in work.lines):
             return "the stride leaves cells of the result that no tap reaches"
     return None
 
 
 def candidates(problem: ConvProblem) -> list[DirectCandidate]:
-    """Return the direct kernel's routes, the most promising first."""
+    """Return the direct kernel's candidates, the most promising first."""
     if objection(problem):
         return []
     work = correlations(problem)
     return [DirectCandidate(work, tile) for tile in tiles(work[0])]
 
 
-def addresses(work: Correlation) -> tuple[Place, ...]:
+def addresses(work: Correlation) -> tuple[BufferSlice, ...]:
     """Return a kernel's input, filter, bias, residual and result. It reads none that it lacks."""
-    direction, given = work.problem.direction, named_places(work.problem.operands)
+    direction, given = work.problem.direction, named_slices(work.problem.operands)
     x, w, y = (given[name] for name in (*direction.inputs, direction.target))
     w_part = _from(w, sum(line.w_start for line in work.lines))
     y_part = _from(y, sum(line.y_start for line in work.lines))
     return x, w_part, given.get("bias", y), given.get("residual", y_part), y_part
 
 
-def _from(place: Place, start: int) -> Place:
-    return place._replace(offset=start * place.spec.dtype.itemsize)
+def activation(problem: ConvProblem) -> Functor:
+    """Return the functor that a kernel applies to each finished sum."""
+    total = Input(0, accumulator_dtype(problem.x.dtype))
+    return functor(apply(problem.activation, total) if problem.activation else total, inputs=1)
 
 
-def _launch(compiler: Compiler, work: Correlation, tile: Tile) -> Launch:
+def _from(piece: BufferSlice, start: int) -> BufferSlice:
+    return piece._replace(offset=start * piece.spec.dtype.itemsize)
+
+
+def _launch(compiler: Compiler, work: Correlation, tile: Tile) -> KernelLaunch:
     x, lanes = work.problem.first, work.problem.result.shape[1] // (tile.groups * tile.outputs)
     weights = math.prod(tile.taps_per_pass(work)) * tile.inputs * tile.groups * tile.outputs
-    room = max(_SHARED_BYTES // (weights * compute_dtype(x.dtype).itemsize), 1)
-    most_lanes = min(room, max(_LANES)) if lanes > 1 and x.channels_last else 1
+    room = max(_SHARED_BYTES // (weights * accumulator_dtype(x.dtype).itemsize), 1)
+    max_lanes = min(room, max(_LANES)) if lanes > 1 and x.channels_last else 1
     # A light kernel waits for memory most of the time, and has registers to spare.
-    light = tile.sums <= _LIGHT_SUMS and weights * tile.rows * tile.columns <= _LIGHT_PRODUCTS
+    light = tile.sums <= _LIGHT_SUMS and weights * tile.rows * tile.columns <= _LIGHT_MULTIPLY_ADDS
     for resident in range(5 if light and x.dtype == FLOAT32 else 4, 1, -1):
-        kernel = compiler("ops/conv/direct.cu", _name(work, tile, most_lanes, resident))
+        name = _name(work, tile, max_lanes, resident)
+        kernel = compiler("ops/conv/direct.cu", name, activation(work.problem).source)
         if kernel._spilled_bytes <= _TOLERABLE_SPILL:
             break
-    dividing = (n for n in (lanes, *_LANES) if n <= most_lanes and lanes % n == 0)
-    blocks, threads, sizes = _grid(work, tile, lanes, next(dividing, min(_LANES[0], most_lanes)))
-    return Launch(kernel, blocks, [*sizes, *_geometry(work)], threads=threads, numbers="d")
+    dividing = (n for n in (lanes, *_LANES) if n <= max_lanes and lanes % n == 0)
+    blocks, threads, sizes = _grid(work, tile, lanes, next(dividing, min(_LANES[0], max_lanes)))
+    beta = "d" if work.problem.has_beta else "8x"
+    return KernelLaunch(kernel, blocks, [*sizes, *_geometry(work)], threads=threads, scalars=beta)
 
 
-def _name(work: Correlation, tile: Tile, most_lanes: int, resident: int) -> str:
+def _name(work: Correlation, tile: Tile, max_lanes: int, resident: int) -> str:
     problem, (pass_rows, pass_columns) = work.problem, tile.taps_per_pass(work)
     residual = problem.result if problem.has_beta else problem.residual
     deep = work.depth.taps > 1 or tile.inputs < work.group_inputs
-    near = max(map(_farthest, work.lines)) < _FARTHEST_FOR_INT32
+    near = max(map(_farthest, work.lines)) < _MAX_FOR_INT32
     return template(
         "direct",
         index_type(*problem.operands.values()) if near else "int64",
         _walk(work.rows, tile.rows, pass_rows),
         _walk(work.columns, tile.columns, pass_columns),
-        template("Channels", tile.groups, tile.inputs, tile.outputs, deep, most_lanes),
+        template("Channels", tile.groups, tile.inputs, tile.outputs, deep, max_lanes),
         problem.border == "constant",
         _input(problem.first, tile.groups * tile.inputs),
         problem.w.dtype,
         template("Operand", problem.bias.dtype if problem.bias else "void"),
         _patch(residual, work.columns.steps.residual, tile),
         _patch(problem.result, work.columns.steps.y, tile),
-        f"activation::{problem.activation or 'none'}",
+        activation(problem).name,
         _THREADS,
         resident,
     )

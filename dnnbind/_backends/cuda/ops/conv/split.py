@@ -29,11 +29,6 @@ class Piece(NamedTuple):
     adds: bool = False
 
 
-def whole(problem: ConvProblem) -> Piece:
-    """Return the piece that is all of a problem."""
-    return Piece(problem, (0,) * len(problem.operands))
-
-
 def fits_cudnn(problem: ConvProblem) -> bool:
     """Tell whether cuDNN can take a problem in one piece."""
     return _is_small(problem) and _is_reached(problem)
@@ -41,9 +36,6 @@ def fits_cudnn(problem: ConvProblem) -> bool:
 
 def split(problem: ConvProblem) -> Iterator[Piece]:
     """Yield pieces that together solve the problem, in order."""
-    if fits_cudnn(problem):
-        yield whole(problem)
-        return
     shape = (problem.x if problem.direction is Direction.DATA else problem.y).shape
     pieces = _pieces(problem, tuple(slice(0, n) for n in (shape[0], *shape[2:])))
     yield next(pieces)
@@ -56,13 +48,13 @@ def _is_small(problem: ConvProblem) -> bool:
     x = problem.x
     padded = math.prod((*x.shape[:2], *problem.geometry.padded(x.shape[2:]))) * x.dtype.itemsize
     largest = max(padded, problem.w.nbytes, problem.y.nbytes)
-    return largest <= LARGEST_TENSOR or not problem.has_products
+    return largest <= LARGEST_TENSOR or not problem.has_multiply_adds
 
 
 def _is_reached(problem: ConvProblem) -> bool:
     """Tell whether `x` has room for no more windows than `y` has, as cuDNN demands."""
     shape = problem.geometry.output_shape(problem.x.shape, problem.w.shape)
-    return shape == problem.y.shape or not problem.has_products
+    return shape == problem.y.shape or not problem.has_multiply_adds
 
 
 def _pieces(problem: ConvProblem, box: _Box) -> Iterator[Piece]:

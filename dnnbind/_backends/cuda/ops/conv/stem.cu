@@ -214,7 +214,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) stem(const Launch launch) {
         const int pixel = j + i % LONG, filter = f + i % WIDE;
         float sum = sums[r][pixel / 2][filter / 2][filter % 2 * 2 + pixel % 2];
         if (RESIDUAL) sum += widen(values.at[i]);
-        values.at[i] = convert<T>(Activation::apply(sum));
+        values.at[i] = convert<T>(Activation::apply(nullptr, sum));
       }
       if (wanted) write_chunk(static_cast<T*>(launch.y) + place(launch.y_steps), values);
     }

@@ -9,44 +9,40 @@ import math
 from dataclasses import dataclass
 
 from dnnbind._backends.cuda.jit.indexing import aligned_elements, divider
-from dnnbind._backends.cuda.jit.launch import THREADS, Launch, ceil_div, index_type, template
+from dnnbind._backends.cuda.jit.launch import THREADS, KernelLaunch, ceil_div, index_type, template
 from dnnbind._backends.cuda.ops.conv.correlations import Correlation, Line
-from dnnbind._backends.cuda.ops.conv.direct import addresses
-from dnnbind._backends.cuda.planning.candidate import Pass
-from dnnbind._backends.cuda.planning.launch_list import Steps
+from dnnbind._backends.cuda.ops.conv.direct import activation, addresses
+from dnnbind._backends.cuda.planning.candidate import Built, Candidate
+from dnnbind._backends.cuda.planning.launch_list import LaunchList
 from dnnbind._core.dtypes import is_half
-from dnnbind._core.options import Policy
 from dnnbind._core.problems.conv import Direction, ImageProblem
 from dnnbind._core.spec import Spec
-from dnnbind.bindings.cuda._driver import Card
+from dnnbind.bindings.cuda._driver import DeviceProperties
 
-# What one matrix product takes: a pixel's channels, taps, and the pixels of a row.
+# What one MMA instruction takes: a pixel's channels, taps, and the pixels of a row.
 _CHANNELS, _TAPS, _COLUMNS = 4, 4, 16
 _PIXEL_BYTES = 8
 _SHARED_BYTES = 48 << 10
 _RESIDENT = 2
-_FIRST_WITH_ITS_PRODUCTS = 80
-_FARTHEST_FOR_INT32 = 2**30
+MIN_SM_FOR_MMA = 80
+_MAX_FOR_INT32 = 2**30
 
 
 @dataclass(frozen=True)
-class StemCandidate:
+class StemCandidate(Candidate):
     """The kernel with tiles of so many rows, and so many filters to a block."""
 
     work: Correlation
-    card: Card
+    properties: DeviceProperties
     rows: int
     filters: int
-
-    family = "stem"
-    staging_bytes = 0
 
     def __str__(self) -> str:
         return f"direct on tensor cores, tiles of {self.rows}x{_COLUMNS}x{self.filters}"
 
     @property
-    def key(self) -> str:
-        return str(self)
+    def family(self) -> str:
+        return "stem"
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -69,7 +65,7 @@ class StemCandidate:
 
     @property
     def slots(self) -> int:
-        """The taps that a row of the filter takes up. Whole products are worth a few zeros."""
+        """The taps that a row of the filter takes up. It is padded with a zero to fill an MMA."""
         taps = self.work.columns.taps
         return taps + (taps % _TAPS == _TAPS - 1)
 
@@ -92,19 +88,22 @@ class StemCandidate:
         nbytes = (weights + patch + self.filters) * _PIXEL_BYTES
         return columns <= THREADS and nbytes <= _SHARED_BYTES
 
-    def build(self, policy: Policy, steps: Steps) -> Pass:
-        # No more blocks than run at once, and all with about as many tiles.
-        room = max(self.card.multiprocessors * _RESIDENT // self.grid[0], 1)
+    def build(self, launches: LaunchList) -> Built:
+        # A persistent kernel: no more blocks than are resident, and about as many tiles for each.
+        room = max(self.properties.multiprocessors * _RESIDENT // self.grid[0], 1)
         walkers = ceil_div(self.tiles, ceil_div(self.tiles, room))
-        kernel = steps.compiler("ops/conv/stem.cu", self._name())
-        launch = Launch(kernel, walkers * self.grid[0], self._fields(walkers))
-        steps.add(launch, *addresses(self.work))
-        return Pass(str(self), str(self), steps.launch)
+        kernel = launches.compiler(
+            "ops/conv/stem.cu", self._name(), activation(self.work.problem).source
+        )
+        launch = KernelLaunch(kernel, walkers * self.grid[0], self._fields(walkers))
+        launches.add(launch, *addresses(self.work))
+        launches.engine = str(self)
+        return Built.of(launches, str(self))
 
     def _name(self) -> str:
         work, problem = self.work, self.work.problem
         spans = (work.rows, self.rows), (work.columns, _COLUMNS)
-        near = all(abs(s.origin) + s.outputs * s.stride < _FARTHEST_FOR_INT32 for s, _ in spans)
+        near = all(abs(s.origin) + s.outputs * s.stride < _MAX_FOR_INT32 for s, _ in spans)
         return template(
             "stem",
             problem.x.dtype,
@@ -116,7 +115,7 @@ class StemCandidate:
             problem.bias.dtype if problem.bias else "void",
             problem.residual is not None,
             self.neighbours,
-            f"activation::{problem.activation or 'none'}",
+            activation(problem).name,
             _RESIDENT,
         )
 
@@ -132,11 +131,11 @@ class StemCandidate:
         return [*fields, problem.bias.strides[0] if problem.bias else 0]
 
 
-def candidates(work: Correlation, card: Card) -> list[StemCandidate]:
-    """Return the kernel's routes, if it has any, the most promising first."""
+def candidates(work: Correlation, properties: DeviceProperties) -> list[StemCandidate]:
+    """Return the kernel's candidates, if it has any, the most promising first."""
     problem = work.problem
     if not (
-        card.capability >= _FIRST_WITH_ITS_PRODUCTS
+        properties.capability >= MIN_SM_FOR_MMA
         and problem.direction is Direction.FORWARD
         and not isinstance(problem, ImageProblem)
         and is_half(problem.x.dtype)
@@ -145,10 +144,10 @@ def candidates(work: Correlation, card: Card) -> list[StemCandidate]:
     ):
         return []
     # Sets of 64 filters halve the reads of the input, if they are full and still fill the GPU.
-    wide = StemCandidate(work, card, 16, 64)
-    enough = wide.tiles * wide.grid[0] >= card.multiprocessors * _RESIDENT
+    wide = StemCandidate(work, properties, 16, 64)
+    enough = wide.tiles * wide.grid[0] >= properties.multiprocessors * _RESIDENT
     sets = (64, 32) if enough and ceil_div(work.group_outputs, 32) % 2 == 0 else (32, 64)
-    every = (StemCandidate(work, card, rows, filters) for rows in (16, 8) for filters in sets)
+    every = (StemCandidate(work, properties, rows, filters) for rows in (16, 8) for filters in sets)
     return [each for each in every if each.fits]
 
 

@@ -1,33 +1,19 @@
-"""Calls that repeat often enough to be replayed as CUDA graphs."""
-
-from unittest import mock
+"""Calls that repeat, and so find their plans, blocks and variant packs cached."""
 
 import numpy as np
 import pytest
 
 import dnnbind as db
-from dnnbind._backends.cuda.runtime import replay
 from dnnbind.bindings import cuda
-from tests.helpers.support import every_operation, hold_up, script_output
+from tests.helpers.support import every_operation, hold_up, needs_cudnn, script_output
 
-pytestmark = pytest.mark.gpu
-
-OFTEN = 3 * replay.CALLS_BEFORE_CAPTURE
+OFTEN = 5
 
 
-@pytest.fixture
-def alone(monkeypatch):
-    """The test runner has threads of its own, but they never use the GPU."""
-    monkeypatch.setattr(replay, "_is_only_thread", lambda: True)
-    with db.options(device="cuda"):
-        yield
-
-
-@pytest.mark.usefixtures("alone")
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 @pytest.mark.parametrize("activation", [None, "relu", "leaky_relu"])
-def test_replays_read_fresh_values(activation, layout, dtype):
+def test_they_read_fresh_values(activation, layout, dtype, device):
     inputs = [db.empty((2, 16, 9, 9), dtype=dtype, layout=layout) for _ in range(2)]
     w = db.full((16, 16, 2, 2), 1, dtype=dtype)
     for step in range(OFTEN):
@@ -35,14 +21,13 @@ def test_replays_read_fresh_values(activation, layout, dtype):
         assert (y.numpy() == 64 * step).all()
 
 
-@pytest.mark.usefixtures("alone")
-def test_a_replay_follows_the_stream_and_can_be_captured():
+@pytest.mark.gpu
+def test_a_plan_follows_the_stream_and_can_be_captured():
     x, w = (db.full((16, 16, n, n), 1, dtype="float16", layout="NHWC") for n in (9, 2))
     plan, stream = db.plan(db.conv2d, x, w), db.Stream()
     y, workspace = plan(x, w), db.empty(plan.workspace_bytes, dtype="uint8")
     for _ in range(OFTEN):
         plan(x, w, out=y, workspace=workspace)
-    assert plan._route._graphs
     hold_up(stream)
     plan(x.fill(2, stream=stream), w, out=y, workspace=workspace)
     assert np.unique(y).tolist() == [128]
@@ -52,44 +37,83 @@ def test_a_replay_follows_the_stream_and_can_be_captured():
         assert np.unique(y).tolist() == [192]
 
 
-@pytest.mark.usefixtures("alone")
-def test_each_of_a_deep_networks_like_layers_is_replayed():
+def test_like_layers_share_a_plan_but_not_their_operands(device):
     image = db.full((1, 16, 11, 13), 1, dtype="float16", layout="NHWC")
-    filters = [db.full((16, 16, 1, 1), 1 / 32, dtype="float16", layout="NHWC") for _ in range(35)]
+    filters = [db.full((16, 16, 1, 1), n / 16, dtype="float16", layout="NHWC") for n in (2, 1, 3)]
     for _ in range(OFTEN):
         x = image
         for w in filters:
-            x = db.conv2d(db.conv2d(db.conv2d(x, w), w), w, residual=x)
-    assert len(db.plan(db.conv2d, x, w, residual=x)._route._graphs) >= len(filters)
-    np.testing.assert_allclose(x.numpy(), 1.125**35, rtol=0.02)
+            x = db.conv2d(x, w, residual=x)
+        assert np.unique(x).tolist() == [3 * 2 * 4]
 
 
-@pytest.mark.usefixtures("alone")
-def test_other_operations_are_replayed_on_fresh_values():
+def test_every_operation_reads_fresh_values(device):
     rng, x, picks = np.random.default_rng(0), db.empty((40, 4)), db.asarray([3, 1])
     for _ in range(OFTEN):
         every_operation(x.fill(1), picks)
-    with mock.patch.object(
-        cuda.Graph, "_launch", side_effect=cuda.Graph._launch, autospec=True
-    ) as launch:
-        results = every_operation(x.fill(values := rng.random((40, 4), "float32")), picks)
-    assert launch.call_count >= len(results)
+    results = every_operation(x.fill(values := rng.random((40, 4), "float32")), picks)
     with db.options(device="cpu"):
         expected = every_operation(db.asarray(values), db.asarray([3, 1]))
     for result, exact in zip(results, expected, strict=True):
         np.testing.assert_allclose(result, exact, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.usefixtures("alone")
-def test_a_replay_keeps_to_its_own_number():
+def test_each_call_has_its_own_scalar(device):
     x, out = db.full(4, 1), db.empty(4)
     for number in (0.0, -0.0, 2.0, np.nan):
-        for _ in range(OFTEN):
-            db.divide(x, number, out=out)
+        db.divide(x, number, out=out)
         with np.errstate(divide="ignore"):
             np.testing.assert_array_equal(out, 1 / np.full(4, number))
 
 
+WARM = """
+    import sys
+    import dnnbind as db
+    from tests.helpers import injection
+    spy, _ = injection.start()
+    x, w = (db.empty(s, dtype="float16", layout="NHWC") for s in ((1, 32, 8, 8), (32, 32, 3, 3)))
+"""
+
+
+@needs_cudnn
+@pytest.mark.parametrize(
+    ("call", "most"),
+    [("db.conv2d(x, w, padding=1)", 9), ("db.add(x, x)", 9), ("db.max_pool(x, 2)", 9)],
+)
+def test_a_warm_call_runs_few_functions_and_no_finalizer(call, most):
+    """An interrupt that lands in a finalizer is lost."""
+    code = f"""
+    def note(frame, event, _):
+        if event == "call" and frame.f_globals["__name__"].startswith("dnnbind"):
+            print(frame.f_code.co_name)
+    for profile in (None, None, note):
+        sys.setprofile(profile)
+        {call}
+        sys.setprofile(None)
+    """
+    functions = script_output(WARM + code).split()
+    assert functions[0] == "dispatch"
+    assert functions[-1] in ("execute", "run"), "nothing runs when the result is dropped"
+    assert len(functions) <= most, functions
+
+
+@needs_cudnn
+def test_a_loop_makes_no_native_calls_but_its_launches():
+    code = """
+    def lap():
+        for size in range(8, 200):
+            db.add(y := db.conv2d(db.empty((1, 32, 8, size), dtype="float16", layout="NHWC"), w), y)
+    lap(), lap()
+    names = set()
+    spy.fails = names.add
+    lap()
+    print(*sorted(names))
+    """
+    names = script_output(WARM + code).split()
+    assert names == ["cuCtxGetCurrent", "cuLaunchKernelEx", "cudnnBackendExecute"]
+
+
+@pytest.mark.gpu
 def test_no_capture_breaks_another_threads_wait():
     code = """
         import threading

@@ -1,0 +1,50 @@
+"""JIT compilation of the ``.cu`` files of this back end, through the disk cache."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from pathlib import Path
+from typing import Protocol
+
+from dnnbind._core import disk_cache
+from dnnbind.bindings.cuda import Kernel
+from dnnbind.bindings.cuda._kernel import compile_kernel, compiler_version
+
+_ROOT = Path(__file__).parents[1]
+_HEADERS = ("numeric.cuh", "functions.cuh", "indexing.cuh", "thread_groups.cuh")
+
+#: Compiling takes a quarter of a second or more. Below this many multiply-adds, even cuDNN's
+#: generic engine is done in the time that a launch takes.
+WORTH_COMPILING = 1 << 20
+
+
+class Compiler(Protocol):
+    """Returns the kernel `name` of a file. `generated` is source that defines types in the name."""
+
+    def __call__(self, file: str, name: str, generated: str = "") -> Kernel: ...
+
+
+def kernel_files() -> list[str]:
+    """Return the paths of all ``.cu`` files, as `kernel_source` takes them."""
+    return sorted(file.relative_to(_ROOT).as_posix() for file in _ROOT.rglob("*.cu"))
+
+
+@functools.cache
+def kernel_source(file: str) -> str:
+    """Return the CUDA C++ of one file of kernels, after the headers that they all share."""
+    names = (*(f"jit/include/{header}" for header in _HEADERS), file)
+    return "".join((_ROOT / name).read_text("utf-8") for name in names)
+
+
+def machine_code(file: str, name: str, generated: str, architecture: str) -> tuple[bytes, bytes]:
+    """Return a kernel's image and symbol, which are compiled unless the disk has them."""
+    source = kernel_source(file) + generated
+    key = str(compiler_version()), architecture, name, source
+    if kept := disk_cache.load("kernel", key):
+        symbol, _, image = kept.partition(b" ")
+        return image, symbol
+    logging.getLogger("dnnbind").debug("compiling %s", name)
+    image, symbol = compile_kernel(source, name, architecture)
+    disk_cache.store("kernel", key, f"{name} for {architecture}", symbol + b" " + image)
+    return image, symbol

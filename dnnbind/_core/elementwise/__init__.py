@@ -1,0 +1,1 @@
+"""The table of elementwise operations, and expression trees over it."""

@@ -1,0 +1,106 @@
+"""Every elementwise operation, once: its type rule, its CUDA C++ and its NumPy function.
+
+An operation sees bool, integers, float32 and float64. Half types are widened when they are read.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dnnbind._core.dtypes import Array
+
+
+class TypeRule(enum.Enum):
+    """Which type `T` the arguments are converted to, and what the result is."""
+
+    #: Their common type, which is not bool. The result has it too, and integers wrap round.
+    ARITHMETIC = enum.auto()
+    #: Their common type, or float32 for integers and bool. The result has it too.
+    FLOATING = enum.auto()
+    #: Their common type. The result is bool.
+    COMPARISON = enum.auto()
+    #: The first is bool. The others get their common type, which the result has too.
+    SELECTION = enum.auto()
+
+
+class Row(NamedTuple):
+    """One operation."""
+
+    arity: int
+    rule: TypeRule
+    #: A format of the arguments' names and `T`. It may call what functions.cuh defines.
+    cuda: str
+    #: Takes arrays of type `T`, which it must not change.
+    numpy: Callable[..., Any]
+
+
+def _sigmoid(x: Array) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+def _sigmoid_slope(x: Array) -> Any:
+    tail = np.exp(-abs(x))
+    return tail / (1 + tail) ** 2
+
+
+def _normal_cdf(x: Array) -> Any:
+    # NumPy has no error function.
+    tails = map(math.erfc, np.ravel(x * -math.sqrt(0.5)).tolist())
+    return 0.5 * np.fromiter(tails, x.dtype, x.size).reshape(x.shape)
+
+
+def _gelu_gradient(dy: Array, x: Array) -> Any:
+    return dy * (_normal_cdf(x) + x * np.exp(-0.5 * x * x) / math.sqrt(math.tau))
+
+
+_arithmetic = functools.partial(Row, 2, TypeRule.ARITHMETIC)
+_comparison = functools.partial(Row, 2, TypeRule.COMPARISON)
+_unary = functools.partial(Row, 1, TypeRule.FLOATING)
+_binary = functools.partial(Row, 2, TypeRule.FLOATING)
+
+TABLE: dict[str, Row] = {
+    "add": _arithmetic("wrapping({0}) + wrapping({1})", np.add),
+    "subtract": _arithmetic("wrapping({0}) - wrapping({1})", np.subtract),
+    "multiply": _arithmetic("wrapping({0}) * wrapping({1})", np.multiply),
+    "divide": _binary("{0} / {1}", np.divide),
+    "power": _binary("pow({0}, {1})", np.power),
+    # For an exponent that all threads share, so that its special cases cause no divergence.
+    "power_by_scalar": _binary("uniform_power({0}, {1})", np.power),
+    "sqrt": _unary("sqrt({0})", np.sqrt),
+    "rsqrt": _unary("1 / sqrt({0})", lambda x: np.reciprocal(np.sqrt(x))),
+    "divide_by_sqrt": _binary("rsqrt({1}) * {0}", lambda a, b: a / np.sqrt(b)),
+    "exp": _unary("exp({0})", np.exp),
+    "less": _comparison("{0} < {1}", np.less),
+    "not_equal": _comparison("{0} != {1}", np.not_equal),
+    "where": Row(3, TypeRule.SELECTION, "{0} ? {1} : {2}", np.where),
+    # The activations' comparisons are written so that NaN stays NaN.
+    "relu": _unary("{0} < 0 ? {T}(0) : {0}", lambda x: np.maximum(x, 0)),
+    "relu6": _unary("{0} < 0 ? {T}(0) : {0} > 6 ? {T}(6) : {0}", lambda x: np.clip(x, 0, 6)),
+    "leaky_relu": _unary("{0} < 0 ? {T}(0.01) * {0} : {0}", lambda x: np.maximum(x, 0.01 * x)),
+    "sigmoid": _unary("1 / (1 + exp(-{0}))", _sigmoid),
+    "tanh": _unary("tanh({0})", np.tanh),
+    "silu": _unary("{0} / (1 + exp(-{0}))", lambda x: x * _sigmoid(x)),
+    "gelu": _unary("{0} * normal_cdf({0})", lambda x: x * _normal_cdf(x)),
+    # The gradients take dy and x. NaN gets the slope that PyTorch gives it.
+    "relu_backward": _binary("{1} <= 0 ? {T}(0) : {0}", lambda dy, x: np.where(x <= 0, 0, dy)),
+    "relu6_backward": _binary(
+        "{1} <= 0 || {1} >= 6 ? {T}(0) : {0}", lambda dy, x: np.where((x <= 0) | (x >= 6), 0, dy)
+    ),
+    "leaky_relu_backward": _binary(
+        "{1} > 0 ? {0} : {T}(0.01) * {0}", lambda dy, x: np.where(x > 0, dy, 0.01 * dy)
+    ),
+    "sigmoid_backward": _binary("{0} * sigmoid_slope({1})", lambda dy, x: dy * _sigmoid_slope(x)),
+    "tanh_backward": _binary(
+        "{0} * (4 * sigmoid_slope(2 * {1}))", lambda dy, x: dy * (4 * _sigmoid_slope(2 * x))
+    ),
+    "silu_backward": _binary(
+        "{0} * silu_slope({1})", lambda dy, x: dy * (_sigmoid(x) + x * _sigmoid_slope(x))
+    ),
+    "gelu_backward": _binary("{0} * (normal_cdf({1}) + {1} * normal_pdf({1}))", _gelu_gradient),
+}

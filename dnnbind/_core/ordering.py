@@ -1,0 +1,108 @@
+"""Ordering the streams that use one buffer against each other, with events.
+
+A launch whose buffers already belong to its stream needs nothing from here. Each function waits
+first and updates a buffer afterwards, so an interrupt can only cause a needless wait later.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Sequence
+
+from dnnbind._core.buffer import Buffer, Streams
+from dnnbind._core.stream import DeviceStream
+
+# Beyond this many readers a buffer stops listing them, so that it keeps few streams alive.
+_MAX_USERS = 16
+
+# Reentrant, like all of dnnbind's locks, because a signal handler may call dnnbind.
+_lock = threading.RLock()
+
+
+class Epoch:
+    """Lets a launch find out, without the lock, that no buffer changed streams while it ran."""
+
+    def __init__(self) -> None:
+        #: Replaced by each `order_before`, and ``None`` during one.
+        self.token: object = object()
+
+
+epoch = Epoch()
+
+
+def order_before(stream: DeviceStream, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
+    """Make `stream` wait for the work that must precede these accesses, and record them."""
+    with _lock:
+        try:
+            epoch.token = None
+            newly_read = [buffer for buffer in reads if stream not in buffer.users]
+            newly_written = [buffer for buffer in writes if buffer.users != (stream,)]
+            earlier = [buffer.users[0] for buffer in newly_read]
+            for buffer in newly_written:
+                earlier += buffer.users
+            for buffer in (*reads, *writes):
+                earlier += buffer.shared
+            _wait(stream, earlier)
+            for buffer in set(newly_read):
+                readers = _adding(stream, buffer.users[1:])
+                buffer.set_streams(buffer.users[:1] + readers, buffer.shared)
+            for buffer in newly_written:
+                buffer.set_streams((stream,), buffer.shared)
+        finally:
+            epoch.token = object()
+
+
+def order_after(stream: DeviceStream, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
+    """Make streams that cannot know of a launch wait for it. Calling this twice does no harm.
+
+    Those are other libraries' streams, and the streams of threads that took up a buffer, for
+    another part of it, between the order check and the launch.
+    """
+    shared = [buffer for buffer in (*reads, *writes) if buffer.shared]
+    with _lock:
+        later = {buffer.users[0] for buffer in reads if stream not in buffer.users}
+        for buffer in writes:
+            later.update(buffer.users)
+        for buffer in shared:
+            later.update(buffer.shared)
+        later.discard(stream)
+        for other in {other.or_all_streams() for other in later}:
+            other.wait(stream)
+    if at_risk := [buffer for buffer in shared if _may_be_reused(buffer, stream)]:
+        stream.keep_alive(at_risk)
+
+
+def share(buffer: Buffer, stream: DeviceStream, *, wait: bool = True) -> None:
+    """Let another library read and write a buffer on `stream` from now on."""
+    with _lock:
+        if wait:
+            _wait(stream, buffer.users + buffer.shared)
+        if stream.or_all_streams() not in buffer.shared:
+            buffer.set_streams(buffer.users, _adding(stream.or_all_streams(), buffer.shared))
+
+
+def share_until_unshared(buffer: Buffer, stream: DeviceStream) -> None:
+    """Like `share`, without a wait, and with that very stream."""
+    with _lock:
+        if stream not in buffer.shared:
+            buffer.set_streams(buffer.users, (*buffer.shared, stream))
+
+
+def unshare(buffer: Buffer, stream: DeviceStream) -> None:
+    """Record that `stream` has finished with a buffer."""
+    with _lock:
+        if buffer.can_unshare(stream):
+            buffer.set_streams(buffer.users, tuple(s for s in buffer.shared if s is not stream))
+
+
+def _may_be_reused(buffer: Buffer, stream: DeviceStream) -> bool:
+    return buffer.owner is not None and (buffer.needs_keepalive or buffer.shared[0] is not stream)
+
+
+def _wait(stream: DeviceStream, others: Iterable[DeviceStream]) -> None:
+    for other in set(others) - {stream}:
+        stream.wait(other)
+
+
+def _adding(stream: DeviceStream, streams: Streams) -> Streams:
+    return (*streams, stream) if len(streams) < _MAX_USERS else (stream.all_streams(), stream)

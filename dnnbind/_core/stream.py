@@ -1,0 +1,72 @@
+"""A stream, as the layers below the public `Stream` see it."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import heapq
+from typing import TYPE_CHECKING
+
+from dnnbind._core.finalizer import Finalizer
+
+if TYPE_CHECKING:
+    from dnnbind._core.buffer import Buffer, ReleaseHook
+    from dnnbind._core.capture import Capture
+
+
+class FreeList:
+    """The free blocks of one size that only one stream has used. It needs no lock.
+
+    ``next(leases)`` takes the lowest address, so each round of a loop gets the blocks, and the
+    variant packs, of the last round. It returns a `Finalizer` whose one argument is the address and
+    which puts the address back. No Python runs in between, so an interrupt cannot lose a block.
+    """
+
+    __slots__ = ("addresses", "leases", "on_handover", "put", "take")
+
+    def __init__(self, on_handover: ReleaseHook) -> None:
+        self.on_handover = on_handover
+        self.addresses: list[int] = []
+        self.put = functools.partial(heapq.heappush, self.addresses)
+        self.take = functools.partial(heapq.heappop, self.addresses)
+        self.leases = map(functools.partial(Finalizer, self.put), iter(self.take, None))
+
+
+class DeviceStream(abc.ABC):
+    """There is one object per stream."""
+
+    handle: int
+    on_gpu: bool
+    #: False where `capture` always returns ``None``.
+    capturable: bool
+    #: By block size. The device's memory pool fills these.
+    free_lists: dict[int, FreeList]
+
+    @property
+    @abc.abstractmethod
+    def handle_is_valid(self) -> bool:
+        """False if the stream may have been destroyed without dnnbind's knowing."""
+
+    @abc.abstractmethod
+    def wait(self, other: DeviceStream) -> None:
+        """Hold later work back until the work queued on `other` is done."""
+
+    @abc.abstractmethod
+    def synchronize(self) -> None:
+        """Block until the queued work is done."""
+
+    @abc.abstractmethod
+    def capture(self) -> Capture | None:
+        """Return the capture that this stream is in, if any."""
+
+    @abc.abstractmethod
+    def keep_alive(self, buffers: list[Buffer]) -> None:
+        """Hold other libraries' memory until the queued work is done."""
+
+    @abc.abstractmethod
+    def all_streams(self) -> DeviceStream:
+        """Return the stand-in for all streams of this device."""
+
+    def or_all_streams(self) -> DeviceStream:
+        """Return this stream if it can be made to wait at any later time, else `all_streams`."""
+        return self if self.handle_is_valid else self.all_streams()

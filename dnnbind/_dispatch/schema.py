@@ -1,0 +1,118 @@
+"""What an operation declares about itself. Nothing here needs a device or a plan."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from dnnbind._core.dtypes import FLOAT32, FLOATS, is_half
+from dnnbind._core.problems.base import Problem, Scalars
+from dnnbind._core.spec import Spec
+from dnnbind._core.view import View
+
+
+class DTypeRule(enum.Enum):
+    """Which dtypes an operand may have, and which one a Python list gets."""
+
+    #: The data's dtype, which all such operands share. It is a floating-point type.
+    FLOAT = enum.auto()
+    #: The data's dtype, whichever that is.
+    ANY = enum.auto()
+    #: The data's dtype, or float32 for half data.
+    BIAS = enum.auto()
+    #: Like `BIAS`, but a list becomes float32: it may leave a half type's range.
+    STATISTIC = enum.auto()
+    #: Any integer type.
+    INDEX = enum.auto()
+    #: A dtype of its own, which `describe` checks. A list becomes float32.
+    OWN = enum.auto()
+
+
+FLOAT, ANY, BIAS, STATISTIC, INDEX, OWN = DTypeRule
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """The schema of an operation.
+
+    Attributes:
+        name: As errors call it.
+        describe: Takes each operand's spec (``None`` if it is absent), then the arguments. It
+            checks the shapes, and returns the problem. It is pure, and runs only when the plan
+            cache misses.
+        operands: The arrays that it reads, by name.
+        optional: The operands that may be ``None``.
+        scalars: The numbers that change from call to call without a new plan, by name.
+        variadic: Whether its one operand is a sequence, which `describe` gets as a tuple.
+        check: Takes the problem, the inputs and the stream before each launch, and may raise.
+        finish: Takes the problem, the inputs and the new results, and returns the call's value.
+    """
+
+    name: str
+    describe: Callable[..., Problem]
+    operands: Mapping[str, DTypeRule]
+    optional: tuple[str, ...] = ()
+    scalars: Mapping[str, type] = field(default_factory=dict)
+    variadic: bool = False
+    check: Callable[[Any, Sequence[View], Any], None] | None = None
+    finish: Callable[[Any, Sequence[View], Sequence[View]], Any] | None = None
+
+    def rules(self, count: int) -> Mapping[str, DTypeRule]:
+        """Return the name and the rule of each of a call's `count` arrays."""
+        if not self.variadic:
+            return self.operands
+        ((name, rule),) = self.operands.items()
+        return {f"{name}[{i}]": rule for i in range(count)}
+
+    def infer(self, specs: Sequence[Spec | None], arguments: Sequence[Hashable]) -> Problem:
+        """Check the operands, and return the problem, with its results' shapes and dtypes."""
+        self.check_dtypes(specs)
+        if self.variadic:
+            return self.describe(tuple(specs), *arguments)
+        return self.describe(*specs, *arguments)
+
+    def check_dtypes(self, specs: Sequence[Spec | None]) -> None:
+        """Raise unless each operand that is needed is there, and keeps to its rule."""
+        first: tuple[str, Spec] | None = None
+        for (name, rule), spec in zip(self.rules(len(specs)).items(), specs, strict=True):
+            if spec is None:
+                if name not in self.optional:
+                    raise TypeError(f"{name} must be an array, a nested list or a number, not None")
+            elif rule is INDEX:
+                _check_integers(name, spec)
+            elif first and rule is not OWN:
+                _check_follows(name, rule, spec, *first)
+            elif rule is not OWN:
+                first = name, spec
+                if rule is FLOAT and spec.dtype.name not in FLOATS:
+                    raise TypeError(
+                        f"{name} is {spec.dtype}, but {self.name} takes {', '.join(FLOATS)}; "
+                        f"convert it with asarray({name}, dtype='float32')"
+                    )
+
+
+#: What the body of an operation's public function returns: the schema, one array per operand,
+#: the arguments, the scalars, `out` and `stream`. Each new value of the arguments makes a new plan,
+#: so they are hashable, and equal only if they mean the same.
+Call = tuple[Operation, Sequence[Any], tuple[Hashable, ...], Scalars, Any, Any]
+
+
+def _check_follows(name: str, rule: DTypeRule, spec: Spec, first: str, data: Spec) -> None:
+    may_be_wider = rule in (BIAS, STATISTIC) and is_half(data.dtype)
+    if spec.dtype != data.dtype and not (may_be_wider and spec.dtype == FLOAT32):
+        wanted = FLOAT32 if may_be_wider and rule is STATISTIC else data.dtype
+        raise TypeError(
+            f"{name} is {spec.dtype}, but {first} is {data.dtype}; "
+            f"convert it with asarray({name}, dtype='{wanted}')"
+        )
+
+
+def _check_integers(name: str, spec: Spec) -> None:
+    if spec.dtype.kind not in "iu":
+        mask = "; for a mask, pass np.flatnonzero(mask)" if spec.dtype.kind == "b" else ""
+        raise TypeError(
+            f"{name} must be integers, not {spec.dtype}; "
+            f"convert it with asarray({name}, dtype='int64'){mask}"
+        )

@@ -1,0 +1,168 @@
+"""The one launch path: choose a stream, allocate, order the streams, run.
+
+Operations, copies, fills and graphs all end in `launch`. An interrupt may arrive at any line here,
+and must leave nothing half-written.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dnnbind._backends import HOST
+from dnnbind._backends.base import Backend, Executable
+from dnnbind._core.arguments import stream_handle
+from dnnbind._core.buffer import Buffer
+from dnnbind._core.capture import Capture, not_capturable
+from dnnbind._core.options import Allocator, Options, current_options
+from dnnbind._core.ordering import epoch, order_after, order_before
+from dnnbind._core.problems.base import Scalars
+from dnnbind._core.spec import Spec
+from dnnbind._core.stream import DeviceStream
+from dnnbind._core.view import View
+from dnnbind.bindings import cuda
+
+_new = object.__new__
+
+
+class OwnStream:
+    """What the launch path needs of the public `Stream`."""
+
+    __slots__ = ("_backend", "_stream")
+    _backend: Backend
+    _stream: DeviceStream
+
+
+def choose_stream(
+    backend: Backend,
+    named: Any,
+    implied: DeviceStream | None = None,
+    options: Options | None = None,
+    join_implied: bool = True,
+) -> DeviceStream:
+    """Return the stream named, else the option's, else the operands' `implied`, else the default.
+
+    Work goes into a capture instead if that would miss it: one of `capture`, one that this thread
+    has added to, or with `join_implied` one that `implied` is in.
+    """
+    options = options or current_options()
+    if named is None or options.capturing:
+        named = options.stream
+    if named is None:
+        stream = implied or backend.default_stream
+        return backend.redirect(stream, None) if backend.foreign_graphs else stream
+    stream = as_device_stream(backend, named)
+    if join_implied and implied and implied.handle_is_valid:
+        return backend.redirect(stream, implied)
+    return backend.redirect(stream, None) if backend.foreign_graphs else stream
+
+
+def as_device_stream(backend: Backend, stream: Any) -> DeviceStream:
+    """Return the back end's stream for anything that stands for one."""
+    if not isinstance(stream, OwnStream):
+        return backend.adopt_stream(stream_handle(stream), _keeper(stream))
+    if stream._backend is backend:
+        return stream._stream
+    device = stream._backend.device
+    if current_options().capturing:
+        raise not_capturable(f"work on {backend.device}, in a graph for {device},")
+    if backend is HOST:
+        return HOST.default_stream
+    raise ValueError(f"the stream is on {device}, but the work is on {backend.device}")
+
+
+def _keeper(stream: Any) -> Any:
+    """Return what keeps a foreign stream alive; ``None`` if it can be destroyed regardless."""
+    if isinstance(stream, cuda.Stream):
+        return stream._keeper
+    borrowed = isinstance(stream, int | np.integer) or type(stream).__name__ == "ExternalStream"
+    return None if borrowed else stream
+
+
+def allocate(
+    backend: Backend,
+    spec: Spec,
+    stream: DeviceStream,
+    capture: Capture | None,
+    allocator: Allocator | None,
+) -> View:
+    """Return uninitialised memory for a dense spec. `capture` is the one that `stream` is in."""
+    if capture:
+        return capture.allocate(spec, stream, allocator)
+    free = stream.free_lists.get(spec.block_bytes)
+    if free is None or allocator is not None:
+        return backend.allocate(spec, stream, allocator)
+    try:
+        lease = next(free.leases)
+    except IndexError:
+        return backend.allocate(spec, stream, allocator)
+    # Calling the constructors would add a tenth to a small operation's time in Python.
+    view = _new(View)
+    view.buffer = buffer = _new(Buffer)
+    buffer.users, buffer.lease, buffer.on_handover = (stream,), lease, free.on_handover
+    view.ptr, view.spec = lease.args[0], spec
+    return view
+
+
+def launch(
+    backend: Backend,
+    executable: Executable,
+    stream: DeviceStream,
+    inputs: Sequence[View],
+    outputs: Sequence[View] | None,
+    scalars: Scalars = (),
+    allocator: Allocator | None = None,
+    workspace: View | None = None,
+) -> Sequence[View]:
+    """Queue an executable in order with all other work on its operands, or capture it.
+
+    What it lacks of `outputs` and a large enough `workspace` is allocated. Returns the outputs.
+    """
+    capture = stream.capture() if stream.capturable else None
+    # It stays the epoch's token if this launch needs no event.
+    token, alone, pointers = epoch.token, (stream,), []
+    for view in inputs:
+        pointers.append(view.ptr)
+        buffer = view.buffer
+        if stream not in buffer.users or (
+            buffer.shared and (buffer.needs_keepalive or buffer.shared != alone)
+        ):
+            token = None
+    if outputs is None:
+        outputs = written = []
+        for spec in executable.results:
+            written.append(allocate(backend, spec, stream, capture, allocator))
+    else:
+        written = [*outputs]
+    if executable.workspace:
+        if workspace is None or workspace.spec.nbytes < executable.workspace_bytes:
+            workspace = allocate(backend, executable.workspace, stream, capture, allocator)
+        written = [*written, workspace]
+    for view in written:
+        pointers.append(view.ptr)
+        buffer = view.buffer
+        if buffer.users != alone or (
+            buffer.shared and (buffer.needs_keepalive or buffer.shared != alone)
+        ):
+            token = None
+    if capture:
+        work = functools.partial(executable.run, tuple(pointers), stream.handle, scalars)
+        capture.add(stream, _buffers(inputs), _buffers(written), work)
+        return outputs
+    if token is None:
+        order_before(stream, _buffers(inputs), _buffers(written))
+    try:
+        executable.run(tuple(pointers), stream.handle, scalars)
+        if token is None or token is not epoch.token:
+            order_after(stream, _buffers(inputs), _buffers(written))
+    except BaseException:  # the work may be queued, and other streams must still wait for it
+        order_after(stream, _buffers(inputs), _buffers(written))
+        raise
+    return outputs
+
+
+def _buffers(views: Sequence[View]) -> list[Buffer]:
+    return [view.buffer for view in views]

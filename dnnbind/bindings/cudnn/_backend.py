@@ -1,0 +1,90 @@
+"""The descriptors that cuDNN's graph API is made of."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any, TypeAlias
+
+from dnnbind.bindings._library import create_handle
+from dnnbind.bindings._owner import Owner
+from dnnbind.bindings.cudnn import _generated as c
+from dnnbind.bindings.cudnn._handle import Handle
+from dnnbind.bindings.cudnn._library import lib
+
+_C_TYPES: dict[int, Any] = {
+    c.CUDNN_TYPE_BACKEND_DESCRIPTOR: ctypes.c_void_p,
+    c.CUDNN_TYPE_BOOLEAN: ctypes.c_bool,
+    c.CUDNN_TYPE_DOUBLE: ctypes.c_double,
+    c.CUDNN_TYPE_FLOAT: ctypes.c_float,
+    c.CUDNN_TYPE_HANDLE: ctypes.c_void_p,
+    c.CUDNN_TYPE_INT64: ctypes.c_int64,
+    c.CUDNN_TYPE_VOID_PTR: ctypes.c_void_p,
+}  # every other type is an enum
+
+
+class Descriptor(Owner):
+    """A back-end descriptor. It keeps alive the descriptors that it was given."""
+
+    def __init__(self, kind: int) -> None:
+        self._own(
+            create_handle(lib.cudnnBackendCreateDescriptor, kind), lib.cudnnBackendDestroyDescriptor
+        )
+        self._parts: list[Owner] = []
+
+    def set(self, attribute: int, kind: int, *values: Any) -> Descriptor:
+        array = (_C_TYPES.get(kind, ctypes.c_int) * len(values))(*values)
+        lib.cudnnBackendSetAttribute(self.ptr, attribute, kind, len(values), array)
+        return self
+
+    def set_ints(self, attribute: int, *values: int) -> Descriptor:
+        return self.set(attribute, c.CUDNN_TYPE_INT64, *values)
+
+    def set_text(self, attribute: int, text: bytes) -> Descriptor:
+        lib.cudnnBackendSetAttribute(self.ptr, attribute, c.CUDNN_TYPE_CHAR, len(text) + 1, text)
+        return self
+
+    def link(self, attribute: int, *parts: Owner) -> Descriptor:
+        self._parts += parts
+        is_handle = isinstance(parts[0], Handle)
+        kind = c.CUDNN_TYPE_HANDLE if is_handle else c.CUDNN_TYPE_BACKEND_DESCRIPTOR
+        return self.set(attribute, kind, *(part.ptr for part in parts))
+
+    def finalize(self) -> Descriptor:
+        lib.cudnnBackendFinalize(self.ptr)
+        return self
+
+    def get(self, attribute: int, kind: int, room: int = 1) -> list[Any]:
+        array = (_C_TYPES.get(kind, ctypes.c_int) * room)()
+        return list(array[: self._read(attribute, kind, array)])
+
+    def get_text(self, attribute: int) -> bytes:
+        text = ctypes.create_string_buffer(self._read(attribute, c.CUDNN_TYPE_CHAR, None))
+        self._read(attribute, c.CUDNN_TYPE_CHAR, text)
+        return text.value
+
+    def get_descriptors(
+        self, attribute: int, kind: int, room: int | None = None
+    ) -> list[Descriptor]:
+        """Read an attribute that cuDNN writes into descriptors of the caller's making."""
+        if room is None:
+            room = self._read(attribute, c.CUDNN_TYPE_BACKEND_DESCRIPTOR, None)
+        results = [Descriptor(kind) for _ in range(room)]
+        array = (ctypes.c_void_p * room)(*(result.ptr for result in results))
+        return results[: self._read(attribute, c.CUDNN_TYPE_BACKEND_DESCRIPTOR, array)]
+
+    def _read(self, attribute: int, kind: int, array: Any) -> int:
+        count = ctypes.c_int64()
+        room = 0 if array is None else len(array)
+        lib.cudnnBackendGetAttribute(self.ptr, attribute, kind, room, ctypes.byref(count), array)
+        return count.value
+
+
+#: Stands for the GPU in planning: a handle, or what `described_gpu` returns.
+Target: TypeAlias = Handle | Descriptor
+
+
+def described_gpu(properties: bytes) -> Descriptor:
+    """Return a stand-in for a handle, to plan for a GPU that is known only by its JSON."""
+    attribute = c.CUDNN_ATTR_DEVICEPROP_JSON_REPRESENTATION
+    descriptor = Descriptor(c.CUDNN_BACKEND_DEVICEPROP_DESCRIPTOR)
+    return descriptor.set_text(attribute, properties).finalize()
