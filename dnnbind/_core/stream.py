@@ -18,8 +18,8 @@ class FreeList:
     """The free blocks of one size that only one stream has used. It needs no lock.
 
     ``next(leases)`` takes the lowest address, so each round of a loop gets the blocks, and the
-    variant packs, of the last round. It returns a `Finalizer` whose one argument is the address and
-    which puts the address back. No Python runs in between, so an interrupt cannot lose a block.
+    variant packs, of the last round. It returns a `Finalizer` whose last argument is the address
+    and which puts it back. No Python runs in between, so an interrupt cannot lose a block.
     """
 
     __slots__ = ("addresses", "leases", "on_handover", "put", "take")

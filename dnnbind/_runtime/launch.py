@@ -103,7 +103,7 @@ def allocate(
     view = _new(View)
     view.buffer = buffer = _new(Buffer)
     buffer.users, buffer.lease, buffer.on_handover = (stream,), lease, free.on_handover
-    view.ptr, view.spec = lease.args[0], spec
+    view.ptr, view.spec = lease.args[-1], spec
     return view
 
 

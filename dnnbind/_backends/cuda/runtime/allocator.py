@@ -104,7 +104,7 @@ class MemoryPool:
             self._context.call(self._hand_back_spare)
 
     def _on_handover(self, lease: Finalizer, streams: Streams) -> None:
-        (ptr,) = lease.args
+        ptr = lease.args[-1]
         block = self._blocks[ptr]
         block.streams = streams
         stays = block.free_list is not None and set(streams) == {block.home}
