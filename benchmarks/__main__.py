@@ -11,7 +11,7 @@ from benchmarks import (
     calls,
     chart,
     cpu,
-    crossover,
+    heuristics,
     images,
     layers,
     pooling,
@@ -19,13 +19,14 @@ from benchmarks import (
     scaling,
     startup,
 )
+from benchmarks.measure import second_thread
 
 GPU_SUITES = {
     "images": images.run,
     "forward": layers.forward,
     "gradients": layers.gradients,
     "fused": layers.fused,
-    "crossover": crossover.run,
+    "heuristics": heuristics.run,
     "calls": calls.run,
     "strided": arrays.strided,
     "streaming": arrays.streaming,
@@ -33,7 +34,9 @@ GPU_SUITES = {
     "pooling": pooling.run,
     "startup": startup.run,
     "prediction": resnet.first_prediction,
-    "resnet": resnet.run,
+    "plain": resnet.plain,
+    "sizes": resnet.sizes,
+    "resnet": resnet.graphs,
 }
 SUITES = GPU_SUITES | {"cpu": cpu.run, "scaling": scaling.run}
 
@@ -57,7 +60,8 @@ def main() -> None:
     else:
         print("Without a GPU and a CUDA build of PyTorch, only the CPU is measured.")
     for name in names:
-        rows = SUITES[name]()
+        with second_thread():
+            rows = SUITES[name]()
         if name == "images" and arguments.chart:
             chart.draw(rows, torch.cuda.get_device_name(), arguments.chart)
 

@@ -1,102 +1,145 @@
-"""Host time of one small convolution."""
+"""Host time of small calls."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.nn import functional
 
 import dnnbind as db
-from benchmarks.measure import Work, best_seconds, check, heading, line, second_thread, verdict
+from benchmarks.measure import Work, check, heading, line, median_seconds, verdict
 from dnnbind.integrations.torch import conv2d as differentiable
 
-_CALLS, _THREADS = 400, 8
+_CALLS, _RUNS, _THREADS = 400, 15, 8
 
-#: Takes PyTorch's x and w, and returns a function that makes one call.
-Case = Callable[[torch.Tensor, torch.Tensor], Work]
+
+class _Case(NamedTuple):
+    """One call of dnnbind, the peer's, and the result in float64."""
+
+    ours: Work
+    theirs: Work
+    exact: torch.Tensor
 
 
 def run() -> None:
-    """Time queueing calls, without waiting for the GPU."""
-    heading("Host time of a 3x3 call, float16 NHWC (µs)", "dnnbind", "PyTorch", "ratio")
-    ratios = _time("64 x 14 x 14", _call(), 14), _time("8 x 8 x 8", _call(), 8, channels=8)
-    _time("on a stream", _call(stream=db.Stream()), 15)
-    _time("torch tensors", _call(foreign=True), 16)
-    with second_thread():
-        _time("beside a thread", _call(), 17)
+    """Time queueing calls, without waiting for the GPU. Each row has a shape of its own."""
+    heading("Host time of a 3x3 conv2d, float16 NHWC (µs)", "dnnbind", "PyTorch", "ratio")
+    small = _time("64 x 14 x 14", _conv(14)), _time("8 x 8 x 8", _conv(8, channels=8))
+    _time("on a stream", _conv(15, stream=db.Stream()))
+    _time("torch tensors", _conv(16, foreign=True))
     with ThreadPoolExecutor(_THREADS) as threads:
-        _time(f"from {_THREADS} threads at once", _call(), 22, threads=threads)
-    _time("integrations.torch.conv2d", _differentiable, 18)
-    verdict("small Tensors", min(ratios), 1.4)
+        threaded = _time(f"from {_THREADS} threads at once", _conv(17), threads)
+    _time("integrations.torch.conv2d", _conv(18, foreign=True, function=differentiable))
+    verdict("Tensors", min(small), 1.3)
+    verdict(f"{_THREADS} threads", threaded, 0.8)
 
     heading("Host time of its plan, with out (µs)", "dnnbind", "PyTorch", "ratio")
-    own = _time("64 x 14 x 14", _plan(), 14), _time("8 x 8 x 8", _plan(), 8, channels=8)
-    foreign = _time("torch tensors", _plan(foreign=True), 16)
+    own = _time("64 x 13 x 13", _plan(13)), _time("8 x 9 x 9", _plan(9, channels=8))
+    foreign = _time("torch tensors", _plan(12, foreign=True))
     with torch.cuda.stream(torch.cuda.Stream()):
-        _time("torch tensors on a stream", _plan(foreign=True), 19)
-    with second_thread():
-        _time("beside a thread", _plan(), 20)
-        _time("torch tensors beside a thread", _plan(foreign=True), 21)
-    _time("as a captured graph", _graph, 14)
-    verdict("Tensors", min(own), 1.7)
-    verdict("PyTorch's tensors", foreign, 1.2)
+        _time("torch tensors on a stream", _plan(11, foreign=True))
+    _time("as a captured graph", _graph(10))
+    verdict("Tensors", min(own), 1.4)
+    verdict("PyTorch's tensors", foreign, 1.1)
+
+    heading("Host time of other calls (µs)", "dnnbind", "peer", "ratio")
+    ratios = {
+        "add": (_time("add", _add(14)), 1.1),
+        "max_pool": (_time("max_pool", _max_pool(14)), 1.1),
+        "add on CuPy's arrays": (_time("add on CuPy's arrays, beside CuPy", _cupy_add(15)), 0.4),
+    }
+    _time("matmul", _matmul(64))
+    for name, (ratio, target) in ratios.items():
+        verdict(name, ratio, target)
+
+
+def _random(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda").to(torch.float16, memory_format=torch.channels_last)
 
 
 def _operands(foreign: bool, *tensors: torch.Tensor) -> list[Any]:
     return [each if foreign else db.asarray(each, copy=True) for each in tensors]
 
 
-def _call(stream: Any = None, foreign: bool = False) -> Case:
+def _layer(size: int, channels: int, bind: Callable[[torch.Tensor, torch.Tensor], Work]) -> _Case:
+    x, w = _random(1, channels, size, size), _random(channels, channels, 3, 3)
+    exact = functional.conv2d(x.double(), w.double(), padding=1)
+    return _Case(bind(x, w), lambda: functional.conv2d(x, w, padding=1), exact)
+
+
+def _conv(
+    size: int,
+    channels: int = 64,
+    foreign: bool = False,
+    stream: Any = None,
+    function: Callable[..., Any] = db.conv2d,
+) -> _Case:
     """Plain calls, whose results are allocated and dropped."""
 
-    def prepare(x: Any, w: Any) -> Work:
+    def bind(x: Any, w: Any) -> Work:
         x, w = _operands(foreign, x, w)
-        return lambda: db.conv2d(x, w, padding=1, stream=stream)
+        if stream:
+            return lambda: function(x, w, padding=1, stream=stream)
+        return lambda: function(x, w, padding=1)
 
-    return prepare
+    return _layer(size, channels, bind)
 
 
-def _plan(foreign: bool = False) -> Case:
-    def prepare(x: Any, w: Any) -> Work:
+def _plan(size: int, channels: int = 64, foreign: bool = False) -> _Case:
+    def bind(x: Any, w: Any) -> Work:
         x, w, out = _operands(foreign, x, w, torch.empty_like(x))
         plan = db.plan(db.conv2d, x, w, padding=1)
         return lambda: plan(x, w, out=out)
 
-    return prepare
+    return _layer(size, channels, bind)
 
 
-def _graph(x: torch.Tensor, w: torch.Tensor) -> Work:
-    return db.capture(lambda x, w: db.conv2d(x, w, padding=1), x, w)
+def _graph(size: int) -> _Case:
+    return _layer(size, 64, lambda x, w: db.capture(lambda x, w: db.conv2d(x, w, padding=1), x, w))
 
 
-def _differentiable(x: torch.Tensor, w: torch.Tensor) -> Work:
-    return lambda: differentiable(x, w, padding=1)
+def _add(size: int) -> _Case:
+    a, b = _random(1, 64, size, size), _random(1, 64, size, size)
+    x, y = _operands(False, a, b)
+    return _Case(lambda: db.add(x, y), lambda: torch.add(a, b), a.double() + b)
 
 
-def _time(
-    name: str, case: Case, size: int, channels: int = 64, threads: ThreadPoolExecutor | None = None
-) -> float:
-    x, w = (
-        torch.randn(shape, device="cuda").to(torch.float16, memory_format=torch.channels_last)
-        for shape in ((1, channels, size, size), (channels, channels, 3, 3))
-    )
-    ours = case(x, w)
-    calls = ours, lambda: torch.nn.functional.conv2d(x, w, padding=1)
-    works = [_shared_out(call, threads) if threads else _repeated(call) for call in calls]
-    seconds = best_seconds(works, 40, between=torch.cuda.synchronize)
-    check(torch.from_dlpack(ours()), torch.conv2d(x.double(), w.double(), padding=1))
-    line(name, *(each * 1e6 / _CALLS for each in seconds), seconds[1] / seconds[0])
+def _cupy_add(size: int) -> _Case:
+    import cupy  # noqa: PLC0415 - only this row needs it
+
+    a, b = _random(1, 64, size, size).contiguous(), _random(1, 64, size, size).contiguous()
+    x, y = cupy.from_dlpack(a).copy(), cupy.from_dlpack(b).copy()
+    return _Case(lambda: db.add(x, y), lambda: cupy.add(x, y), a.double() + b)
+
+
+def _max_pool(size: int) -> _Case:
+    (x,) = _operands(False, a := _random(1, 64, size, size))
+    exact = functional.max_pool2d(a.double(), 2)
+    return _Case(lambda: db.max_pool(x, 2), lambda: functional.max_pool2d(a, 2), exact)
+
+
+def _matmul(size: int) -> _Case:
+    a, b = torch.randn(2, size, size, device="cuda").half()
+    x, y = _operands(False, a, b)
+    return _Case(lambda: db.matmul(x, y), lambda: torch.matmul(a, b), a.double() @ b.double())
+
+
+def _time(name: str, case: _Case, threads: ThreadPoolExecutor | None = None) -> float:
+    for _ in range(3):
+        case.ours()
+        case.theirs()
+    works = [_repeated(call, threads) for call in (case.ours, case.theirs)]
+    seconds = median_seconds(works, _RUNS, between=torch.cuda.synchronize)
+    check(torch.from_dlpack(case.ours()), case.exact)
+    calls = _CALLS * (_THREADS if threads else 1)
+    line(name, *(each * 1e6 / calls for each in seconds), seconds[1] / seconds[0])
     return seconds[1] / seconds[0]
 
 
-def _repeated(work: Work, times: int = _CALLS) -> Work:
-    def calls() -> None:
-        for _ in range(times):
+def _repeated(work: Work, threads: ThreadPoolExecutor | None) -> Work:
+    def calls(_: int = 0) -> None:
+        for _ in range(_CALLS):
             work()
 
-    return calls
-
-
-def _shared_out(work: Work, threads: ThreadPoolExecutor) -> Work:
-    share = _repeated(work, _CALLS // _THREADS)
-    return lambda: list(threads.map(lambda _: share(), range(_THREADS)))
+    return (lambda: list(threads.map(calls, range(_THREADS)))) if threads else calls

@@ -99,19 +99,28 @@ def queued_microseconds(works: Sequence[Work], calls: int, repeats: int = 9) -> 
 
 def best_seconds(works: Sequence[Work], repeats: int, between: Work = lambda: None) -> list[float]:
     """Return each one's best wall time. They take turns; `between` is not timed."""
-    spans = []
+    return [min(spans) for spans in _wall_times(works, repeats, between)]
+
+
+def median_seconds(works: Sequence[Work], repeats: int, between: Work) -> list[float]:
+    """Like `best_seconds`, for the median."""
+    return [statistics.median(spans) for spans in _wall_times(works, repeats, between)]
+
+
+def _wall_times(works: Sequence[Work], repeats: int, between: Work) -> list[list[float]]:
+    spans: list[list[float]] = [[] for _ in works]
     for _ in range(repeats):
-        for work in works:
+        for work, own in zip(works, spans, strict=True):
             between()
             start = time.perf_counter()
             work()
-            spans.append(time.perf_counter() - start)
-    return [min(spans[i :: len(works)]) for i in range(len(works))]
+            own.append(time.perf_counter() - start)
+    return spans
 
 
 @contextlib.contextmanager
 def second_thread() -> Iterator[None]:
-    """Calls are not replayed as graphs beside another thread, even an idle one."""
+    """Keep another Python thread alive, as notebooks and servers do."""
     done = threading.Event()
     thread = threading.Thread(target=done.wait, daemon=True)
     thread.start()

@@ -2,8 +2,11 @@
 
 import functools
 import json
+import statistics
 import tempfile
+import time
 from pathlib import Path
+from typing import Any
 
 import safetensors.numpy
 import torch
@@ -17,7 +20,6 @@ from benchmarks.measure import (
     line,
     pytorch,
     queued_microseconds,
-    second_thread,
     verdict,
 )
 from benchmarks.startup import best_starts
@@ -26,8 +28,8 @@ from examples.resnet import CAT, ResNet
 BATCHES = 1, 32
 # Of the largest logit, after 53 layers in float16.
 _TOLERANCE = 5e-3
-# Enough for every plain call to have settled on its addresses.
-_WARM_UP = 80
+# Photos' sides: 6 heights by 8 widths.
+_SIZES = [(height, width) for height in range(168, 312, 24) for width in range(160, 320, 20)]
 
 _OURS = """
 from examples import resnet
@@ -49,36 +51,70 @@ print(logits.softmax(1).argmax().item(), flush=True)
 """
 
 
-def run() -> None:
-    """Time plain calls, then graphs. Compiling comes last, as it leaves threads behind."""
+def _networks() -> tuple[torch_resnet.Weights, ResNet, Work]:
     weights = torch_resnet.seeded_resnet50()
-    ours, theirs = ResNet(weights, "float16"), torch_resnet.folded(weights, "cuda", torch.float16)
-    images = [torch.randn(n, 224, 224, 3, device="cuda").half().movedim(3, 1) for n in BATCHES]
-    cases = [(x, torch_resnet.exact(weights, x)) for x in images]
+    return weights, ResNet(weights, "float16"), torch_resnet.folded(weights, "cuda", torch.float16)
 
+
+def _images(batch: int, height: int = 224, width: int = 224) -> torch.Tensor:
+    return torch.randn(batch, height, width, 3, device="cuda").half().movedim(3, 1)
+
+
+def plain() -> None:
+    """Time plain calls on images of one size."""
+    weights, ours, theirs = _networks()
     heading("ResNet-50, plain calls (µs)", "dnnbind", "eager", "ratio")
-    ratios = [_plain(f"batch {len(x)}", ours, theirs, x, exact) for x, exact in cases]
-    with second_thread():  # on new addresses, which no earlier graph has
-        _plain("batch 1, beside a thread", ResNet(weights, "float16"), theirs, *cases[0])
-    verdict("batch 1", ratios[0], 3)
+    ratios = []
+    for x in map(_images, BATCHES):
+        works = functools.partial(ours, db.asarray(x, copy=True)), functools.partial(theirs, x)
+        times = queued_microseconds(works, calls=20)
+        check(torch.from_dlpack(works[0]()), torch_resnet.exact(weights, x), _TOLERANCE)
+        ratios.append(times[1] / times[0])
+        line(f"batch {len(x)}", *times, ratios[-1])
+    verdict("batch 1", ratios[0], 2.3)
 
+
+def sizes() -> None:
+    """Time single images of many sizes, each to its finished logits: a first lap, and a second."""
+    weights, ours, theirs = _networks()
+    images = [_images(1, *size) for size in _SIZES]
+    contenders = [(ours, [db.asarray(x, copy=True) for x in images]), (theirs, images)]
+    ours(db.asarray(x := _images(1, 128, 128), copy=True))  # which loads the libraries
+    theirs(x)
+    heading(f"ResNet-50 on {len(images)} image sizes (µs)", "dnnbind", "eager", "ratio")
+    ratios = []
+    for name in ("a size never seen", "the second lap"):
+        times = [statistics.mean(_lap(*each)) * 1e6 for each in contenders]
+        ratios.append(times[1] / times[0])
+        line(name, *times, ratios[-1])
+    for x, own in list(zip(images, contenders[0][1], strict=True))[::7]:
+        check(torch.from_dlpack(ours(own)), torch_resnet.exact(weights, x), _TOLERANCE)
+    verdict("a size never seen", ratios[0], 0.9)
+    verdict("the second lap", ratios[1], 1.5)
+
+
+def _lap(network: Work, images: list[Any]) -> list[float]:
+    spans = []
+    for x in images:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        network(x)
+        torch.cuda.synchronize()
+        spans.append(time.perf_counter() - start)
+    return spans
+
+
+def graphs() -> None:
+    """Time the network as one CUDA graph."""
+    weights, ours, theirs = _networks()
     columns = "dnnbind", "tuned", "eager", "compiled", "ratio", "tuned"
     heading("ResNet-50, as one CUDA graph (µs)", *columns)
-    compiled = torch.compile(theirs, dynamic=False, fullgraph=True)
-    ratios = [_captured(ours, (theirs, compiled), x, exact) for x, exact in cases]
+    peers = theirs, torch.compile(theirs, dynamic=False, fullgraph=True)
+    ratios = [
+        _captured(ours, peers, x, torch_resnet.exact(weights, x)) for x in map(_images, BATCHES)
+    ]
     for batch, ratio in zip(BATCHES, ratios, strict=True):
         verdict(f"batch {batch}, against torch.compile", ratio, 1.05)
-
-
-def _plain(name: str, ours: ResNet, theirs: Work, x: torch.Tensor, exact: torch.Tensor) -> float:
-    works = functools.partial(ours, db.asarray(x, copy=True)), functools.partial(theirs, x)
-    for work in works:
-        for _ in range(_WARM_UP):
-            work()
-    times = queued_microseconds(works, calls=20)
-    check(torch.from_dlpack(works[0]()), exact, _TOLERANCE)
-    line(name, *times, times[1] / times[0])
-    return times[1] / times[0]
 
 
 def _captured(

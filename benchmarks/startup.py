@@ -24,6 +24,9 @@ x = torch.empty((32, 64, 56, 56), **kind).fill_(1)
 w = torch.empty((64, 64, 3, 3), **kind).fill_(1)
 y = torch.conv2d(x, w, padding=1)
 """
+_SECOND_THREAD = (
+    "import threading; threading.Thread(target=threading.Event().wait, daemon=True).start()"
+)
 _REPORT = "print(y[0, 0, 1, 1].item(), flush=True)"
 
 
@@ -54,7 +57,8 @@ def best_starts(*scripts: str) -> list[Start]:
 
 
 def _start(script: str) -> Start:
-    command, root = [sys.executable, "-c", f"{script}\ninput()"], Path(__file__).parents[1]
+    command = [sys.executable, "-c", f"{_SECOND_THREAD}\n{script}\ninput()"]
+    root = Path(__file__).parents[1]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     free, start = torch.cuda.mem_get_info()[0], time.perf_counter()
     with subprocess.Popen(command, cwd=root, text=True, **pipes) as process:

@@ -1,6 +1,6 @@
 """Where the direct kernel is faster than cuDNN's first choice, from measurements on an H100.
 
-``python -m benchmarks crossover`` checks this rule on random layers.
+``python -m benchmarks heuristics`` checks this rule on random layers.
 """
 
 from __future__ import annotations

@@ -14,7 +14,7 @@ from benchmarks.measure import capture, check, gpu_microseconds, heading, line, 
 
 # The rule was fitted to other seeds than these.
 SEEDS = range(300, 600)
-_MOST_PRODUCTS = 4e9
+_MAX_MACS = 4e9  # multiply-adds
 _FORWARD = {1: db.conv1d, 2: db.conv2d, 3: db.conv3d}
 
 
@@ -48,7 +48,9 @@ class Layer(NamedTuple):
             (1, pick(3, 4, 9, 31), pick(100, 1000, 16000)),
             (3, pick(3, 3, 5), pick(8, 32, 64)),
         )
-        values = min(2 ** rng.uniform(16, 25), _MOST_PRODUCTS / min(inputs, outputs) / taps**rank)
+        values = min(
+            2 ** rng.uniform(16, 25), _MAX_MACS / min(inputs, outputs) / taps**rank
+        )
         positions = values / groups / max(inputs, outputs)
         side = min(side, max(math.ceil(positions ** (1 / rank)), 7))
         x = (max(round(positions / side**rank), 1), groups * inputs, *[side] * rank)
