@@ -9,6 +9,7 @@ import torch
 
 import dnnbind as db
 from dnnbind.bindings import cuda, cudnn
+from dnnbind.bindings._owner import release_dropped
 from dnnbind.bindings.cudnn._library import lib
 from tests.helpers.support import FLOATS, TOLERANCE, as_float64, needs_cudnn, random_array, row
 
@@ -99,6 +100,7 @@ def test_each_descriptor_is_destroyed_once(monkeypatch):
         _ = closed.shape
     del closed
     gc.collect()
+    release_dropped()
     assert len(destroyed) == 3
 
 

@@ -90,7 +90,8 @@ def _replaced(name, function):
 
 def _unchecked(library, real, name, *, keep_gil):
     """These return a bare status, and write their answers through pointers."""
-    function = _replaced(name, lambda *args: real(library, name, keep_gil=keep_gil)(*args))
+    resolve = functools.partial(real, library, name, keep_gil=keep_gil)  # the mock has no library
+    function = _replaced(name, lambda *args: resolve()(*args))  # noqa: PLW0108
     return lambda *args: int(result[0] if isinstance(result := function(*args), tuple) else result)
 
 
@@ -184,23 +185,35 @@ class MockDriver:
         return OK, ptr
 
     def cuMemFreeAsync(self, ptr, stream):
+        self._touch(stream, [], [ptr])
         del self._sizes[ptr]
         self._memory.pop(ptr, None)
         return (OK,)
 
     def cuMemcpyAsync(self, dst, src, nbytes, stream):
+        self._touch(stream, [src], [dst])
         if nbytes <= _MAX_BACKED_BYTES:
-            self._array(dst, np.uint8, (nbytes,), (1,))[:] = self._array(
-                src, np.uint8, (nbytes,), (1,)
-            )
+            target, source = (self._array(ptr, np.uint8, (nbytes,), (1,)) for ptr in (dst, src))
+            target[:] = source
         return (OK,)
 
     cuMemcpyDtoDAsync = cuMemcpyAsync
 
     def _memset(self, dtype, dst, value, count, stream):
+        self._touch(stream, [], [dst])
         if count <= _MAX_BACKED_BYTES:
             self._array(dst, dtype, (count,), (1,))[:] = value
         return (OK,)
+
+    def _touch(self, stream, reads, writes):
+        blocks = (
+            [ptr // _SPACING for ptr in pointers if ptr >= _FIRST_ADDRESS]
+            for pointers in (reads, writes)
+        )
+        self.touch(stream, *blocks)
+
+    def touch(self, stream, reads, writes):
+        """Take note of the blocks that a copy, a fill, a product or a free uses."""
 
     def _array(self, ptr, dtype, shape, steps):
         """NumPy refuses an array that reaches outside its block."""
@@ -249,6 +262,7 @@ class MockDriver:
             steps = (stride, leading, 1) if op else (stride, 1, leading)
             return self._array(ptr, _DTYPES[kind], (count, rows, columns), steps)
 
+        self._touch(self._stream_of_handle[handle], [a[0], b[0]], [c[0]])
         operands = matrices(op_a, m, k, *a), matrices(op_b, k, n, *b), matrices(0, m, n, *c)
         return self._multiply(name, handle, alpha, *operands, beta)
 
@@ -257,6 +271,7 @@ class MockDriver:
             rest = *rest[:2], *rest[3:5], *rest[6:9]
         (a, lda, x, incx, beta, y, incy), dtype = rest, _GEMVS[name]
         assert lda >= m
+        self._touch(self._stream_of_handle[handle], [a, x], [y])
         matrix = self._array(a, dtype, (m, n), (1, lda))
         matrix = matrix.T if op else matrix
         source = self._array(x, dtype, matrix.shape[1:], (incx,))
@@ -270,9 +285,9 @@ class MockDriver:
         return 0
 
 
-def install(cuda_version=13000, **attributes):
+def install(cuda_version=13000, kind=MockDriver, **attributes):
     """Stand in for the driver, in a process that has not started it. Call `intercept` earlier."""
-    mock = MockDriver(cuda_version, attributes)
+    mock = kind(cuda_version, attributes)
     intercept(mock.functions().get)
     text = (Path(__file__).parents[1] / "data/h100-deviceprop.json").read_bytes()
     start = OperationGraph.__init__

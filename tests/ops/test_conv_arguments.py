@@ -21,7 +21,7 @@ def ones(*shape, dtype="float32"):
         ({"x": ones(1, 6, 4, 4)}, ValueError, "6 channels.*groups=2"),
         ({"x": ones(1, 9, 4, 4), "groups": 3}, ValueError, "4 filters"),
         ({"x": ones(3, 4, 4)}, ValueError, "4 axes"),
-        ({"x": None}, TypeError, "NoneType"),
+        ({"x": None}, TypeError, "x must be an array.*not None"),
         ({"x": "photo.png"}, TypeError, "str"),
         ({"x": ones(1, 3, 4, 4, dtype="uint8")}, TypeError, "uint8.*float32"),
         ({"x": ones(1, 3, 4, 4, dtype="complex64")}, TypeError, "complex64"),

@@ -1,4 +1,4 @@
-"""The choice among a convolution's candidates, with the real cuDNN, for an H100 that need not be there."""
+"""The choice among a convolution's candidates, by the real cuDNN for a described H100."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,6 @@ from dnnbind._core.dtypes import as_dtype
 from dnnbind._core.options import Policy
 from dnnbind._core.spec import make_spec, packed_spec
 from dnnbind._ops import conv
-from dnnbind._ops.conv_arguments import window_fields
 from dnnbind.bindings.cudnn._engines import Engine
 from tests.helpers.random_calls import KINDS, random_call
 from tests.helpers.support import FLOATS, described_h100, h100_executable, needs_cudnn, problem_of
@@ -29,7 +28,7 @@ def spec(shape, dtype="float16", layout="NHWC"):
 
 def describe(x, w, *, bias=None, residual=None, activation=None, **keywords):
     defaults = {"stride": 1, "padding": 1, "dilation": 1, "groups": 1, "flip": False}
-    window = window_fields(None, **defaults | keywords)
+    window = conv.window_fields(None, **defaults | keywords)
     return conv._describe(len(x.shape) - 2, x, w, bias, residual, window, activation)
 
 
@@ -61,7 +60,8 @@ def test_every_random_problem_has_a_plan(seed, kind):
     policy = Policy(engine="cudnn", workspace_limit=limit, deterministic=seed % 5 == 0)
     problem = problem_of(call.operation, **specs, **call.keywords)
     executable = h100_executable(problem, policy)
-    busy = (piece.problem.has_multiply_adds for piece in split(problem))
+    pieces = [problem] if cutting.fits_cudnn(problem) else [p.problem for p in split(problem)]
+    busy = (piece.has_multiply_adds for piece in pieces)
     assert executable.engine.startswith("cudnn" if any(busy) else "direct")
     assert executable.workspace_bytes - executable.excess_bytes <= policy.workspace_limit
 

@@ -46,7 +46,7 @@ def test_its_links_lead_somewhere(page):
 def test_the_tests_that_it_names_exist():
     named = re.findall(r"`(test_\w+\.py)(?:::(\w+))?`", "".join(PAGES.values()))
     for file, name in named:
-        assert f"def {name}" in (ROOT / "tests" / file).read_text("utf-8")
+        assert f"def {name}" in next((ROOT / "tests").rglob(file)).read_text("utf-8")
     assert named
 
 
