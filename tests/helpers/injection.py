@@ -157,6 +157,8 @@ def forget(keep_kernels=True):
     gc.collect()
     db.release_memory()
     _backends._gpus.clear()
+    for context in _context._contexts.values():
+        context.reclaim = bool  # each handle holds its context, and that held the back end
     _context._contexts.clear()
     gc.collect()
     release_deferred()
