@@ -26,7 +26,7 @@ FULL_ALIGNMENT = 16
 BLOCK_ALIGNMENT = 256
 # The GPU takes longer to fill a larger block than the driver takes to find one.
 LARGEST_SIZE_CLASS = 64 << 20
-_GRANULE, _SIZE_CLASSES_PER_OCTAVE = 512, 8
+GRANULE, _SIZE_CLASSES_PER_OCTAVE = 512, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,8 +55,8 @@ class Spec:
     def block_bytes(self) -> int:
         """The size of the pool's block for it. Sizes share blocks, within 1/8 of their bytes."""
         if self.nbytes > LARGEST_SIZE_CLASS:
-            return -(-self.nbytes // _GRANULE) * _GRANULE
-        step = max((1 << self.nbytes.bit_length()) // (2 * _SIZE_CLASSES_PER_OCTAVE), _GRANULE)
+            return -(-self.nbytes // GRANULE) * GRANULE
+        step = max((1 << self.nbytes.bit_length()) // (2 * _SIZE_CLASSES_PER_OCTAVE), GRANULE)
         return -(-self.nbytes // step) * step
 
     @functools.cached_property

@@ -22,10 +22,12 @@ class FreeList:
     and which puts it back. No Python runs in between, so an interrupt cannot lose a block.
     """
 
-    __slots__ = ("addresses", "leases", "on_handover", "put", "take")
+    __slots__ = ("addresses", "leases", "on_handover", "put", "requested_bytes", "take")
 
-    def __init__(self, on_handover: ReleaseHook) -> None:
+    def __init__(self, on_handover: ReleaseHook, requested_bytes: dict[int, int]) -> None:
         self.on_handover = on_handover
+        #: By address. Whoever takes a block enters how much of it the tensor needs.
+        self.requested_bytes = requested_bytes
         self.addresses: list[int] = []
         self.put = functools.partial(heapq.heappush, self.addresses)
         self.take = functools.partial(heapq.heappop, self.addresses)

@@ -104,6 +104,7 @@ def allocate(
     view.buffer = buffer = _new(Buffer)
     buffer.users, buffer.lease, buffer.on_handover = (stream,), lease, free.on_handover
     view.ptr, view.spec = lease.args[-1], spec
+    free.requested_bytes[view.ptr] = spec.nbytes
     return view
 
 

@@ -321,3 +321,12 @@ def test_eight_threads_train_on_their_own_streams(kind):
     with ThreadPoolExecutor(8) as threads:
         results = list(threads.map(work, range(8)))
     assert results == [{(36 * 81 * n, 36 * 9 * n * n)} for n in range(8)]
+
+
+def test_an_in_place_operator_on_a_torch_tensor_rebinds_the_name():
+    """Python falls back on our reflected operator. The guide warns of it, and names `out`."""
+    a = alias = torch.zeros(3)
+    a += db.full(3, 1, device="cpu")
+    assert (type(a), a.tolist(), alias.tolist()) == (db.Tensor, [1] * 3, [0] * 3)
+    db.add(alias, a, out=alias)
+    assert alias.tolist() == [1] * 3

@@ -15,10 +15,12 @@ from tests.helpers.support import (
     assert_close,
     assert_same,
     h100_executable,
+    needs_cudnn,
     numpy_dtype,
     problem_of,
     random_array,
     random_shape,
+    script_output,
 )
 
 SIZES = (1, 1, 2, 7, 8, 33, 130)
@@ -63,6 +65,36 @@ def test_random_matmul(seed, device):
     )
     expected, scale = reference(a, b, alpha, beta, old, 0 if bias is None else bias)
     assert_close(result, expected, dtype, scale)
+
+
+@needs_cudnn
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_the_calls_of_cublas_describe_the_product(dtype):
+    """The mock driver computes what a call says, so this needs no GPU."""
+    code = f"""
+        import itertools
+        import numpy as np
+        import dnnbind as db
+        from tests.helpers import mock_driver
+        mock, rng = mock_driver.install(), np.random.default_rng(0)
+        dtype = db.empty(1, dtype="{dtype}", device="cpu").numpy().dtype
+        def operand(*shape, transposed=False):
+            shape = (*shape[:-2], shape[-1], shape[-2]) if transposed else shape
+            values = rng.integers(-3, 4, shape).astype(dtype)
+            order = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+            tensor, values = db.asarray(values, device="cuda"), values.astype(float)
+            return (tensor.permute(order), values.mT) if transposed else (tensor, values)
+        for batch, *flips in itertools.product([(), (2,)], *[(False, True)] * 3):
+            shapes = (*batch, 3, 5), (*batch, 5, 4), (*batch, 3, 4)
+            (a, ea), (b, eb), (c, ec) = (operand(*s, transposed=t) for s, t in zip(shapes, flips))
+            db.matmul(a, b, alpha=2, beta=-1, out=c)
+            assert (c.numpy() == 2 * ea @ eb - ec).all(), (batch, flips)
+        for flip, trans in itertools.product((False, True), repeat=2):
+            (a, ea), (x, ex) = operand(3, 5, transposed=flip), operand(3 if trans else 5)
+            assert (db.gemv(a, x, trans=trans).numpy() == (ea.T if trans else ea) @ ex).all()
+        print(len(mock.launches), all(name.startswith("cublas") for name, _ in mock.launches))
+    """
+    assert script_output(code) == "20 True"
 
 
 @pytest.mark.parametrize("leading", [(3, 4), (20, 30)])

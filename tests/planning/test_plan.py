@@ -4,8 +4,53 @@ import numpy as np
 import pytest
 
 import dnnbind as db
+from dnnbind._dispatch.plan import BINDERS
 from dnnbind.bindings import cuda
-from tests.helpers.support import assert_conv, awkward_view, random_array, row, script_output
+from tests.helpers.support import (
+    assert_conv,
+    assert_same,
+    awkward_view,
+    random_array,
+    row,
+    script_output,
+)
+
+# Each operation's arguments. A list stands for a float32 array of that shape.
+IMAGE, FILTERS, MATRIX = [2, 4, 6, 6], [4, 4, 3, 3], [5, 4]
+CALLS = {
+    db.activation: (MATRIX, "gelu"),
+    db.activation_backward: (MATRIX, MATRIX, "tanh"),
+    db.add: (MATRIX, [4]),
+    db.avg_pool: (IMAGE, 2),
+    db.avg_pool_backward: ([2, 4, 3, 3], tuple(IMAGE), 2),
+    db.batch_norm: (IMAGE, {"mean": [4], "var": [4], "bias": [4], "eps": 0.5}),
+    db.boxes.decode: (MATRIX, MATRIX, {"input_size": (2, 2), "image_size": (9, 9)}),
+    db.boxes.iou: (MATRIX, MATRIX),
+    db.boxes.nms: (MATRIX, [5], 0.3),
+    db.conv1d: (IMAGE[:3], FILTERS[:3]),
+    db.conv2d: (IMAGE, FILTERS, {"bias": [4], "residual": IMAGE, "padding": 1}),
+    db.conv3d: ([*IMAGE, 3], [*FILTERS, 3]),
+    db.conv_backward_data: ([2, 4, 4, 4], FILTERS, tuple(IMAGE)),
+    db.conv_backward_filter: (IMAGE, [2, 4, 4, 4], tuple(FILTERS)),
+    db.conv_transpose: (IMAGE, FILTERS, {"stride": 2}),
+    db.divide: (3.0, MATRIX),
+    db.filter2d: (MATRIX, [3, 3]),
+    db.gemv: (MATRIX, [4], {"alpha": 0.5}),
+    db.matmul: (MATRIX, [4, 3], {"bias": [3], "alpha": 2}),
+    db.max_argmax: (MATRIX, 1),
+    db.max_pool: (IMAGE, 2),
+    db.max_pool_backward: ([2, 4, 3, 3], IMAGE, 2),
+    db.mean: (IMAGE, (0, 2)),
+    db.multiply: (MATRIX, 1.5),
+    db.power: (MATRIX, 2.5),
+    db.softmax: (MATRIX,),
+    db.softmax_backward: (MATRIX, MATRIX),
+    db.sort: (MATRIX,),
+    db.split: (MATRIX, {"sizes": (2, 3)}),
+    db.subtract: (MATRIX, MATRIX),
+    db.sum: (MATRIX,),
+    db.tile: (MATRIX, 2),
+}
 
 
 @pytest.fixture
@@ -22,6 +67,46 @@ def test_a_plan_runs_and_describes_itself(layer, device):
     assert p.engine.startswith("host" if device == "cpu" else "cudnn")
     assert p.engine in p.explain()
     assert_conv(p(x, w, bias=b), *layer[:2], padding=1, bias=layer[2], activation="relu")
+
+
+@pytest.mark.parametrize("operation", CALLS, ids=lambda operation: operation.__name__)
+def test_a_plan_of_any_operation_gives_what_the_call_does(operation, device):
+    rng, given = np.random.default_rng(0), dict(enumerate(CALLS[operation]))
+    if isinstance(CALLS[operation][-1], dict):
+        given |= given.popitem()[1]
+    shapes = {key: shape for key, shape in given.items() if isinstance(shape, list)}
+    specs = {key: db.TensorSpec(shape, "float32") for key, shape in shapes.items()}
+    arrays = {key: db.asarray(rng.random(shape, "float32")) for key, shape in shapes.items()}
+
+    def call(function, arguments, *first):
+        named = {key: value for key, value in arguments.items() if isinstance(key, str)}
+        result = function(*first, *(v for k, v in arguments.items() if k not in named), **named)
+        return result if isinstance(result, tuple | list | db.Plan) else [result]
+
+    plan = call(db.plan, given | specs, operation)
+    assert plan.engine in plan.explain()
+    for planned, plain in zip(call(plan, arrays), call(operation, given | arrays), strict=True):
+        assert_same(planned, plain)
+
+
+def test_plans_of_a_sequence_and_of_indices(device):
+    a, b, picks = db.asarray([1.0, 2.0]), db.asarray([3.0]), db.asarray([1, 1, 0])
+    assert db.plan(db.concat, [a, b])([a, b]).tolist() == [1, 2, 3]
+    take = db.plan(db.take, a, picks)
+    assert take(a, picks).tolist() == [2, 2, 1]
+    with pytest.raises(IndexError):
+        take(a, db.asarray([1, 2, 0]))
+
+
+def test_no_operation_is_left_untested():
+    public = {each for each in BINDERS if each in (*vars(db).values(), *vars(db.boxes).values())}
+    assert public == {*CALLS, db.concat, db.take}
+
+
+def test_plans_that_differ_in_a_number_keep_their_own(device):
+    x = db.full(2, 3)
+    double, triple = (db.plan(db.multiply, x, factor) for factor in (2, 3))
+    assert [double(x).tolist(), triple(x).tolist()] == [[6, 6], [9, 9]]
 
 
 @pytest.mark.parametrize("kind", ["NHWC", "misaligned"])

@@ -15,6 +15,7 @@ from tests.helpers.support import (
     assert_conv,
     every_operation,
     hold_up,
+    needs_cudnn,
     random_array,
     row,
     script_output,
@@ -164,6 +165,27 @@ def test_a_call_that_waits_raises_and_spoils_nothing(wait):
     with pytest.raises(db.NotSupportedError, match="cannot be captured"):
         db.capture(lambda x: wait(x + x), x)
     assert db.capture(lambda x: x + x, x)().tolist() == (x + x).tolist() == [0, 0, 2, 2]
+
+
+@needs_cudnn
+def test_a_kernel_of_the_users_is_captured_or_refused():
+    code = """
+        import dnnbind as db
+        from tests.helpers import injection
+        _, is_real = injection.start()
+        negate = db.bindings.cuda.Kernel("__global__ void f(float* p) { *p = -*p; }", "f")
+        def function(x, named):
+            with db.options() as settings:
+                negate(1, 1, y := x * 2, stream=settings["stream"] if named else None)
+            return y + 1
+        try:
+            db.capture(lambda x: function(x, False), db.full(1, 1))
+        except db.NotSupportedError as error:
+            print("left out of the graph" in str(error))
+        graph = db.capture(lambda x: function(x, True), db.full(1, 1))
+        print(graph(db.full(1, 5)).item() == -9 or not is_real)
+    """
+    assert script_output(code).split() == ["True", "True"]
 
 
 def test_an_upload_raises(device):

@@ -82,6 +82,13 @@ def test_similar_sizes_share_blocks_and_waste_little(pool):
     assert len(pool.live) <= 9
 
 
+def test_used_counts_the_tensors_and_not_their_size_classes(pool):
+    for nbytes in (1001 * 512, 1002 * 512):
+        view = pool.get(nbytes)
+        assert pool.info() == (nbytes, 1 << 19)
+        del view
+
+
 def test_the_free_lists_are_bounded(pool):
     for megabytes in range(1, 64):
         held = [pool.get(megabytes << 20) for _ in range(4)]

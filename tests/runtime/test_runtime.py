@@ -125,7 +125,7 @@ def test_events_measure_time(device):
         start.elapsed_ms(db.Event())
 
 
-@pytest.mark.parametrize("nbytes", [4096, 64 << 20])
+@pytest.mark.parametrize("nbytes", [4096, 1001 * 512, 64 << 20])
 def test_memory_is_counted_and_handed_back(nbytes, device):
     gc.collect()
     db.release_memory()

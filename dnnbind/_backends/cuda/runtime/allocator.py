@@ -17,7 +17,7 @@ from dnnbind._backends.base import MemoryInfo
 from dnnbind._backends.cuda.runtime.streams import is_being_captured
 from dnnbind._core.buffer import Buffer, Streams
 from dnnbind._core.finalizer import Finalizer
-from dnnbind._core.spec import LARGEST_SIZE_CLASS, Spec
+from dnnbind._core.spec import GRANULE, LARGEST_SIZE_CLASS, Spec
 from dnnbind._core.stream import DeviceStream, FreeList
 from dnnbind._core.view import View
 from dnnbind.bindings._owner import Owner, own
@@ -56,6 +56,7 @@ class MemoryPool:
         self._default_stream = default_stream
         self._pool = context.call(_create_pool, context)
         self._blocks: dict[int, _Block] = {}
+        self._requested_bytes: dict[int, int] = {}
         #: The addresses of dropped blocks that go back to the driver.
         self._released: collections.deque[int] = collections.deque()
         #: The streams whose free lists may hold blocks.
@@ -71,9 +72,11 @@ class MemoryPool:
         """
         size, free_list = spec.block_bytes, None
         if size <= LARGEST_SIZE_CLASS and not beside_capture:
-            lists = stream.free_lists
-            free_list = lists.get(size) or lists.setdefault(size, FreeList(self._on_handover))
+            free_list = stream.free_lists.get(size) or stream.free_lists.setdefault(
+                size, FreeList(self._on_handover, self._requested_bytes)
+            )
         ptr = self._context.call(self._take, size, stream, beside_capture)
+        self._requested_bytes[ptr] = spec.nbytes
         self._blocks[ptr] = _Block(size, stream, free_list, (stream,))
         buffer = Buffer(stream)
         buffer.lease = Finalizer(free_list.put if free_list else self._released.append, ptr)
@@ -144,7 +147,7 @@ class MemoryPool:
         if len(self._streams) <= _MAX_STREAMS:
             return False
         # Streams with live tensors are kept anyway, and must not empty the lists at every call.
-        return len(self._streams) > 2 * len({block.home for block in self._live_blocks()})
+        return len(self._streams) > 2 * len({each.home for each in self._live_blocks().values()})
 
     def _listed_bytes(self) -> int:
         lists = (
@@ -152,21 +155,22 @@ class MemoryPool:
         )
         return sum(size * len(free_list.addresses) for size, free_list in lists)
 
-    def _live_blocks(self) -> list[_Block]:
+    def _live_blocks(self) -> dict[int, _Block]:
         blocks = self._blocks.copy()
         lists = {block.free_list for block in blocks.values() if block.free_list}
         dropped = set(self._released).union(*(each.addresses for each in lists))
-        return [block for ptr, block in blocks.items() if ptr not in dropped]
+        return {ptr: block for ptr, block in blocks.items() if ptr not in dropped}
 
     def _used_bytes(self) -> int:
-        return sum(block.size for block in self._live_blocks())
+        requests = (self._requested_bytes.get(ptr, 0) for ptr in self._live_blocks())
+        return sum(-(-nbytes // GRANULE) * GRANULE for nbytes in requests)
 
     def _empty_free_lists(self) -> None:
         for free_list in {block.free_list for block in self._blocks.copy().values()}:
             if free_list:
                 with contextlib.suppress(IndexError):  # which ends the list
                     self._released.extend(iter(free_list.take, None))
-        self._streams = {block.home for block in self._live_blocks() if block.free_list}
+        self._streams = {each.home for each in self._live_blocks().values() if each.free_list}
 
     def _free_released(self, here: DeviceStream, only_here: bool = False) -> None:
         """Give the driver the released blocks. `here` is alive, and not being captured."""
@@ -184,6 +188,7 @@ class MemoryPool:
                 self._released.append(ptr)
                 continue
             size = self._blocks.pop(ptr).size
+            del self._requested_bytes[ptr]
             cu.cuMemFreeAsync(ptr, last.handle)
             self._taken_bytes -= size
             self._freed_bytes += size
