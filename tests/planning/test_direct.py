@@ -33,28 +33,30 @@ def forced():
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_the_phases_of_a_gradient_add_up_to_it(seed):
-    """A plain loop stands for the kernel here."""
+def test_the_phases_add_up_to_the_dgrad(seed):
+    """A plain loop replaces the kernel here."""
     call = random_call("data", seed)
     dy, w = (np.ascontiguousarray(as_float64(array)) for array in call.arrays.values())
     keywords = call.keywords | {"beta": 0}
     problem = problem_of(call.operation, dy, w, **keywords)
     result = np.zeros(problem.result.shape)
     for work in correlations(problem):
-        lines, (group, output, source, *along) = work.lines, work.w_steps
+        lines, (group, output, source, *along) = work.lines, work.w_strides
         g, k, c = np.indices((keywords["groups"], work.group_outputs, work.group_inputs))
         inputs = dy.reshape(len(dy), -1, work.group_inputs, *(line.inputs for line in lines))
         sums = np.zeros((len(dy), *g.shape[:2], *(line.outputs for line in lines)))
         for tap in np.ndindex(*(line.taps for line in lines)):
             first = sum(line.w_start for line in lines) + np.dot(tap, along)
-            cells = inputs
+            pixels = inputs
             for axis, (line, t) in enumerate(zip(lines, tap, strict=True), 3):
                 at = line.origin + np.arange(line.outputs) * line.stride + t * line.dilation
                 inside = ((at >= 0) & (at < line.inputs)).reshape(-1, *[1] * (5 - axis))
-                cells = cells.take(at, axis, mode="clip") * inside
+                pixels = pixels.take(at, axis, mode="clip") * inside
             weights = w.ravel()[first + g * group + k * output + c * source]
-            sums += np.einsum("ngc...,gkc->ngk...", cells, weights)
-        offsets = np.ix_(*(line.y_start + np.arange(line.outputs) * line.steps.y for line in lines))
+            sums += np.einsum("ngc...,gkc->ngk...", pixels, weights)
+        offsets = np.ix_(
+            *(line.y_start + np.arange(line.outputs) * line.mem_strides.y for line in lines)
+        )
         result.reshape(*result.shape[:2], -1)[:, :, sum(offsets)] += sums.reshape(
             len(dy), -1, *sums.shape[3:]
         )
@@ -66,7 +68,7 @@ def test_the_phases_of_a_gradient_add_up_to_it(seed):
 @pytest.mark.parametrize(
     ("kind", "seed"), [(k, s) for k in KINDS for s in range(2000, 2120 if k == "forward" else 2040)]
 )
-def test_it_agrees_with_pytorch_and_cudnn(kind, seed, forced):
+def test_the_direct_kernel_agrees_with_pytorch_and_cudnn(kind, seed, forced):
     call = random_call(kind, seed)
     arrays = {name: any_view(call.rng, array) for name, array in call.arrays.items()}
     out = any_out(call.rng, call.start.shape, call.start.dtype.name)
@@ -114,16 +116,14 @@ def test_every_tile_of_common_layers(dtype, channels, w, stride, layout, forced,
         "activation": "leaky_relu",
     }
     window["groups"] = channels // w.shape[1]
-    for place, width in itertools.product(range(4), range(24, 28)):
-        monkeypatch.setattr(
-            direct, "candidates", lambda p, place=place: offered(p)[place:] or offered(p)
-        )
+    for nth, width in itertools.product(range(4), range(24, 28)):
+        monkeypatch.setattr(direct, "candidates", lambda p, nth=nth: offered(p)[nth:] or offered(p))
         x = random_array(rng, (2, channels, 19, width), dtype)
         residual = random_array(rng, (2, len(w), *(-(-n // stride) for n in x.shape[2:])), dtype)
         views = [awkward_view(rng, array, layout) for array in (x, w, residual)]
-        with db.options(workspace_limit=place):  # which makes each a new plan
+        with db.options(workspace_limit=nth):  # which makes each a new plan
             y = db.conv2d(*views[:2], bias=bias, residual=views[2], **window)
-        assert_conv(y, x, w, f"tile {place}", bias=bias, residual=residual, **window)
+        assert_conv(y, x, w, f"tile {nth}", bias=bias, residual=residual, **window)
 
 
 @gpu

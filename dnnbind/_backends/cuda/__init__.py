@@ -1,1 +1,1 @@
-"""The GPU back end: streams, a memory pool, kernels, and routes through cuDNN and cuBLAS."""
+"""The GPU back end: streams, a memory pool, JIT kernels, and lowerings to cuDNN and cuBLAS."""

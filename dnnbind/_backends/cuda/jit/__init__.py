@@ -1,1 +1,1 @@
-"""Generating, compiling and launching dnnbind's own kernels."""
+"""JIT: generating, compiling and launching dnnbind's own kernels."""

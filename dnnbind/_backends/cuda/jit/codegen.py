@@ -42,7 +42,7 @@ class Functor(NamedTuple):
     #: Equal names mean equal sources.
     name: str
     source: str
-    #: The `struct` format of the scalars that it reads, and of any before them.
+    #: The `struct` format of the scalars, up to the last one that the functor reads.
     scalars: str
 
 

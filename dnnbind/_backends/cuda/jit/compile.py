@@ -38,11 +38,11 @@ def kernel_source(file: str) -> str:
 
 
 def machine_code(file: str, name: str, generated: str, architecture: str) -> tuple[bytes, bytes]:
-    """Return a kernel's image and symbol, which are compiled unless the disk has them."""
+    """Return a kernel's cubin and mangled name, from the disk cache or else from NVRTC."""
     source = kernel_source(file) + generated
     key = str(compiler_version()), architecture, name, source
-    if kept := disk_cache.load("kernel", key):
-        symbol, _, image = kept.partition(b" ")
+    if cached := disk_cache.load("kernel", key):
+        symbol, _, image = cached.partition(b" ")
         return image, symbol
     logging.getLogger("dnnbind").debug("compiling %s", name)
     image, symbol = compile_kernel(source, name, architecture)

@@ -9,24 +9,25 @@ template <class T, Access ACCESS> struct Operand {
   static constexpr Access access = ACCESS;
 };
 
-// `data` ends with the output. In `steps` and `axes`, which count chunks, the output is operand 0.
+// `data` ends with the output. In `inner_strides` and `axes`, the output is operand 0. `axes`
+// counts chunks.
 template <int RANK, int OPERANDS, int SCALARS> struct Launch {
   void* data[OPERANDS];
   uint64 scalars[SCALARS ? SCALARS : 1];
   int64 length;  // of a row, in elements
-  int64 steps[OPERANDS];  // between a row's elements
+  int64 inner_strides[OPERANDS];  // between a row's elements
   Axes<RANK, OPERANDS> axes;
 };
 
-// Reads `count` elements, `step` apart. Only the last chunk of a row has fewer than WIDTH.
+// Loads `count` elements, `stride` apart. Only the last chunk of a row has fewer than WIDTH.
 template <class In, int WIDTH, class Index, class T = typename In::Element>
-__device__ Chunk<T, WIDTH> load(const void* data, Index offset, Index step, Index count) {
+__device__ Chunk<T, WIDTH> load(const void* data, Index offset, Index stride, Index count) {
   const T* first = static_cast<const T*>(data) + offset;
   if (WIDTH == 1 || (In::access == VECTOR && count >= WIDTH)) return read_chunk<WIDTH>(first);
   Chunk<T, WIDTH> chunk;
 #pragma unroll
   for (int i = 0; i < WIDTH; ++i) {
-    chunk.at[i] = first[In::access != REPEATED && i < count ? i * step : 0];
+    chunk.at[i] = first[In::access != REPEATED && i < count ? i * stride : 0];
   }
   return chunk;
 }
@@ -53,8 +54,8 @@ __device__ void store(T* first, Chunk<T, WIDTH> chunk, Index count) {
 
 template <int... POSITIONS> struct Inputs {};
 
-// A thread takes ITEMS chunks, a block apart. It reads them all before it writes any, and past the
-// end it reads its first one again, so that no branch lies between the reads.
+// A thread takes ITEMS chunks, a block apart, and loads them all before it stores any. Past the end
+// it loads its first chunk again, so that no branch separates the loads.
 template <class Op, class Index, int RANK, int WIDTH, int ITEMS, class T, class... In,
           int... POSITIONS>
 __device__ void process(const Launch<RANK, 1 + sizeof...(In), Op::SCALARS>& launch,
@@ -73,7 +74,7 @@ __device__ void process(const Launch<RANK, 1 + sizeof...(In), Op::SCALARS>& laun
     counts[i] = Index(launch.length) - offsets.innermost * WIDTH;
     results[i] = compute<Op, T, WIDTH>(
         launch.scalars, load<In, WIDTH>(launch.data[POSITIONS - 1], offsets.of[POSITIONS],
-                                        Index(launch.steps[POSITIONS]), counts[i])...);
+                                        Index(launch.inner_strides[POSITIONS]), counts[i])...);
   }
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i) {

@@ -1,4 +1,4 @@
-"""Fitting the elementwise kernel to its operands."""
+"""Specializing the elementwise kernel for its operands."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from dnnbind._core.dtypes import bits_dtype
 from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec
 
-# A thread needs several narrow vectors in flight to keep the memory busy.
+# A thread needs several narrow vectors in flight to saturate the memory bandwidth.
 _MAX_ITEMS = 4
 
 
@@ -27,7 +27,7 @@ def elementwise_kernel(compiler: Compiler, problem: ElementwiseProblem) -> Kerne
             return tiled
     specs = result, *inputs = problem.result, *problem.inputs
     axes, operation = Axes.of(specs), functor(problem.expression, len(inputs))
-    # The cache serves what is broadcast, so its type does not count.
+    # Broadcast inputs come from the cache, so their types do not limit the vector width.
     streamed = result, *(spec for spec in inputs if not spec.overlaps_itself)
     width = widest = FULL_ALIGNMENT // max(spec.dtype.itemsize for spec in streamed)
     while width > 1 and _access(result, axes.strides[0], width) != "VECTOR":
@@ -37,13 +37,19 @@ def elementwise_kernel(compiler: Compiler, problem: ElementwiseProblem) -> Kerne
         template("Operand", spec.dtype, _access(spec, strides, width))
         for spec, strides in zip(inputs, axes.strides[1:], strict=True)
     ]
-    walk = index_type(*specs), axes.rank, width, items, template("Inputs", *range(1, len(specs)))
-    name = template("elementwise", operation.name, *walk, result.dtype, *reads)
+    indexing = (
+        index_type(*specs),
+        axes.rank,
+        width,
+        items,
+        template("Inputs", *range(1, len(specs))),
+    )
+    name = template("elementwise", operation.name, *indexing, result.dtype, *reads)
     chunks = axes.chunked(width)
     return KernelLaunch(
         compiler("jit/elementwise.cu", name, operation.source),
         ceil_div(chunks.size, THREADS * items),
-        (axes.shape[0], *axes.steps, *chunks.fields),
+        (axes.shape[0], *axes.inner_strides, *chunks.fields),
         scalars=operation.scalars or "8x",
     )
 

@@ -1,4 +1,4 @@
-"""The positions that a kernel walks, with each operand's strides."""
+"""A kernel's index space, with each operand's strides."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ class Axes(NamedTuple):
 
     @classmethod
     def of(cls, specs: Sequence[Spec], only: Container[int] | None = None) -> Axes:
-        """Return the fewest axes that walk all operands, in the memory order of the first."""
+        """Collapse the operands' axes as far as possible, in the memory order of the first."""
         shape: list[int] = []
         columns: list[Shape] = []
         for axis in reversed(specs[0].order):
@@ -45,24 +45,24 @@ class Axes(NamedTuple):
 
     @property
     def fields(self) -> Shape:
-        """The struct `Axes` of axes.cuh."""
+        """The fields of the struct `Axes` in indexing.cuh."""
         strides = (stride for row in self.strides for stride in row)
         return (self.size, *self.shape, *map(divider, self.shape), *strides)
 
     @property
-    def steps(self) -> Shape:
+    def inner_strides(self) -> Shape:
         """Each operand's stride along the innermost axis."""
         return tuple(row[0] for row in self.strides)
 
     def chunked(self, width: int) -> Axes:
-        """Return the axes whose positions are `width` neighbours along the innermost one."""
+        """Return the axes in units of chunks: `width` elements along the innermost axis."""
         shape = (ceil_div(self.shape[0], width), *self.shape[1:])
         return Axes(shape, tuple((row[0] * width, *row[1:]) for row in self.strides))
 
     def widest_chunk(self, specs: Sequence[Spec], others: Sequence[int] = ()) -> int:
-        """Return the most neighbours that the first operands can access at once, leaving none.
+        """Return the widest vector that tiles `specs`, the first operands, without a remainder.
 
-        `others` are any further strides by which they move.
+        `others` are any further strides that must keep the vectors aligned.
         """
         rows = self.strides[: len(specs)]
         if any(row[0] != 1 for row in rows):
@@ -72,12 +72,12 @@ class Axes(NamedTuple):
 
 
 def aligned_elements(spec: Spec) -> int:
-    """Return the widest chunk that an operand's address allows."""
+    """Return the widest vector, in elements, that an operand's alignment allows."""
     return spec.alignment // spec.dtype.itemsize
 
 
 def divider(size: int) -> int:
-    """Return the factor, and above it the shift, that divide a number below 2**31 by `size`."""
+    """Return the magic number, and above it the shift, that divide an int32 >= 0 by `size`."""
     shift = (size - 1).bit_length()
     excess = (1 << shift) - size
     return shift << 32 | ((excess << 32) // size + 1) & 0xFFFFFFFF

@@ -1,4 +1,4 @@
-"""Sharing the slices of a reduction or a softmax among threads, so that they read neighbours."""
+"""Assigning the slices of a reduction or a softmax to thread groups, so that loads coalesce."""
 
 from __future__ import annotations
 
@@ -16,21 +16,21 @@ from dnnbind._backends.cuda.jit.launch import (
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec
 
 _MAX_THREADS = 1024
-# The 32-bit words that a thread holds. The first number fills half of its registers; the second
-# keeps the memory bus busy.
+# The 32-bit words that a thread holds. The maximum fills half of its registers; the usual number
+# saturates the memory bandwidth.
 _MAX_WORDS = 32
 _USUAL_WORDS = 16
 # The vector width is capped so that two vectors fit a thread's registers. Across slices, each
 # element also needs an accumulator of its own.
 _WIDEST_ALONG, _WIDEST_ACROSS = 8, 4
-# Memory moves in sectors, and fastest in whole lines.
+# Memory moves in sectors, and fastest in whole cache lines.
 _SECTOR_BYTES, _LINE_BYTES = 32, 128
 _STAGING_THREADS, _MAX_STAGING_GROUP = 128, 8
 _ITEM_COUNTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
 
 
 class ThreadGroups(NamedTuple):
-    """The template `ThreadGroups` of thread_groups.cuh, with the axes that it walks, in chunks."""
+    """The template arguments of thread_groups.cuh's `ThreadGroups`, and its axes in chunks."""
 
     reading: str
     threads: int
@@ -50,7 +50,7 @@ class ThreadGroups(NamedTuple):
 
     @property
     def rounds(self) -> int:
-        """How often a group must read its items to get through a slice."""
+        """How many rounds of loads a group needs to get through a slice."""
         return ceil_div(self.sliced.size, self.size * self.items)
 
 
@@ -59,9 +59,9 @@ def form_thread_groups(
 ) -> ThreadGroups:
     """Choose how to read `specs`, the first operands of both axes.
 
-    Groups grow until they hold a slice of `held` operands in one round, if any can.
+    Groups grow until a whole slice of `held` operands fits their registers, if that is possible.
     """
-    if 0 < abs(kept.steps[0]) < abs(sliced.steps[0]) or sliced.size == 1:
+    if 0 < abs(kept.inner_strides[0]) < abs(sliced.inner_strides[0]) or sliced.size == 1:
         return _across(kept, sliced, specs, held)
     return _along(kept, sliced, specs, held)
 
@@ -69,7 +69,7 @@ def form_thread_groups(
 def _along(kept: Axes, sliced: Axes, specs: Sequence[Spec], held: int) -> ThreadGroups:
     width = min(sliced.widest_chunk(specs, _strides(kept, specs)), _WIDEST_ALONG)
     chunks, chunk_bytes = sliced.chunked(width), width * specs[0].dtype.itemsize
-    usual, most = _shares(specs[0], width, held)
+    usual, most = _items_in_flight(specs[0], width, held)
     size = _group_size(chunks, most)
     if (
         chunk_bytes < FULL_ALIGNMENT
@@ -88,12 +88,13 @@ def _along(kept: Axes, sliced: Axes, specs: Sequence[Spec], held: int) -> Thread
 def _across(kept: Axes, sliced: Axes, specs: Sequence[Spec], held: int) -> ThreadGroups:
     itemsize, strides = specs[0].dtype.itemsize, _strides(sliced, specs)
     width = min(kept.widest_chunk(specs, strides), _WIDEST_ACROSS)
-    chunks, (usual, most) = kept.chunked(width), _shares(specs[0], width, held)
-    # The groups of a block lie side by side. Where their writes end inside lines, more of them do.
-    ragged = held and any(stride * itemsize % _LINE_BYTES for stride in strides)
+    chunks, (usual, most) = kept.chunked(width), _items_in_flight(specs[0], width, held)
+    # A block's groups take adjacent slices: more of them where stores would end inside a cache
+    # line.
+    unaligned = held and any(stride * itemsize % _LINE_BYTES for stride in strides)
     wanted, fewest = (
         min(power_of_two(chunks.shape[0]), nbytes // (width * itemsize), THREADS)
-        for nbytes in (_LINE_BYTES * (4 if ragged else 1), _SECTOR_BYTES)
+        for nbytes in (_LINE_BYTES * (4 if unaligned else 1), _SECTOR_BYTES)
     )
     threads, size = THREADS, min(_group_size(sliced, usual), THREADS // wanted)
     if held and size * usual < sliced.size:
@@ -103,7 +104,7 @@ def _across(kept: Axes, sliced: Axes, specs: Sequence[Spec], held: int) -> Threa
     return ThreadGroups("ACROSS", threads, size, items, width, chunks, sliced)
 
 
-def _shares(spec: Spec, width: int, held: int) -> tuple[int, int]:
+def _items_in_flight(spec: Spec, width: int, held: int) -> tuple[int, int]:
     """Return how many chunks a thread usually has in flight, and how many it can have."""
     words = max(held, 1) * width * ceil_div(spec.dtype.itemsize, 4)  # once widened
     return _USUAL_WORDS // words, _MAX_WORDS // words

@@ -1,4 +1,4 @@
-"""Fitting the tiled copy to operands that are contiguous along different axes."""
+"""Specializing the tiled transpose, for operands that are contiguous along different axes."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from dnnbind._backends.cuda.jit.launch import (
 from dnnbind._core.arguments import Shape
 from dnnbind._core.spec import Spec
 
-# A write that ends inside a sector costs more than such a read, so a tile's columns are the longer.
+# A partial sector costs more to write than to read, so a tile's columns are its longer side.
 _HEIGHT, _NARROW = 128, 64
-_TILE_CELLS = 4096
-# The cache hides the strided access of a smaller matrix, and a smaller copy is all latency.
+_TILE_ELEMENTS = 4096
+# The cache hides the strided access of a smaller matrix, and a smaller copy is latency-bound.
 _SMALLEST_MATRIX = 1024
 _SMALLEST_COPY = 1 << 15
 
@@ -33,8 +33,8 @@ def transpose_kernel(compiler: Compiler, dst: Spec, src: Spec) -> KernelLaunch |
     matrix = rows, columns = axes.shape[0], axes.shape[across]
     if not (across and reads[0]) or rows * columns < _SMALLEST_MATRIX or dst.size < _SMALLEST_COPY:
         return None
-    cells = _TILE_CELLS * (2 if max(dst.dtype.itemsize, src.dtype.itemsize) <= 2 else 1)
-    tile = height, breadth = _tile(rows, columns, cells)
+    elements = _TILE_ELEMENTS * (2 if max(dst.dtype.itemsize, src.dtype.itemsize) <= 2 else 1)
+    tile = height, breadth = _tile(rows, columns, elements)
     batch = [axis for axis in range(1, axes.rank) if axis != across]
     out_strides, in_strides = (
         (row[0], row[across], *(row[i] for i in batch)) for row in axes.strides
@@ -57,16 +57,16 @@ def transpose_kernel(compiler: Compiler, dst: Spec, src: Spec) -> KernelLaunch |
     return KernelLaunch(compiler("jit/transpose.cu", name), tiles.size, sizes)
 
 
-def _tile(rows: int, columns: int, cells: int) -> tuple[int, int]:
+def _tile(rows: int, columns: int, elements: int) -> tuple[int, int]:
     """Return a tile's sides. A short side, such as an image's channels, is taken whole."""
     if columns < min(rows, _NARROW):
-        return floor_power_of_two(cells // columns), columns
+        return floor_power_of_two(elements // columns), columns
     height = min(rows, _HEIGHT)
-    return height, floor_power_of_two(cells // height)
+    return height, floor_power_of_two(elements // height)
 
 
 def _chunk_width(spec: Spec, matrix: Shape, tile: Shape, strides: Shape) -> int:
-    """Return the widest chunk for an operand whose contiguous axis comes first in the three."""
+    """Return an operand's vector width. `matrix`, `tile` and `strides` start at its inner axis."""
     if strides[0] != 1:
         return 1
     one_run = tile[0] == matrix[0] == strides[1]

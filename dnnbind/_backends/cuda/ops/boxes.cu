@@ -2,12 +2,13 @@
 
 template <class Real> struct Box { Real low[2], high[2]; };
 
-template <class T> __device__ Box<Wide<T>> read_box(const void* data, int64 offset, int64 step) {
+template <class T> __device__ Box<Wide<T>> read_box(const void* data, int64 offset, int64 stride) {
   const T* first = static_cast<const T*>(data) + offset;
-  return {{widen(first[0]), widen(first[step])}, {widen(first[2 * step]), widen(first[3 * step])}};
+  return {{widen(first[0]), widen(first[stride])},
+          {widen(first[2 * stride]), widen(first[3 * stride])}};
 }
 
-// A product that is never fused with a sum, so that overlaps have the host's bits.
+// A multiply that is never contracted into an FMA, so that IoUs match the CPU's bit for bit.
 __device__ float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 __device__ double rounded_product(double a, double b) { return __dmul_rn(a, b); }
 
@@ -27,7 +28,7 @@ template <class Real> __device__ Real overlap(Box<Real> a, Box<Real> b) {
 template <int RANK> struct Launch {
   void* data[3];
   double scalars[6];  // for decode: scale, shift and limit, each for x and y
-  int64 steps[3];  // between the four numbers of a box
+  int64 inner_strides[3];  // between the four numbers of a box
   Axes<RANK, 3> axes;
 };
 
@@ -35,9 +36,9 @@ template <class T, class Index, int RANK> __global__ void decode(const Launch<RA
   using Real = Wide<T>;
   if (global_thread() >= launch.axes.size) return;
   const auto offsets = launch.axes.locate(Index(global_thread()));
-  // Both hold a centre where a box has its low corner, and a size where it has the high one.
-  const Box<Real> delta = read_box<T>(launch.data[1], offsets.of[1], launch.steps[1]);
-  const Box<Real> anchor = read_box<T>(launch.data[2], offsets.of[2], launch.steps[2]);
+  // In a delta and an anchor, `low` holds the centre and `high` the size.
+  const Box<Real> delta = read_box<T>(launch.data[1], offsets.of[1], launch.inner_strides[1]);
+  const Box<Real> anchor = read_box<T>(launch.data[2], offsets.of[2], launch.inner_strides[2]);
   T* out = static_cast<T*>(launch.data[0]) + offsets.of[0];
 #pragma unroll
   for (int k = 0; k < 2; ++k) {
@@ -50,8 +51,8 @@ template <class T, class Index, int RANK> __global__ void decode(const Launch<RA
     const auto clipped = [limit](Real x) {
       return convert<T>(x < 0 ? Real(0) : x > limit ? limit : x);
     };
-    out[k * launch.steps[0]] = clipped(centre - half);
-    out[(2 + k) * launch.steps[0]] = clipped(centre + half);
+    out[k * launch.inner_strides[0]] = clipped(centre - half);
+    out[(2 + k) * launch.inner_strides[0]] = clipped(centre + half);
   }
 }
 
@@ -59,12 +60,12 @@ template <class T, class Index, int RANK> __global__ void iou(const Launch<RANK>
   if (global_thread() >= launch.axes.size) return;
   const auto offsets = launch.axes.locate(Index(global_thread()));
   static_cast<T*>(launch.data[0])[offsets.of[0]] =
-      convert<T>(overlap(read_box<T>(launch.data[1], offsets.of[1], launch.steps[1]),
-                         read_box<T>(launch.data[2], offsets.of[2], launch.steps[2])));
+      convert<T>(overlap(read_box<T>(launch.data[1], offsets.of[1], launch.inner_strides[1]),
+                         read_box<T>(launch.data[2], offsets.of[2], launch.inner_strides[2])));
 }
 
-// ---- Suppression takes the boxes best first, a batch at a time, so its memory does not grow with
-// the square of their number.
+// ---- NMS takes the boxes best first, a batch at a time, so its memory is not quadratic in their
+// number.
 
 constexpr int BATCH = 1024, WORDS = BATCH / 32;
 
@@ -74,7 +75,8 @@ struct Batch {
   const int64* order;
   int64* kept;
   int64* count;
-  // Bit b of rivals[w][i]: box 32 w + b of the batch is better than box i, and covers it.
+  // A box *covers* another if their IoU is above the threshold, and their classes are equal.
+  // Bit b of rivals[w][i]: box 32 w + b of the batch scores higher than box i, and covers it.
   // rivals[WORDS][i]: a box that an earlier batch kept covers box i.
   uint32 (*rivals)[BATCH];
   double threshold;
@@ -119,7 +121,7 @@ __global__ void __launch_bounds__(BATCH) keep_unrivalled(const Batch batch) {
 #pragma unroll
   for (int w = 0; w < WORDS; ++w) {
     if (w == threadIdx.x / 32) {
-      // Each round settles at least one more lane, as a lane's rivals all come before it.
+      // Each iteration settles at least one more lane, as a lane's rivals all come before it.
       uint32 kept = __ballot_sync(WHOLE_WARP, alive), guess;
       do {
         guess = kept;

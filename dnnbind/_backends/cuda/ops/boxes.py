@@ -34,7 +34,7 @@ def iou(launches: LaunchList, problem: IouProblem) -> None:
 
 
 def nms(launches: LaunchList, problem: NmsProblem) -> None:
-    """Sort by score, then settle the boxes a batch at a time."""
+    """Sort by score, then suppress a batch of boxes at a time."""
     inputs = problem.corners, problem.scores, problem.classes
     corners, scores, *classes, kept, count = operand_slices(*inputs, *problem.results)
     launches.clear(count)
@@ -42,7 +42,7 @@ def nms(launches: LaunchList, problem: NmsProblem) -> None:
         return
     order = launches.scratch(kept.spec)
     add_sort(launches, scores, launches.scratch(scores.spec.packed(None)), order, descending=True)
-    labels = classes[0] if classes else scores  # which is then never read
+    labels = classes[0] if classes else scores  # `scores` is a dummy here, and is never read
     name = template(
         "find_rivals", corners.spec.dtype, bits_dtype(labels.spec.dtype) if classes else "void"
     )

@@ -34,7 +34,8 @@ _CHOICES: dict[type[Problem], Callable[[Any, Search], Iterable[Candidate]]] = {
     ConvProblem: conv.candidates,
     ImageProblem: conv.candidates,
 }
-#: The problems with one, and the functions that fill its launch list. No result is empty there.
+#: The problems with one candidate, and the lowerings that fill its launch list. A lowering is not
+#: called if the results are empty.
 _LOWERINGS: dict[type[Problem], Callable[[LaunchList, Any], None]] = {
     ElementwiseProblem: elementwise.elementwise,
     MatmulProblem: matmul.matmul,

@@ -18,11 +18,11 @@ from dnnbind.bindings.cublas._handle import set_stream_and_workspace
 from dnnbind.bindings.cublas._products import Batch, run_gemm, run_gemv
 from dnnbind.errors import OutOfMemoryError
 
-# With a workspace per call, streams do not share one, and the bits repeat. cuBLAS needs the larger
-# size to split a long sum among all of an H100's cores.
+# Each call has its own workspace, so streams share none and results are deterministic. cuBLAS needs
+# the larger size to split K across all of an H100's SMs.
 _MIN_WORKSPACE, _MAX_WORKSPACE = 16 << 10, 32 << 20
-# Leading axes that make no single stride take a call each. Many calls on few bytes cost more than
-# packing the operands does.
+# Batch axes that do not collapse to one stride take several cuBLAS calls. Many calls on few bytes
+# cost more than packing the operands does.
 _FEW_CALLS, _BYTES_WORTH_A_CALL = 16, 4 << 20
 
 #: Takes a handle, the three operands' addresses, alpha and beta.
@@ -94,7 +94,7 @@ def _add_product(launches: LaunchList, slices: Sequence[BufferSlice], beta: floa
                 if handle.state != state:
                     handle.set_state(state, set_stream_and_workspace, *state)
                 product(handle.ptr, pointers[:3], scalars[0], scalars[1] if beta is None else beta)
-        except OutOfMemoryError as error:  # for a kernel's code
+        except OutOfMemoryError as error:  # no memory to load a kernel's code
             if beta != 0:  # some of a batch may have been added already
                 raise
             context.make_room_or_raise(error)
@@ -105,9 +105,9 @@ def _add_product(launches: LaunchList, slices: Sequence[BufferSlice], beta: floa
 
 
 def _gemv(a: Spec, x: Spec, y: Spec) -> _Product:
-    """Return the product with a single column."""
+    """Return the gemv call, for a result with a single column."""
     op, lda = _as_stored(a)
-    if a.shape[-2] == a.strides[-1] == 1:  # one row is also a column, whose sum cuBLAS shares out
+    if a.shape[-2] == a.strides[-1] == 1:  # as a column, cuBLAS parallelizes a row's sum
         op, lda = Op.T, a.shape[-1]
     m, n = a.shape[-2:] if op is Op.N else (a.shape[-1], a.shape[-2])
     incx, incy = (spec.strides[-2] if spec.shape[-2] > 1 else 1 for spec in (x, y))
@@ -119,7 +119,7 @@ def _gemv(a: Spec, x: Spec, y: Spec) -> _Product:
 
 
 def _gemm(specs: Sequence[Spec], tf32: bool) -> _Product:
-    """Return the products into column-major matrices: one call per line of the longest axis."""
+    """Return the gemm calls for a column-major result, each batched along the longest axis."""
     a, b, c = specs
     (op_a, lda), (op_b, ldb), (_, ldc) = map(_as_stored, specs)
     sizes, leading = (*c.shape[-2:], a.shape[-1]), (lda, ldb, ldc)
@@ -138,27 +138,29 @@ def _gemm(specs: Sequence[Spec], tf32: bool) -> _Product:
 
     def product(handle: int, pointers: Sequence[int], alpha: float, beta: float) -> None:
         for offsets in starts:
-            moved = list(map(operator.add, pointers, offsets))
-            run_gemm(handle, (op_a, op_b), sizes, moved, leading, alpha, beta, dtypes, tf32, batch)
+            addresses = list(map(operator.add, pointers, offsets))
+            run_gemm(
+                handle, (op_a, op_b), sizes, addresses, leading, alpha, beta, dtypes, tf32, batch
+            )
 
     return product
 
 
 def _folded(a: Spec, b: Spec, c: Spec) -> tuple[Spec, Spec, Spec]:
-    """Return one tall product, if every matrix of `a` meets the same `b` and the rows line up."""
+    """Fold the batch into the rows of `a` and `c`, if `b` is shared and the strides allow it."""
     shared = b.restrided(c.shape, (*b.strides[:-2], 0, 0))
     rows = Axes.of((c, a, shared), range(len(c.shape) - 1))
-    if rows.rank > 1 or rows.steps[2]:
+    if rows.rank > 1 or rows.inner_strides[2]:
         return a, b, c
     return (
-        a.restrided((rows.size, a.shape[-1]), (rows.steps[1], a.strides[-1])),
+        a.restrided((rows.size, a.shape[-1]), (rows.inner_strides[1], a.strides[-1])),
         b.restrided(b.shape[-2:], b.strides[-2:]),
-        c.restrided((rows.size, c.shape[-1]), (rows.steps[0], c.strides[-1])),
+        c.restrided((rows.size, c.shape[-1]), (rows.inner_strides[0], c.strides[-1])),
     )
 
 
 def _repacked(launches: LaunchList, piece: BufferSlice) -> BufferSlice:
-    """Return a row-major copy, which holds a matrix that is broadcast only once."""
+    """Return a row-major copy. A matrix that is broadcast over the batch is copied only once."""
     spec = piece.spec
     batch = (n if stride else 1 for n, stride in zip(spec.shape[:-2], spec.strides, strict=False))
     once = piece.seen_as(spec.restrided((*batch, *spec.shape[-2:]), spec.strides))

@@ -1,9 +1,9 @@
-// Pooling and its gradients, for any strides. A thread has a chunk of channels where those are
-// neighbours in memory. A gradient gathers from the windows over its cells, so the bits repeat.
+// Pooling and its gradients, for any strides. A thread takes a vector of channels where those are
+// contiguous. A gradient gathers from the windows over its elements, so it is deterministic.
 
-// ---- What a kernel is compiled for.
+// ---- Compile-time parameters.
 
-// A number for each spatial axis. Zeros mean that only the launch tells them.
+// A size for each spatial axis. Zeros mean that the sizes are known only at launch.
 template <int... SIZES> struct Sizes {
   static constexpr int AXES = sizeof...(SIZES), PRODUCT = (SIZES * ...);
   static constexpr bool FIXED = PRODUCT > 0;
@@ -17,13 +17,13 @@ template <int... SIZES> struct Sizes {
   }
 };
 
-// ---- What it is launched with. The operands have the shape of x, then that of the result.
+// ---- Launch parameters. The operands have the shape of x, then that of the result.
 
 template <int OPERANDS> struct Slide {
   int64 inputs, outputs, taps, stride, padding;
   int64 margin;  // the padding that a mean counts
   Divider by_stride;
-  int64 steps[OPERANDS];
+  int64 mem_strides[OPERANDS];
 
   template <class Index> __device__ Index start(Index window) const {
     return window * Index(stride) - Index(padding);
@@ -41,8 +41,8 @@ template <int AXES, int RANK, int OPERANDS> struct Launch {
   Axes<RANK, OPERANDS + AXES> axes;
 };
 
-// Calls `visit` with each position of a box, row by row. A fixed `Box` is unrolled, and any other
-// has that `size`.
+// Calls `visit` with each position of a box, row by row. A fixed `Box` is unrolled; otherwise
+// `size` gives the box's size.
 template <class Box, int AXIS = 0, class Index, class Visit>
 __device__ __forceinline__ void each(Index* at, Visit visit, const Index* size = nullptr) {
   if constexpr (AXIS == Box::AXES) {
@@ -56,8 +56,8 @@ __device__ __forceinline__ void each(Index* at, Visit visit, const Index* size =
   }
 }
 
-// ---- The table. `take` gets a cell and its tap. A tap in the padding gets the nearest cell, which
-// is in the window too, so that no branch lies between the reads.
+// ---- The reducers. `take` gets an element and its tap. A tap in the padding gets the nearest
+// element, which is in the window too, so that no branch separates the loads.
 
 template <class T, class Index> struct Mean {
   using Out = T;
@@ -84,7 +84,7 @@ template <class T, class Index, class Tap> struct Winner {
   __device__ Out result(Index) const { return Tap(winner); }
 };
 
-// ---- The loops.
+// ---- The kernels.
 
 // A thread takes one window.
 template <class State, class T, class Index, class Taps, int RANK, int WIDTH>
@@ -102,7 +102,7 @@ __global__ void pool(const Launch<Taps::AXES, RANK, 2> launch) {
     firsts[axis] = Taps::FIXED ? start : max(start, Index(0));
     size[axis] = min(start + Index(slide.taps), Index(slide.inputs)) - firsts[axis];
     count *= slide.counted(window);
-    out += window * Index(slide.steps[1]);
+    out += window * Index(slide.mem_strides[1]);
   }
 
   State states[WIDTH];
@@ -112,10 +112,10 @@ __global__ void pool(const Launch<Taps::AXES, RANK, 2> launch) {
     UNROLL(axis, AXES) {
       const auto& slide = launch.slides[axis];
       const Index wanted = firsts[axis] + at[axis];
-      const Index cell = Taps::FIXED ? min(max(wanted, Index(0)), Index(slide.inputs - 1)) : wanted;
-      offset += cell * Index(slide.steps[0]);
-      tap = tap * Taps::along(axis, Index(slide.taps)) + (cell - starts[axis]);
-      inside &= cell == wanted;
+      const Index pos = Taps::FIXED ? min(max(wanted, Index(0)), Index(slide.inputs - 1)) : wanted;
+      offset += pos * Index(slide.mem_strides[0]);
+      tap = tap * Taps::along(axis, Index(slide.taps)) + (pos - starts[axis]);
+      inside &= pos == wanted;
     }
     const auto values = read_chunk<WIDTH>(x + offset);
     UNROLL(i, WIDTH) states[i].take(widen(values.at[i]), tap, inside);
@@ -129,8 +129,8 @@ __global__ void pool(const Launch<Taps::AXES, RANK, 2> launch) {
 
 // The operands are the result, dy, and the taps that won. For a mean `Tap` is void.
 //
-// With fixed taps, a thread takes a `Block` of the strides' size, as the same `Windows` lie over
-// all its cells. Otherwise the block is one cell.
+// With fixed taps, a thread takes a `Block` of stride-many elements along each axis, since the same
+// `Windows` overlap all of them. Otherwise the block is one element.
 template <class Tap, class T, class Index, class Taps, class Block, class Windows, int RANK,
           int WIDTH>
 __global__ void pool_gradient(const Launch<Taps::AXES, RANK, 3> launch) {
@@ -140,7 +140,7 @@ __global__ void pool_gradient(const Launch<Taps::AXES, RANK, 3> launch) {
   if (global_thread() >= launch.axes.size) return;
   const auto offsets = launch.axes.locate(Index(global_thread()));
 
-  // Along each axis: the block's first cell, and the windows from the last one back.
+  // Along each axis: the block's first element, and the windows from the last one back.
   Index corner[AXES], windows[AXES], last[AXES], first_tap[AXES];
   UNROLL(axis, AXES) {
     const auto& slide = launch.slides[axis];
@@ -149,7 +149,7 @@ __global__ void pool_gradient(const Launch<Taps::AXES, RANK, 3> launch) {
       corner[axis] = slide.start(at), last[axis] = at, first_tap[axis] = 0;
     } else {
       const Index padded = at + Index(slide.padding), taps = Index(slide.taps);
-      const auto window = [&](Index cell) { return slide.by_stride.divide(cell, slide.stride); };
+      const auto window = [&](Index pos) { return slide.by_stride.divide(pos, slide.stride); };
       corner[axis] = at, last[axis] = min(window(padded), Index(slide.outputs - 1));
       first_tap[axis] = at - slide.start(last[axis]);
       windows[axis] = last[axis] - (padded < taps ? -1 : window(padded - taps));
@@ -157,7 +157,7 @@ __global__ void pool_gradient(const Launch<Taps::AXES, RANK, 3> launch) {
   }
 
   Real sums[Block::PRODUCT][WIDTH] = {};
-  Index back[AXES], cell[AXES];
+  Index back[AXES], pos[AXES];
   const auto gather = [&] {
     Index from[] = {offsets.of[1], offsets.of[2]}, count = 1;
     bool exists = true;
@@ -165,7 +165,7 @@ __global__ void pool_gradient(const Launch<Taps::AXES, RANK, 3> launch) {
       const auto& slide = launch.slides[axis];
       const Index wanted = last[axis] - back[axis];
       const Index window = FIXED ? min(max(wanted, Index(0)), Index(slide.outputs - 1)) : wanted;
-      UNROLL(k, 2) from[k] += window * Index(slide.steps[1 + k]);
+      UNROLL(k, 2) from[k] += window * Index(slide.mem_strides[1 + k]);
       count *= slide.counted(window);
       exists &= window == wanted;
     }
@@ -176,38 +176,38 @@ __global__ void pool_gradient(const Launch<Taps::AXES, RANK, 3> launch) {
     }();
     const Real share = IS_MEAN ? 1 / Real(count) : 1;
 
-    each<Block>(cell, [&] {
-      Index place = 0, tap = 0;
+    each<Block>(pos, [&] {
+      Index slot = 0, tap = 0;
       bool covered = exists;
       UNROLL(axis, AXES) {
         const auto& slide = launch.slides[axis];
         const Index taps = Taps::along(axis, Index(slide.taps));
         const Index step = FIXED ? Block::along(axis) : Index(slide.stride);
-        const Index own = first_tap[axis] + back[axis] * step + cell[axis];
-        place = place * Block::along(axis) + cell[axis];
+        const Index own = first_tap[axis] + back[axis] * step + pos[axis];
+        slot = slot * Block::along(axis) + pos[axis];
         tap = tap * taps + own;
         covered &= !FIXED || own < taps;
       }
       UNROLL(i, WIDTH) {
         bool gets = covered;
         if constexpr (!IS_MEAN) gets &= winners.at[i] == tap;
-        if (gets) sums[place][i] += widen(dy.at[i]) * share;
+        if (gets) sums[slot][i] += widen(dy.at[i]) * share;
       }
     });
   };
   each<Windows>(back, gather, windows);
 
-  each<Block>(cell, [&] {
-    Index place = 0, offset = offsets.of[0];
+  each<Block>(pos, [&] {
+    Index slot = 0, offset = offsets.of[0];
     bool inside = true;
     UNROLL(axis, AXES) {
-      const Index at = corner[axis] + cell[axis];
-      place = place * Block::along(axis) + cell[axis];
-      offset += at * Index(launch.slides[axis].steps[0]);
+      const Index at = corner[axis] + pos[axis];
+      slot = slot * Block::along(axis) + pos[axis];
+      offset += at * Index(launch.slides[axis].mem_strides[0]);
       inside &= 0 <= at && at < Index(launch.slides[axis].inputs);
     }
     Chunk<T, WIDTH> results;
-    UNROLL(i, WIDTH) results.at[i] = convert<T>(sums[place][i]);
+    UNROLL(i, WIDTH) results.at[i] = convert<T>(sums[slot][i]);
     if (inside) write_chunk(static_cast<T*>(launch.data[0]) + offset, results);
   });
 }

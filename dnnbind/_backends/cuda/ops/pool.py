@@ -14,18 +14,18 @@ from dnnbind._core.dtypes import as_dtype
 from dnnbind._core.problems.pool import PoolGradientProblem, Pooling, PoolProblem
 from dnnbind._core.spec import Spec
 
-# A kernel is compiled for a window of so few taps, and for a gradient's block of so few elements.
+# Windows of up to this many taps are unrolled, as are gradient blocks of up to this many elements.
 _FEW_TAPS, _FEW_ELEMENTS = 32, 9
 _TAPS_IN_A_BYTE = 256
-# Room for the sum of a position and a window.
+# Leaves int32 headroom for the sum of a position and a window.
 _MAX_FOR_INT32 = 2**30
 
 
 def pool(launches: LaunchList, problem: PoolProblem) -> None:
-    """Give each window a thread; or a thread group, if the windows are large and apart."""
+    """Give each window a thread; or a thread group, if the windows are large and disjoint."""
     (x, result), pooling = operand_slices(problem.x, problem.result), problem.pooling
-    apart = all(slide.stays_inside and slide.stride >= slide.taps for slide in pooling.slides)
-    if apart and pooling.taps > _FEW_TAPS:
+    disjoint = all(slide.stays_inside and slide.stride >= slide.taps for slide in pooling.slides)
+    if disjoint and pooling.taps > _FEW_TAPS:
         _add_as_reduction(launches, pooling, x, result)
     else:
         _add_windows(launches, pooling, ["Max" if pooling.is_max else "Mean"], x, result)
@@ -54,24 +54,24 @@ def pool_gradient(launches: LaunchList, problem: PoolGradientProblem) -> None:
 def _add_as_reduction(
     launches: LaunchList, pooling: Pooling, x: BufferSlice, result: BufferSlice
 ) -> None:
-    """See the taps as further axes of `x`."""
+    """Pool by a reduction, over a view of `x` that has the taps as further axes."""
     y, along, rank = result.spec, x.spec.strides[2:], len(pooling.slides)
-    between = (slide.stride * step for slide, step in zip(pooling.slides, along, strict=True))
+    between = (slide.stride * s for slide, s in zip(pooling.slides, along, strict=True))
     taps = (slide.taps for slide in pooling.slides)
     windows = x.spec.restrided((*y.shape, *taps), (*x.spec.strides[:2], *between, *along))
     kept = y.restrided(y.shape + (1,) * rank, y.strides + (0,) * rank)
-    row, divisor = ("Max", 1) if pooling.is_max else ("Sum", pooling.taps)
+    reducer, divisor = ("Max", 1) if pooling.is_max else ("Sum", pooling.taps)
     axes = tuple(range(2 + rank, 2 + 2 * rank))
-    add_reduction(launches, [row], x.seen_as(windows), [result.seen_as(kept)], axes, divisor)
+    add_reduction(launches, [reducer], x.seen_as(windows), [result.seen_as(kept)], axes, divisor)
 
 
 def _add_windows(
-    launches: LaunchList, pooling: Pooling, row: list[str], x: BufferSlice, out: BufferSlice
+    launches: LaunchList, pooling: Pooling, reducer: list[str], x: BufferSlice, out: BufferSlice
 ) -> None:
-    """Append a `row` of pool.cu's table: its name, then any template arguments of its own."""
+    """Append the kernel for a `reducer` of pool.cu: its name, then its extra template arguments."""
     types = x.spec.dtype, _index(pooling, (x, out))
     taps = _sizes([slide.taps for slide in pooling.slides], pooling.taps <= _FEW_TAPS)
-    kind = template(row[0], *types, *row[1:]), *types, taps
+    kind = template(reducer[0], *types, *reducer[1:]), *types, taps
     _add(launches, "pool", kind, pooling, pooling.output_size, (x, out))
 
 
@@ -85,8 +85,8 @@ def _add(
 ) -> None:
     """Append a kernel that has a thread for each of `size` positions, in each chunk of channels."""
     specs = [piece.spec for piece in slices]
-    axes, along = _walk(specs, size), [_spatial_steps(spec) for spec in specs]
-    width = axes.widest_chunk(specs, [step for row in along for step in row])
+    axes, along = _index_space(specs, size), [_spatial_strides(spec) for spec in specs]
+    width = axes.widest_chunk(specs, [stride for row in along for stride in row])
     kernel = launches.compiler("ops/pool.cu", template(name, *kind, axes.rank, width))
     fields: list[int] = []
     for slide, *own in zip(pooling.slides, *along, strict=True):
@@ -98,7 +98,7 @@ def _add(
     )
 
 
-def _walk(specs: Sequence[Spec], size: Shape) -> Axes:
+def _index_space(specs: Sequence[Spec], size: Shape) -> Axes:
     """Return the `axes` of pool.cu, in the first operand's memory order."""
     first, rank = specs[0], len(size)
     guide = first.packed(None, shape=first.shape[:2] + size)
@@ -108,8 +108,8 @@ def _walk(specs: Sequence[Spec], size: Shape) -> Axes:
     return axes._replace(strides=axes.strides[1:])
 
 
-def _spatial_steps(spec: Spec) -> Shape:
-    return tuple(step * (n > 1) for n, step in zip(spec.shape[2:], spec.strides[2:], strict=True))
+def _spatial_strides(spec: Spec) -> Shape:
+    return tuple(s * (n > 1) for n, s in zip(spec.shape[2:], spec.strides[2:], strict=True))
 
 
 def _sizes(sizes: Sequence[int], fixed: bool) -> str:
@@ -120,5 +120,5 @@ def _index(pooling: Pooling, slices: Sequence[BufferSlice]) -> str:
     reaches = (slide.inputs + 2 * slide.taps + slide.stride for slide in pooling.slides)
     padded = math.prod(slide.inputs + slide.padding for slide in pooling.slides)
     threads = math.prod(slices[0].spec.shape[:2]) * padded
-    near = max(*reaches, pooling.taps, threads) < _MAX_FOR_INT32
-    return index_type(*(piece.spec for piece in slices)) if near else "int64"
+    fits_int32 = max(*reaches, pooling.taps, threads) < _MAX_FOR_INT32
+    return index_type(*(piece.spec for piece in slices)) if fits_int32 else "int64"

@@ -1,4 +1,4 @@
-"""Copies and picks."""
+"""Copies and gathers."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def copy_pieces(launches: LaunchList, problem: CopyProblem) -> None:
 
 
 def take(launches: LaunchList, problem: TakeProblem) -> None:
-    """Walk the result: the input stands still along the indices' axes, and they along its."""
+    """Index by the result: the input is broadcast along the indices' axes, and vice versa."""
     a, indices, result, axis = problem.a, problem.indices, problem.result, problem.axis
     before, after = a.strides[:axis], a.strides[axis + 1 :]
     entries = a.restrided(result.shape, before + (0,) * len(indices.shape) + after)
@@ -24,7 +24,7 @@ def take(launches: LaunchList, problem: TakeProblem) -> None:
         result.shape, (0,) * len(before) + indices.strides + (0,) * len(after)
     )
     axes = Axes.of((result, entries, picks))
-    width = 1 if axes.steps[2] else axes.widest_chunk((result, entries), [a.strides[axis]])
+    width = 1 if axes.inner_strides[2] else axes.widest_chunk((result, entries), [a.strides[axis]])
     chunks = axes.chunked(width)
     index = index_type(a, indices, result)
     name = template("take", bits_dtype(a.dtype), indices.dtype, index, axes.rank, width)

@@ -1,6 +1,6 @@
-// Reductions over any axes of a strided operand. No atomics are used, so the bits repeat.
+// Reductions over any axes of a strided operand. They use no atomics, and are deterministic.
 
-// ---- The table. A reduction is a kind of state, any two of which merge in either order.
+// ---- The reducers. Each is a state with an identity, `none`, and a commutative `merge`.
 
 template <class T, class Index, class Out = T> struct Sum {
   Wide<T> total;
@@ -41,7 +41,7 @@ template <class T, class Index> struct Argmax {
   }
 };
 
-// The index that needs the longest axis: -1 needs what 0 does.
+// For bounds checks: the index that needs the longest axis, where -1 needs the same length as 0.
 template <class T, class Index> struct Farthest {
   T index;
   __device__ static Farthest none() { return {0}; }
@@ -75,10 +75,10 @@ template <class T, class Index, bool LOG> struct SoftmaxTotal {
   }
 };
 
-// ---- The loop.
+// ---- The kernel.
 
-// Too few slices to fill the GPU are each shared among `parts` blocks, which leave their states in
-// out[0]. A second launch has those as its input.
+// If there are too few slices to fill the GPU, each is split among `parts` blocks, which write
+// their partial states to out[0]. A second launch reduces those states.
 template <int KEPT, int REDUCED> struct Launch {
   const void* in;
   void* out[2];

@@ -23,7 +23,7 @@ from dnnbind._core.spec import packed_spec
 
 _STATES = {"sum": "Sum", "mean": "Sum", "argmax": "Argmax", "farthest": "Farthest"}
 _LARGEST_STATE = 16
-# Enough to fill any GPU several times over. Being fixed, it also fixes the order of the sums.
+# Several waves on any GPU. It is a constant so that the summation order is the same on all GPUs.
 _ENOUGH_BLOCKS = 8192
 _MIN_ROUNDS = 4
 
@@ -41,13 +41,13 @@ def reduce(launches: LaunchList, problem: ReduceProblem) -> None:
 
 def add_reduction(
     launches: LaunchList,
-    row: Sequence[object],
+    reducer: Sequence[object],
     a: BufferSlice,
     results: Sequence[BufferSlice],
     axes: Shape,
     divisor: int = 1,
 ) -> None:
-    """Append a `row` of reduce.cu's table: its name, then any template arguments of its own.
+    """Append the kernels for a `reducer` of reduce.cu: its name, then its extra template arguments.
 
     The one or two results keep `axes`, with size 1.
     """
@@ -56,12 +56,12 @@ def add_reduction(
     kept = Axes.of(specs, set(range(len(a.spec.shape))) - set(axes))
     groups = form_thread_groups(kept, Axes.of(specs[:1], axes), specs[:1], held=0)
     index = index_type(*specs)
-    state = template(str(row[0]), a.spec.dtype, index, *row[1:])
+    state = template(str(reducer[0]), a.spec.dtype, index, *reducer[1:])
 
     def add(groups: ThreadGroups, element: str, parts: int, *slices: BufferSlice) -> None:
-        walk = index, groups.name, parts > 1, groups.kept.rank, groups.sliced.rank
-        kernel = launches.compiler("ops/reduce.cu", template("reduce", state, element, *walk))
-        sizes = divisor, parts, *kept.steps[1:], *groups.kept.fields, *groups.sliced.fields
+        indexing = index, groups.name, parts > 1, groups.kept.rank, groups.sliced.rank
+        kernel = launches.compiler("ops/reduce.cu", template("reduce", state, element, *indexing))
+        sizes = divisor, parts, *kept.inner_strides[1:], *groups.kept.fields, *groups.sliced.fields
         launches.add(
             KernelLaunch(kernel, groups.blocks * parts, sizes, threads=groups.threads), *slices
         )

@@ -1,14 +1,14 @@
 // A softmax, or its gradient, whose slices fit a thread group's registers: each value is read once.
 
-// ---- The table. `apply` gets a thread's values of each input, of which every SLICES-th is in the
-// slice, and leaves the results in the first. Past the end lies `beyond`, which adds nothing.
+// ---- The operations. `apply` gets a thread's values of each input, of which every SLICES-th is in
+// the slice, and leaves the results in the first input's. Slices are padded with `identity`.
 
 #define IN_SLICE(k) _Pragma("unroll") for (int k = slice; k < COUNT; k += Group::SLICES)
 
-// Subtracting the maximum makes NaN of just the slices that must be NaN.
+// Subtracting the maximum yields NaN in exactly the slices whose result must be NaN.
 template <bool LOG> struct Forward {
   static constexpr int INPUTS = 1;
-  template <class Real> __device__ static Real beyond() { return lowest<Real>(); }
+  template <class Real> __device__ static Real identity() { return lowest<Real>(); }
 
   template <class Group, class Real, int COUNT>
   __device__ static void apply(Real (&values)[INPUTS][COUNT], int slice) {
@@ -29,7 +29,7 @@ template <bool LOG> struct Forward {
 
 template <bool LOG> struct Backward {
   static constexpr int INPUTS = 2;
-  template <class Real> __device__ static Real beyond() { return 0; }
+  template <class Real> __device__ static Real identity() { return 0; }
 
   template <class Group, class Real, int COUNT>
   __device__ static void apply(Real (&values)[INPUTS][COUNT], int slice) {
@@ -41,7 +41,7 @@ template <bool LOG> struct Backward {
   }
 };
 
-// ---- The loop.
+// ---- The kernel.
 
 // The operands are the inputs, then the output.
 template <int KEPT, int OPERANDS> struct Launch {
@@ -50,12 +50,12 @@ template <int KEPT, int OPERANDS> struct Launch {
   Axes<1, OPERANDS> slice;
 };
 
-// Left alone, a large block would take so many registers that it ran without another beside it.
-template <class Row, class T, class Index, class Group, int KEPT>
+// Without the second bound, a large block would take so many registers that only one fitted an SM.
+template <class Op, class T, class Index, class Group, int KEPT>
 __global__ void __launch_bounds__(Group::THREADS, Group::THREADS > 256 ? 1024 / Group::THREADS : 0)
-    softmax(const Launch<KEPT, Row::INPUTS + 1> launch) {
+    softmax(const Launch<KEPT, Op::INPUTS + 1> launch) {
   using Real = Wide<T>;
-  constexpr int INPUTS = Row::INPUTS, ITEMS = Group::ITEMS, WIDTH = Group::WIDTH;
+  constexpr int INPUTS = Op::INPUTS, ITEMS = Group::ITEMS, WIDTH = Group::WIDTH;
   const Index first = Index(blockIdx.x) * Group::PER_BLOCK, slot = first + Group::group();
   const bool active = slot < launch.kept.size;
   const auto offsets = launch.kept.locate(active ? slot : first);
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(Group::THREADS, Group::THREADS > 256 ? 1024 / 
   const int length = int(launch.slice.size) * WIDTH;
   const int staged = length * int(min(int64(Group::PER_BLOCK), launch.kept.size - first));
   const auto memory = [&](int k) { return static_cast<T*>(launch.data[k]); };
-  const auto place = [&](int k, int at) {
+  const auto address = [&](int k, int at) {
     if (Group::IS_STAGED) return rows[k % INPUTS] + Group::group() * length + at * WIDTH;
     return memory(k) + offsets.of[k] + at * Index(launch.slice.strides[k][0]);
   };
@@ -76,22 +76,22 @@ __global__ void __launch_bounds__(Group::THREADS, Group::THREADS > 256 ? 1024 / 
 
   Chunk<T, WIDTH> items[INPUTS][ITEMS];
   UNROLL(k, INPUTS) UNROLL(i, ITEMS) {
-    UNROLL(j, WIDTH) items[k][i].at[j] = convert<T>(Row::template beyond<Real>());
+    UNROLL(j, WIDTH) items[k][i].at[j] = convert<T>(Op::template identity<Real>());
     const int at = Group::member() + i * Group::SIZE;
-    if (at < chunks) items[k][i] = read_chunk<WIDTH>(place(k, at));
+    if (at < chunks) items[k][i] = read_chunk<WIDTH>(address(k, at));
   }
 
   Real values[INPUTS][ITEMS * WIDTH];
   UNROLL(k, INPUTS) UNROLL(i, ITEMS) UNROLL(j, WIDTH) {
     values[k][i * WIDTH + j] = widen(items[k][i].at[j]);
   }
-  UNROLL(slice, Group::SLICES) Row::template apply<Group>(values, slice);
+  UNROLL(slice, Group::SLICES) Op::template apply<Group>(values, slice);
 
   UNROLL(i, ITEMS) {
     Chunk<T, WIDTH> results;
     UNROLL(j, WIDTH) results.at[j] = convert<T>(values[0][i * WIDTH + j]);
     const int at = Group::member() + i * Group::SIZE;
-    if (at < chunks) write_chunk(place(INPUTS, at), results);
+    if (at < chunks) write_chunk(address(INPUTS, at), results);
   }
   if constexpr (Group::IS_STAGED) Group::unstage(memory(INPUTS) + first * length, rows[0], staged);
 }

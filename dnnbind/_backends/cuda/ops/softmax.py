@@ -21,9 +21,11 @@ def softmax(launches: LaunchList, problem: SoftmaxProblem) -> None:
     if groups.rounds > 1:
         (_long_gradient if problem.dy else _long_softmax)(launches, problem, *slices)
         return
-    row = template("Backward" if problem.dy else "Forward", problem.log)
-    walk = index_type(*specs), groups.name, kept.rank
-    kernel = launches.compiler("ops/softmax.cu", template("softmax", row, problem.a.dtype, *walk))
+    operation = template("Backward" if problem.dy else "Forward", problem.log)
+    indexing = index_type(*specs), groups.name, kept.rank
+    kernel = launches.compiler(
+        "ops/softmax.cu", template("softmax", operation, problem.a.dtype, *indexing)
+    )
     sizes = *groups.kept.fields, *groups.sliced.fields
     launches.add(KernelLaunch(kernel, groups.blocks, sizes, threads=groups.threads), *slices)
 

@@ -5,7 +5,7 @@ template <int BYTES> struct Unsigned { using Type = uint32; };
 template <> struct Unsigned<8> { using Type = uint64; };
 template <class T> using Key = typename Unsigned<sizeof(T)>::Type;
 
-// An integer of the width of T whose order is the one asked for, with NaN last.
+// An unsigned key of T's width that sorts in the requested order, with NaN last.
 template <class T> __device__ Key<T> key_of(T x, bool descending) {
   constexpr Key<T> SIGN = Key<T>(1) << (8 * sizeof(T) - 1), ALL = SIGN | (SIGN - 1);
   Key<T> key = 0;
@@ -28,18 +28,18 @@ struct ShortRows {
   int64 rows, length, descending;
 };
 
-// Each row is padded to PADDED places, and a block of PLACES / 2 threads sorts PLACES of those.
-template <class T, int PADDED, int PLACES>
-__global__ void __launch_bounds__(PLACES / 2) sort_short(const ShortRows launch) {
-  __shared__ Key<T> keys[PLACES];
-  __shared__ uint16 positions[PLACES];
-  const int64 first_row = int64(blockIdx.x) * (PLACES / PADDED);
+// Each row is padded to PADDED slots, and a block of SLOTS / 2 threads sorts SLOTS slots.
+template <class T, int PADDED, int SLOTS>
+__global__ void __launch_bounds__(SLOTS / 2) sort_short(const ShortRows launch) {
+  __shared__ Key<T> keys[SLOTS];
+  __shared__ uint16 positions[SLOTS];
+  const int64 first_row = int64(blockIdx.x) * (SLOTS / PADDED);
   const T* in = static_cast<const T*>(launch.in);
-  for (int place = threadIdx.x; place < PLACES; place += PLACES / 2) {
-    const int64 row = first_row + place / PADDED, at = place % PADDED;
+  for (int slot = threadIdx.x; slot < SLOTS; slot += SLOTS / 2) {
+    const int64 row = first_row + slot / PADDED, at = slot % PADDED;
     const bool real = row < launch.rows && at < launch.length;
-    keys[place] = real ? key_of(in[row * launch.length + at], launch.descending) : ~Key<T>(0);
-    positions[place] = at;
+    keys[slot] = real ? key_of(in[row * launch.length + at], launch.descending) : ~Key<T>(0);
+    positions[slot] = at;
   }
   __syncthreads();
   for (int run = 2; run <= PADDED; run *= 2) {
@@ -55,16 +55,16 @@ __global__ void __launch_bounds__(PLACES / 2) sort_short(const ShortRows launch)
       __syncthreads();
     }
   }
-  for (int place = threadIdx.x; place < PLACES; place += PLACES / 2) {
-    const int64 row = first_row + place / PADDED, at = place % PADDED, start = row * launch.length;
+  for (int slot = threadIdx.x; slot < SLOTS; slot += SLOTS / 2) {
+    const int64 row = first_row + slot / PADDED, at = slot % PADDED, start = row * launch.length;
     if (row >= launch.rows || at >= launch.length) continue;
-    static_cast<T*>(launch.values)[start + at] = in[start + positions[place]];
-    launch.indices[start + at] = positions[place];
+    static_cast<T*>(launch.values)[start + at] = in[start + positions[slot]];
+    launch.indices[start + at] = positions[slot];
   }
 }
 
-// ---- Long rows: a radix sort, one byte a pass. Each pass counts the digits of every tile, turns
-// the counts into places, and moves the elements there.
+// ---- Long rows: a radix sort, one byte per pass. Each pass builds a digit histogram of every
+// tile, scans the counts into offsets, and scatters the elements.
 
 constexpr int DIGITS = 256, WARPS = DIGITS / 32;  // a block has one thread per digit
 
@@ -82,8 +82,8 @@ struct Pass {
   }
 };
 
-// Returns the sum of the earlier threads' values, and sets `total`. The whole block must call it.
-template <class Count> __device__ Count sum_before(Count value, Count& total) {
+// A block-wide exclusive scan, which also sets `total`. The whole block must call it.
+template <class Count> __device__ Count exclusive_scan(Count value, Count& total) {
   __shared__ Count warp_totals[WARPS];
   Count through = value;
 #pragma unroll
@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(DIGITS) count_digits(const Pass pass) {
   static_cast<Index*>(pass.counts)[int64(blockIdx.x) * DIGITS + threadIdx.x] = counts[threadIdx.x];
 }
 
-// A block replaces the counts of one digit in one row by the sum of those in earlier tiles.
+// A block scans one digit's counts across the tiles of one row, exclusively and in place.
 template <class Index> __global__ void __launch_bounds__(DIGITS) sum_counts(const Pass pass) {
   constexpr int RUN = 8;
   Index* counts = static_cast<Index*>(pass.counts) + blockIdx.x / DIGITS * pass.tiles * DIGITS +
@@ -137,7 +137,7 @@ template <class Index> __global__ void __launch_bounds__(DIGITS) sum_counts(cons
       own[i] = first + i < pass.tiles ? counts[(first + i) * DIGITS] : 0;
       sum += own[i];
     }
-    Index before = done + sum_before(sum, total);
+    Index before = done + exclusive_scan(sum, total);
 #pragma unroll
     for (int i = 0; i < RUN; ++i) {
       if (first + i < pass.tiles) counts[(first + i) * DIGITS] = before;
@@ -159,14 +159,14 @@ __device__ uint32 lanes_sharing(int digit) {
   return peers;
 }
 
-// Sorts a tile by digit in shared memory, so that each digit's elements leave as one run. Unless
-// the counts are SUMMED, the row has so few tiles that each block sums them for itself.
+// Sorts a tile by digit in shared memory, so that each digit's stores are coalesced. Unless the
+// counts are SUMMED already, the row has so few tiles that each block scans them itself.
 template <class T, class Index, class OutIndex, int ITEMS, bool SUMMED>
 __global__ void __launch_bounds__(DIGITS) move_digits(const Pass pass) {
   __shared__ T values[DIGITS * ITEMS];
   __shared__ Index origins[DIGITS * ITEMS];
-  __shared__ uint16 starts[WARPS][DIGITS];  // first counts, then where in the tile they go
-  __shared__ Index shifts[DIGITS];  // from a place in the tile to one in the row
+  __shared__ uint16 starts[WARPS][DIGITS];  // first counts, then offsets in the tile
+  __shared__ Index shifts[DIGITS];  // from a slot in the tile to a position in the row
   const uint32 row = blockIdx.x / uint32(pass.tiles), tile = blockIdx.x % uint32(pass.tiles);
   const int64 row_start = row * pass.length;
   const Index first = Index(tile) * DIGITS * ITEMS;
@@ -194,10 +194,10 @@ __global__ void __launch_bounds__(DIGITS) move_digits(const Pass pass) {
     }
   }
 
-  // Places past the end get the last digit. Being last in the tile too, they stay last.
+  // Slots past the end get the last digit. Being last in the tile too, they stay last.
   for (int digit = lane; digit < DIGITS; digit += 32) starts[warp][digit] = 0;
   __syncwarp();
-  int ranked[ITEMS];  // the rank among the warp's elements of that digit, above the digit
+  int ranked[ITEMS];  // (rank among the warp's elements of that digit) << 8 | digit
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i) {
     const int digit = own + i * 32 < count ? pass.digit(items[i]) : DIGITS - 1;
@@ -213,8 +213,8 @@ __global__ void __launch_bounds__(DIGITS) move_digits(const Pass pass) {
   Index in_tile = 0, unused;
 #pragma unroll
   for (int other = 0; other < WARPS; ++other) in_tile += starts[other][threadIdx.x];
-  Index start = sum_before(in_tile, unused);
-  shifts[threadIdx.x] = sum_before(in_row, unused) + in_earlier_tiles - start;
+  Index start = exclusive_scan(in_tile, unused);
+  shifts[threadIdx.x] = exclusive_scan(in_row, unused) + in_earlier_tiles - start;
 #pragma unroll
   for (int other = 0; other < WARPS; ++other) {
     const int in_warp = starts[other][threadIdx.x];
@@ -224,18 +224,18 @@ __global__ void __launch_bounds__(DIGITS) move_digits(const Pass pass) {
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i) {
-    const int place = starts[warp][ranked[i] & 255] + (ranked[i] >> 8);
-    values[place] = items[i];
-    origins[place] = indices[i];
+    const int slot = starts[warp][ranked[i] & 255] + (ranked[i] >> 8);
+    values[slot] = items[i];
+    origins[slot] = indices[i];
   }
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i) {
-    const int place = threadIdx.x + i * DIGITS;
-    if (place >= count) break;
-    const T value = values[place];
-    const int64 to = row_start + (shifts[pass.digit(value)] + place);
+    const int slot = threadIdx.x + i * DIGITS;
+    if (slot >= count) break;
+    const T value = values[slot];
+    const int64 to = row_start + (shifts[pass.digit(value)] + slot);
     static_cast<T*>(pass.out)[to] = value;
-    static_cast<OutIndex*>(pass.out_indices)[to] = origins[place];
+    static_cast<OutIndex*>(pass.out_indices)[to] = origins[slot];
   }
 }

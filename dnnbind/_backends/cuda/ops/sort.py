@@ -16,11 +16,11 @@ from dnnbind._core.spec import packed_spec
 
 _MIN_KEYS_PER_BLOCK, _MAX_KEYS_PER_BLOCK = 512, 2048
 _DIGITS = 256
-# A thread's share of a tile, as far as shared memory allows.
+# The bytes of a tile per thread, as far as shared memory allows.
 _BYTES_PER_THREAD = 128
 # Below this many elements, smaller tiles put more of the GPU to work.
 _SMALL_SORT, _SMALL_TILE_ITEMS = 1 << 18, 4
-# Up to this many tiles in a row, summing their counts is not worth a launch.
+# Up to this many tiles in a row, scanning their counts is not worth a launch of its own.
 _FEW_TILES = 32
 
 
@@ -87,7 +87,7 @@ def _add_radix_passes(
 def _targets(
     launches: LaunchList, values: BufferSlice, indices: BufferSlice, index: DType
 ) -> list[tuple[BufferSlice, BufferSlice]]:
-    """Return where each pass writes values and indices: two pairs in turn, and last the results."""
+    """Return each pass's output values and indices: two ping-pong pairs, and last the results."""
     passes, spare_indices = values.spec.dtype.itemsize, indices.spec.packed(None, index)
     pairs = []
     if passes > 1:

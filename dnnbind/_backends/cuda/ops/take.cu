@@ -1,4 +1,4 @@
-// Picking entries along an axis. An index is clamped, so no value of it can read out of bounds.
+// A gather along an axis. Indices are clamped, so no index can read out of bounds.
 
 template <int RANK> struct Launch {
   const void* in;

@@ -1,12 +1,12 @@
-"""Stream captures: dnnbind's own, and other libraries' that its calls find themselves in.
+"""Stream capture: dnnbind's own captures, and *foreign* ones that another library has begun.
 
-A graph gets ordinary memory, taken on a side stream, so it has no allocation nodes. Memory that is
-dropped during the capture is used again by later calls in it. That is safe because the calls form
-one chain, even where they are on several streams.
+A graph gets ordinary memory, allocated on a side stream, so it has no allocation nodes. Memory that
+is freed during the capture is reused by later calls in it. That is safe because the calls form one
+dependency chain, even where they are on several streams.
 
-Another library launches its graph on streams that dnnbind never learns of. So all buffers of such a
-graph are shared with the *graph launcher*, a stand-in that orders every other use against all
-streams.
+Another library launches its graph on streams that dnnbind never learns of. So all buffers of a
+foreign graph are shared with the *graph launcher*, a pseudo-stream that orders every other use of
+those buffers against all streams.
 """
 
 from __future__ import annotations
@@ -37,12 +37,12 @@ from dnnbind.errors import NotSupportedError
 Source = Callable[[Spec, Allocator | None], View]
 
 _ACTIVE = 1
-# A block is used again for a request of no less than this share of its size.
+# A free block is reused for a request of at least this fraction of its size.
 _MIN_FILL = 1 / 4
 
 
 class _GraphBuffer(Buffer):
-    """One use of a graph's block. It passes its streams on to the block, which outlives it."""
+    """One use of a graph's block. Its streams are copied to the block, which outlives it."""
 
     def __init__(self, stream: DeviceStream, capture: _CudaCapture, number: int) -> None:
         self.block = capture.blocks[number].buffer
@@ -61,7 +61,7 @@ class _GraphBuffer(Buffer):
         self.users, self.shared = users, shared
 
     def can_unshare(self, stream: DeviceStream) -> bool:
-        return stream is not self._launcher  # which goes on launching this buffer's own graph
+        return stream is not self._launcher  # which may still launch this buffer's own graph
 
 
 class _Thread(threading.local):
@@ -70,12 +70,12 @@ class _Thread(threading.local):
 
 
 class _CudaCapture(Capture):
-    """What one graph uses. `launcher` is given if the graph is another library's."""
+    """The memory and work of one graph. Only a foreign graph has a `launcher`."""
 
     def __init__(self, source: Source, thread: _Thread, launcher: DeviceStream | None) -> None:
         self.launcher = launcher
         self.blocks: list[View] = []
-        #: The numbers of the blocks that no buffer uses.
+        #: The indices of the blocks that no buffer uses.
         self.spare: list[int] = []
         self._source = source
         self._thread = thread
@@ -87,7 +87,7 @@ class _CudaCapture(Capture):
 
     @property
     def kept(self) -> set[Buffer]:
-        """The memory from outside the graph that it uses."""
+        """The buffers from outside the graph that the graph keeps alive."""
         return self._reads | self._writes
 
     def allocate(self, spec: Spec, stream: DeviceStream, allocator: Allocator | None) -> View:
@@ -105,7 +105,7 @@ class _CudaCapture(Capture):
     def add(
         self, stream: DeviceStream, reads: Buffers, writes: Buffers, work: Callable[[], None]
     ) -> None:
-        # First keep all that the work uses. `work` holds the code and data of any cuDNN plan.
+        # Take the references before launching. `work` holds the code and data of any cuDNN plan.
         self._works.append(work)
         self._reads.update(filter(self._must_keep, reads))
         self._writes.update(filter(self._must_keep, writes))
@@ -125,7 +125,7 @@ class _CudaCapture(Capture):
 
     def _must_keep(self, buffer: Buffer) -> bool:
         is_own = isinstance(buffer, _GraphBuffer) and buffer.spare is self.spare
-        # A framework that captures looks after its own arrays, and reuses them within its graph.
+        # A capturing framework keeps its own arrays alive, and reuses them within its graph.
         return not (is_own or (self.launcher and buffer.owner is not None))
 
     def finished(self, graph: cuda.Graph) -> CapturedGraph:
@@ -140,7 +140,7 @@ class _CudaCapture(Capture):
 
 
 class Captures:
-    """One GPU's captures by their ids, for as long as they are open or their graphs are foreign."""
+    """One GPU's captures by id: dnnbind's while open, and foreign ones until their graph dies."""
 
     def __init__(self, streams: StreamRegistry, source: Source) -> None:
         self._thread = _Thread()
@@ -186,12 +186,12 @@ class Captures:
         return None
 
     def any_open(self) -> bool:
-        """Tell whether one of ours is open, or a foreign one that this thread has added to."""
+        """Tell whether a capture is open: dnnbind's, or a foreign one that this thread added to."""
         return bool(self._own) or self.joined() is not None
 
     def drop_gone(self) -> None:
-        """Drop what was kept for foreign graphs that are gone."""
-        gone = []  # dropped after the lock, since that runs other libraries' code
+        """Release the buffers and plans of foreign graphs that have been destroyed."""
+        gone = []  # freed outside the lock, since freeing runs other libraries' code
         with self._lock:
             for key, (capture, watch) in self.foreign.copy().items():
                 if watch.is_gone() and self.foreign.pop(key, None) is not None:

@@ -20,14 +20,14 @@ from dnnbind._core.view import View
 @dataclasses.dataclass(eq=False, slots=True)
 class _Allocation:
     owner: Any
-    #: The stream that the allocator was told of.
+    #: The stream that was passed to the allocator.
     home: DeviceStream
     #: The other streams that may still be using the memory.
     others: frozenset[DeviceStream] = frozenset()
 
 
 class ExternalAllocations:
-    """What one GPU has from allocators. An owner is kept until its stream has waited for others."""
+    """One GPU's external allocations. An owner is kept until `home` has waited for `others`."""
 
     def __init__(self, index: int) -> None:
         self._index = index
@@ -53,8 +53,8 @@ class ExternalAllocations:
         lease.replace(self._released.append if allocation.others else bool, allocation)
 
     def return_released(self) -> None:
-        """Drop the owners of released memory, each after its stream is made to wait."""
-        # An entry stays listed until then, so that a failure or an interrupt drops no owner early.
+        """Make each released allocation's home stream wait for the others, and drop its owner."""
+        # An entry is removed last, so that a failure or an interrupt drops no owner early.
         for allocation in list(self._released):
             home, others = allocation.home, allocation.others
             if not any(map(is_being_captured, (home, *others))):

@@ -8,8 +8,8 @@ import dataclasses
 from dnnbind._core.buffer import Buffer
 from dnnbind.bindings import cuda
 
-# A host that runs far ahead of its GPU would keep every temporary array of a loop from being
-# reused. It waits instead if it keeps more than this, besides the arrays of the newest launches.
+# A host that runs far ahead of the GPU would keep every temporary array of a loop from being
+# reused. So the host blocks once a queue holds more than this, not counting the newest launches.
 MAX_BYTES = 1 << 30
 _NEWEST_LAUNCHES = 4
 
@@ -39,7 +39,7 @@ class KeepAliveQueue:
         self._launches.append(_Launch(done, buffers, start))
 
     def drop_finished(self, spare_events: list[cuda.Event]) -> None:
-        """Drop the buffers of the launches that are done, and give their events to the list."""
+        """Drop the buffers of finished launches, and recycle their events into `spare_events`."""
         while (oldest := self._oldest()) and oldest.done.is_done():
             try:
                 self._launches.remove(oldest)
@@ -48,7 +48,7 @@ class KeepAliveQueue:
             spare_events.append(oldest.done)
 
     def overdue(self) -> cuda.Event | None:
-        """Return the event to wait for, if too much is being kept."""
+        """Return the event to wait for, if the queue holds more than `MAX_BYTES`."""
         oldest = self._oldest()
         if oldest is None or self._end - oldest.start <= MAX_BYTES:
             return None

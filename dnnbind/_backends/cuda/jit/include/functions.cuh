@@ -1,4 +1,4 @@
-// What the rows of the elementwise table call, besides CUDA's own functions.
+// Device functions that the elementwise table calls, besides CUDA's own.
 
 // A call's scalar arrives as a double, or as a 64-bit integer.
 template <class T> __device__ T scalar(uint64 bits) {
@@ -30,7 +30,7 @@ __device__ float moderate_power(float x, float exponent) {
   return __int_as_float(__float_as_int(near_one) + shift * (1 << 23));
 }
 
-// pow takes longer than reading its operand. For small exponents these are as close, and quick.
+// pow is compute-bound. For small exponents these fast paths are as accurate.
 template <class T> __device__ T uniform_power(T x, T exponent) {
   const int whole = int(exponent);
   if (whole == exponent && -2 <= whole && whole <= 4) {
@@ -60,8 +60,8 @@ template <class T> __device__ T silu_slope(T x) {
 // The standard normal distribution, and its density.
 __device__ double normal_cdf(double x) { return 0.5 * erfc(x * -0.70710678118654752440); }
 
-// erfc takes longer than reading half data does. The polynomial is a least-squares fit at Chebyshev
-// nodes, which keeps even the tail within about a millionth of its value.
+// erfc is compute-bound on half data. The polynomial is a least-squares fit at Chebyshev nodes,
+// with a relative error of about 1e-6 even in the tail.
 __device__ float normal_cdf(float x) {
   constexpr float FIT[] = {-0.13934563f,  0.41194218f, -0.09786977f, -0.7099327f, 0.50091004f,
                            -0.034732305f, 0.6368998f,  1.4355828f,   -3.0034547f};

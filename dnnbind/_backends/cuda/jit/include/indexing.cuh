@@ -1,8 +1,8 @@
-// Walking strided operands.
+// Indexing strided operands.
 
 #define UNROLL(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
-// Neighbours in memory, read or written with one instruction for each 16 bytes.
+// A *chunk* is a vector of contiguous elements: one load or store instruction per 16 bytes.
 template <class T, int WIDTH>
 struct alignas(sizeof(T) * WIDTH < 16 ? sizeof(T) * WIDTH : 16) Chunk { T at[WIDTH]; };
 
@@ -19,7 +19,7 @@ template <class Index, int OPERANDS> struct Offsets {
   Index innermost;  // the position along axis 0
 };
 
-// A GPU has no instruction that divides integers, so 32-bit positions are multiplied instead.
+// Fast division by a magic number, for 32-bit positions: a GPU has no integer divide instruction.
 struct Divider {
   uint32 factor, shift;
 
@@ -29,6 +29,7 @@ struct Divider {
   }
 };
 
+// A size with its divider, for taking a linear index apart.
 struct Count {
   int64 size;
   Divider divider;
@@ -41,7 +42,8 @@ struct Count {
   }
 };
 
-// Positions that several operands share, as `Axes` in axes.py packs them. Axis 0 is the innermost.
+// An index space that several operands share, as `Axes` in indexing.py packs it. Axis 0 is the
+// innermost.
 template <int RANK, int OPERANDS> struct Axes {
   int64 size;
   int64 shape[RANK];

@@ -29,7 +29,7 @@ __device__ float widen(float16 x) {
 template <class T> using Wide = decltype(widen(T()));
 template <class T> constexpr bool is_float = is_same<Wide<T>, float> || is_same<Wide<T>, double>;
 
-// What no value of a widened type is below: -inf for floats.
+// The lowest value of a widened type: -inf for floats.
 template <class T> __device__ T lowest() {
   if constexpr (is_float<T>) {
     return __uint_as_float(0xff800000);

@@ -1,9 +1,10 @@
-// How a block shares out the slices of a reduction or a softmax. thread_groups.py chooses the numbers.
+// How a block's thread groups divide the slices of a reduction or a softmax. A *slice* is the
+// elements that are reduced together. thread_groups.py chooses the parameters.
 
 enum Reading {
-  ALONG,   // neighbouring threads read neighbours within a slice
-  ACROSS,  // they read the same place in neighbouring slices, and so does a chunk
-  STAGED,  // short rows that follow one another: the block copies them to shared memory first
+  ALONG,   // loads coalesce within a slice
+  ACROSS,  // loads coalesce across adjacent slices, and a chunk spans slices too
+  STAGED,  // short, contiguous rows: the block copies them to shared memory first
 };
 
 template <class State> __device__ State shuffled(State state, int lanes) {
@@ -15,8 +16,8 @@ template <class State> __device__ State shuffled(State state, int lanes) {
   return state;
 }
 
-// A group of SIZE threads works on one slice, or ACROSS on a chunk of slices. Each of its members
-// has ITEMS chunks of WIDTH elements in flight.
+// A group of SIZE threads works on one slice, or with ACROSS on WIDTH slices. Each member has ITEMS
+// chunks of WIDTH elements in flight.
 template <Reading READING, int THREADS_, int SIZE_, int ITEMS_, int WIDTH_> struct ThreadGroups {
   static constexpr int THREADS = THREADS_, SIZE = SIZE_, ITEMS = ITEMS_, WIDTH = WIDTH_;
   static constexpr bool IS_STAGED = READING == STAGED;
@@ -31,7 +32,8 @@ template <Reading READING, int THREADS_, int SIZE_, int ITEMS_, int WIDTH_> stru
     return threadIdx.x / (SPACING * SIZE) * SPACING + threadIdx.x % SPACING;
   }
 
-  // Gives every member the merger of all their states. The whole block must call it.
+  // All-reduces the members' states: by warp shuffles, then through shared memory. The whole block
+  // must call it.
   template <class State, class Merge> __device__ static State combine(State state, Merge merge) {
     constexpr int SPAN = SIZE * SPACING, STEP = SPACING > 32 ? SPACING : 32;
 #pragma unroll
@@ -39,15 +41,15 @@ template <Reading READING, int THREADS_, int SIZE_, int ITEMS_, int WIDTH_> stru
       state = merge(state, shuffled(state, lanes));
     }
     if constexpr (SPAN > STEP) {
-      __shared__ State board[THREADS];
+      __shared__ State partials[THREADS];
       __syncthreads();  // the last call's readers are done
-      board[threadIdx.x] = state;
+      partials[threadIdx.x] = state;
       __syncthreads();
       const int first = threadIdx.x / SPAN * SPAN + threadIdx.x % STEP;
-      state = board[first];
+      state = partials[first];
 #pragma unroll
       for (int other = STEP; other < SPAN; other += STEP) {
-        state = merge(state, board[first + other]);
+        state = merge(state, partials[first + other]);
       }
     }
     return state;

@@ -1,1 +1,1 @@
-"""Convolutions: the candidates, and dnnbind's own kernels among them."""
+"""Convolutions: the candidates, and dnnbind's own direct and stem kernels."""

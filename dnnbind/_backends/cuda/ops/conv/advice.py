@@ -10,7 +10,7 @@ from dnnbind._core.options import Policy
 from dnnbind._core.problems.conv import ConvProblem, ImageProblem
 from dnnbind._core.spec import FULL_ALIGNMENT
 
-# Past this many taps, the direct kernel's arithmetic takes longer than its reads.
+# Above this many taps, the direct kernel is compute-bound instead of memory-bound.
 _MANY_TAPS = 49
 
 
@@ -29,8 +29,8 @@ def _for_direct(problem: ConvProblem) -> Iterator[str]:
                 f"a separable kernel, such as a Gaussian, takes {rows + columns} products "
                 f"instead of {rows * columns} as (1, {columns}) and then ({rows}, 1)"
             )
-    steps = (abs(step) for n, step in zip(x.shape, x.strides, strict=True) if n > 1)
-    if min(steps, default=1) > 1:
+    strides = (abs(stride) for n, stride in zip(x.shape, x.strides, strict=True) if n > 1)
+    if min(strides, default=1) > 1:
         yield f"no two values of {name} are neighbours in memory; use its clone()"
     if is_wide(problem) and x.shape[1] % VECTOR:
         yield f"channels move {VECTOR} at a time, if their count is a multiple of that"
@@ -39,8 +39,8 @@ def _for_direct(problem: ConvProblem) -> Iterator[str]:
 def _for_cudnn(problem: ConvProblem, policy: Policy) -> Iterator[str]:
     first, w = problem.first, problem.w
     tensor_cores = is_half(w.dtype) or (w.dtype == FLOAT32 and policy.tf32)
-    misjudged = not tensor_cores or problem.is_depthwise
-    if misjudged and not (policy.autotune or policy.deterministic):
+    weak_heuristics = not tensor_cores or problem.is_depthwise
+    if weak_heuristics and not (policy.autotune or policy.deterministic):
         yield "options(autotune=True) often finds a better engine for such a problem"
     if problem.activation not in (None, "relu"):
         yield f"{problem.activation!r} takes a pass of its own; cuDNN fuses only 'relu' well"
@@ -52,8 +52,8 @@ def _for_cudnn(problem: ConvProblem, policy: Policy) -> Iterator[str]:
         layout = "NHWC" if first.channels_last else "NCHW"
         yield f"{names[1]} is repacked at every call; convert it once to layout='{layout}'"
     multiple = FULL_ALIGNMENT // w.dtype.itemsize
-    ragged = w.shape[0] % multiple or w.shape[1] % multiple
-    if tensor_cores and ragged and not problem.is_depthwise:
+    needs_padding = w.shape[0] % multiple or w.shape[1] % multiple
+    if tensor_cores and needs_padding and not problem.is_depthwise:
         yield f"tensor cores work on channel counts that are multiples of {multiple}"
     for name, spec in problem.operands.items():
         if spec.alignment < FULL_ALIGNMENT:

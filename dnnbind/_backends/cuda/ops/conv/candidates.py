@@ -1,4 +1,4 @@
-"""A convolution's candidates: dnnbind's own kernels and cuDNN's engines, the likelier first."""
+"""A convolution's candidates: dnnbind's own kernels and cuDNN's engines, in heuristic order."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def candidates(problem: ConvProblem, search: Search) -> Iterator[Candidate]:
 def in_order(
     problem: ConvProblem, own: list[OwnKernel], order: Order, search: Search
 ) -> Iterator[Candidate]:
-    """Yield the candidates of those engines for a problem in one piece."""
+    """Yield the candidates of the engines in `order`, for a problem that is not split."""
     if not problem.has_multiply_adds:
         yield OnlyCandidate(functools.partial(epilogue_alone, problem))
         return
@@ -83,7 +83,7 @@ def _order(problem: ConvProblem, own: list[OwnKernel], search: Search) -> Order:
 
 
 def _build_pieces(pieces: list[Piece], order: Order, search: Search, _: LaunchList) -> Built:
-    """Choose for each distinct piece. They take turns with the same workspace."""
+    """Choose a candidate for each distinct piece. The pieces run in turn, on one workspace."""
     chosen = {
         problem: search.choose(
             problem, in_order(problem, _own_kernels(problem, search), order, search)
@@ -91,10 +91,10 @@ def _build_pieces(pieces: list[Piece], order: Order, search: Search, _: LaunchLi
         for problem in dict.fromkeys(piece.problem for piece in pieces)
     }
     parts = chosen.values()
-    routes = dict.fromkeys(line for built in parts for line in built.outline)
+    outline = dict.fromkeys(line for built in parts for line in built.outline)
     return Built(
         min((built.engine for built in parts), key=lambda name: name == IDLE),
-        (*routes, f"split: {len(pieces)} pieces, as cuDNN cannot take it whole"),
+        (*outline, f"split: {len(pieces)} pieces, as cuDNN cannot take it whole"),
         functools.partial(_run_pieces, [(chosen[piece.problem], piece) for piece in pieces]),
         max(built.workspace_bytes for built in parts),
         max(built.cudnn_workspace_bytes for built in parts),
@@ -106,6 +106,6 @@ def _run_pieces(
     pieces: list[tuple[Built, Piece]], pointers: tuple[int, ...], stream: int, scalars: Scalars
 ) -> None:
     for built, piece in pieces:
-        moved = tuple(map(operator.add, pointers, piece.offsets))
+        addresses = tuple(map(operator.add, pointers, piece.offsets))
         workspace = pointers[-1:] if built.workspace_bytes else ()
-        built.run(moved + workspace, stream, (1.0,) if piece.adds else scalars)
+        built.run(addresses + workspace, stream, (1.0,) if piece.adds else scalars)

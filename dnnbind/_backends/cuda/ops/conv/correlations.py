@@ -1,7 +1,7 @@
 """A convolution as the forward correlations that the direct kernel computes.
 
-A flip, and the swap of inputs and outputs in the input's gradient, only change the filter's
-strides. With a stride, that gradient is one correlation for each phase of its result.
+A flip, and dgrad's swap of input and output channels, only change the filter's strides. A strided
+dgrad is one correlation per *phase*: the positions of its result that are equal modulo the stride.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from dnnbind._core.problems.conv import ConvProblem, Direction
 
 
 class Strides(NamedTuple):
-    """The stride of one axis in each tensor."""
+    """The memory stride of one axis in each tensor."""
 
     x: int = 0
     w: int = 0
@@ -33,14 +33,14 @@ class Line(NamedTuple):
     stride: int = 1
     dilation: int = 1
     origin: int = 0
-    steps: Strides = Strides()
-    #: Where its first tap and its first output lie in their tensors.
+    mem_strides: Strides = Strides()
+    #: The offsets of the first tap in the filter and of the first output in the result.
     w_start: int = 0
     y_start: int = 0
 
 
 class Correlation(NamedTuple):
-    """Its lines go from the slowest in the input's memory to the fastest."""
+    """One launch's work. The lines are in the input's memory order, outermost first."""
 
     problem: ConvProblem
     depth: Line
@@ -53,7 +53,7 @@ class Correlation(NamedTuple):
 
     @property
     def taps(self) -> int:
-        """Those of one slice of the filter."""
+        """The taps of one depth slice of the filter."""
         return self.rows.taps * self.columns.taps
 
     @property
@@ -73,16 +73,16 @@ class Correlation(NamedTuple):
         return self.problem.result.shape[1] // self.problem.geometry.groups
 
     @property
-    def w_steps(self) -> tuple[int, ...]:
+    def w_strides(self) -> tuple[int, ...]:
         """The filter's strides between groups, outputs, inputs, and along each line."""
         w, forward = self.problem.w, self.problem.direction is Direction.FORWARD
         group = w.strides[0] * (w.shape[0] // self.problem.geometry.groups)
         channels = w.strides[:2] if forward else w.strides[1::-1]
-        return group, *channels, *(line.steps.w for line in self.lines)
+        return group, *channels, *(line.mem_strides.w for line in self.lines)
 
 
 def correlations(problem: ConvProblem) -> list[Correlation]:
-    """Return those that together write a result once. A phase may turn out to have no taps."""
+    """Return correlations that together write each output once. A phase may have no taps."""
     axes = [list(_phases(problem, axis)) for axis in problem.first.order if axis > 1]
     unused = [Line()] * (3 - len(axes))
     return [Correlation(problem, *unused, *lines) for lines in itertools.product(*axes)]
@@ -92,21 +92,21 @@ def _phases(problem: ConvProblem, axis: int) -> Iterator[Line]:
     geometry, x, w, y = problem.geometry, problem.first, problem.w, problem.result
     stride, dilation = geometry.stride[axis - 2], geometry.dilation[axis - 2]
     before, taps = geometry.padding[axis - 2][0], w.shape[axis]
-    dilation = dilation if taps > 1 else 1  # it means nothing then, and may be of any size
-    step = Strides(*(spec.strides[axis] for spec in (x, w, problem.residual or y, y)))
-    first_tap = (taps - 1) * step.w if geometry.flip else 0
-    step = step._replace(w=-step.w) if geometry.flip else step
+    dilation = dilation if taps > 1 else 1  # meaningless for one tap, and may be huge
+    base = Strides(*(spec.strides[axis] for spec in (x, w, problem.residual or y, y)))
+    first_tap = (taps - 1) * base.w if geometry.flip else 0
+    base = base._replace(w=-base.w) if geometry.flip else base
     if problem.direction is Direction.FORWARD:
         sizes = x.shape[axis], y.shape[axis], taps
-        yield Line(*sizes, stride if y.shape[axis] > 1 else 1, dilation, -before, step, first_tap)
+        yield Line(*sizes, stride if y.shape[axis] > 1 else 1, dilation, -before, base, first_tap)
         return
     common = math.gcd(stride, dilation)
-    steps = Strides(step.x, -stride // common * step.w, stride * step.y, stride * step.y)
+    mem_strides = Strides(base.x, -stride // common * base.w, stride * base.y, stride * base.y)
     for phase in range(min(stride, y.shape[axis])):
         reaching = (tap for tap in range(stride) if (phase + before - tap * dilation) % stride == 0)
         used = range(next(reaching, taps), taps, stride // common)
         last = used[-1] if used else 0
         sizes = x.shape[axis], ceil_div(y.shape[axis] - phase, stride), len(used)
         origin = (phase + before - last * dilation) // stride
-        starts = first_tap + last * step.w, phase * step.y
-        yield Line(*sizes, 1, dilation // common, origin, steps, *starts)
+        starts = first_tap + last * base.w, phase * base.y
+        yield Line(*sizes, 1, dilation // common, origin, mem_strides, *starts)

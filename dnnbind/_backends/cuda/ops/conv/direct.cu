@@ -1,43 +1,44 @@
-// A convolution as plain sums of products, for any strides.
+// Direct convolution with scalar multiply-adds, for any strides.
 //
-// A thread keeps a tile of outputs in registers: some rows and columns of a few channels. It reads
-// each input under that tile once, a column at a time, and the cache serves what its neighbours
-// read too. The filter comes through shared memory, as many taps at a time as one *pass* unrolls.
-// Threads that need the same weights have the same *lane*.
+// A thread accumulates a tile of outputs in registers: some rows and columns of a few channels. It
+// loads each input under that tile once, a column at a time; the cache serves the overlap with
+// neighbouring threads. The filter is staged in shared memory, as many taps at a time as one *pass*
+// unrolls. A *set* is the filters of one tile's output channels: its threads share weights.
 //
-// The order of a sum does not depend on where its output lies, so a crop gives the same bits.
+// The summation order does not depend on an output's position, so a crop gives the same bits.
 
 #define LOOP(i, count, step) _Pragma("unroll 1") for (Index i = 0; i < (count); i += (step))
 
-// ---- What a kernel is compiled for.
+// ---- Compile-time parameters.
 
-// How a thread moves down the rows, or along the columns.
+// A thread's tiling of one axis, the rows or the columns: its outputs, and the taps of a pass.
 template <int OUTPUTS, int64 TAPS, int PASS, int64 STRIDE, int64 DILATION> struct Walk {
   static constexpr int outputs = OUTPUTS, pass = PASS;
   static constexpr int64 stride = STRIDE, dilation = DILATION, passes = (TAPS + PASS - 1) / PASS;
   static constexpr int reads = (OUTPUTS - 1) * STRIDE + (PASS - 1) * DILATION + 1;
 
-  // Whether that pass has that tap. The last one may be short.
+  // Whether `pass` has the tap `tap`. The last pass may be short.
   template <class Index> __device__ static bool has(Index pass, int tap) {
     return tap < TAPS - (passes - 1) * PASS || pass < passes - 1;
   }
 };
 
-// A thread has OUTPUTS of each of GROUPS neighbouring groups, and a pass takes INPUTS of each.
-// Several groups are whole ones. DEEP says that a sum has more inputs, or taps in depth.
-template <int GROUPS, int INPUTS, int OUTPUTS, bool DEEP, int LANES> struct Channels {
-  static constexpr int groups = GROUPS, inputs = INPUTS, outputs = OUTPUTS, most_lanes = LANES;
+// A thread computes OUTPUTS channels in each of GROUPS adjacent groups, and a pass reads INPUTS
+// channels of each. With GROUPS > 1, those are all of a group's channels. DEEP: the sum also loops
+// over further input channels or depth taps. A block has at most SETS filter sets.
+template <int GROUPS, int INPUTS, int OUTPUTS, bool DEEP, int SETS> struct Channels {
+  static constexpr int groups = GROUPS, inputs = INPUTS, outputs = OUTPUTS, max_sets = SETS;
   static constexpr bool deep = DEEP;
 };
 
-// With a WIDTH, a thread's channels are neighbours in memory, and it moves that many at once.
+// With a WIDTH, a thread's channels are contiguous, and are accessed as vectors of that width.
 template <class T, int WIDTH = 0> struct Operand {
   using Element = T;
   static constexpr bool present = !is_same<T, void>, interleaved = WIDTH > 0;
   static constexpr int width = interleaved ? WIDTH : 1;
 };
 
-// ---- What it is launched with.
+// ---- Launch parameters.
 
 struct Strides { int64 image, channel, slice, row, column; };
 struct Extent { int64 inputs, outputs, origin; };  // the first window begins at `origin`
@@ -47,8 +48,8 @@ struct Launch {
   const void *x, *w, *bias, *residual;
   void* y;
   double beta;  // scales the residual, unless it is 0
-  int64 border, lanes, tiles, tiles_per_block, group_inputs;
-  Count lane_blocks, lanes_per_block, lanes_per_group, column_tiles, row_tiles, slices;
+  int64 border, sets, tiles, tiles_per_block, group_inputs;
+  Count set_blocks, sets_per_block, sets_per_group, column_tiles, row_tiles, slices;
   Extent depth, rows, columns;
   int64 depth_taps, depth_stride, depth_dilation;
   Strides x_strides, residual_strides, y_strides;
@@ -56,15 +57,17 @@ struct Launch {
   int64 bias_stride;
 };
 
-// ---- Reading and writing.
+// ---- Loads and stores.
 
-// Offsets of cells that are never touched may overflow. This also keeps the sum to one register.
-template <class Index> __device__ Index moved(Index offset, Index stride, int64 count = 1) {
+// Returns offset + stride * count, wrapping, as the offsets of elements that are never accessed may
+// overflow. This also keeps the sum in one register.
+template <class Index> __device__ Index advance(Index offset, Index stride, int64 count = 1) {
   return Index(uint64(offset) + uint64(stride) * uint64(count));
 }
 
-// Gives zeros unless `wanted`. The empty statements keep the compiler from working out the address
-// under the branch, and from unpacking narrow elements there; both take many more instructions.
+// A predicated load: zeros unless `wanted`. The empty asm statements keep the compiler from sinking
+// the address arithmetic, and the unpacking of narrow elements, into the branch; either takes many
+// more instructions.
 template <int WIDTH, class T> __device__ Chunk<T, WIDTH> read_if(bool wanted, const T* first) {
   constexpr int BYTES = WIDTH * sizeof(T), WORDS = (BYTES + 3) / 4;
   Chunk<uint32, WORDS> words = {};
@@ -81,8 +84,8 @@ template <int WIDTH, class T> __device__ Chunk<T, WIDTH> read_if(bool wanted, co
   return chunk;
 }
 
-// Returns the cell of the image that stands for one outside it.
-template <class Index> __device__ __noinline__ Index fold(Index at, Index size, int border) {
+// Maps a position outside the image to the pixel that the border mode reads for it.
+template <class Index> __device__ __noinline__ Index map_border(Index at, Index size, int border) {
   if (border == REPLICATE || size == 1) return min(max(at, Index(0)), size - 1);
   const Index period = border == WRAP ? size : 2 * size - (border == REFLECT101 ? 2 : 0);
   at %= period;
@@ -90,36 +93,40 @@ template <class Index> __device__ __noinline__ Index fold(Index at, Index size, 
   return at < size ? at : period - at - (border == REFLECT);
 }
 
-// Fewer than 32 neighbours along one axis of the input. With ZEROS, those outside are not read.
-template <class Index, int COUNT, bool ZEROS> struct Cells {
+// The offsets of COUNT < 32 consecutive positions along one axis of the input. With ZEROS (zero
+// padding), positions outside the image are masked off instead of mapped into it.
+template <class Index, int COUNT, bool ZEROS> struct AxisOffsets {
   Index offset[COUNT];
-  uint32 inside = ~0u;  // a bit for each
+  uint32 inside = ~0u;  // one bit per position
 
-  __device__ Cells(Index first, Index size, Index stride, int border) {
-    UNROLL(i, COUNT) offset[i] = moved(Index(0), stride, first + i);
+  __device__ AxisOffsets(Index first, Index size, Index stride, int border) {
+    UNROLL(i, COUNT) offset[i] = advance(Index(0), stride, first + i);
     if constexpr (ZEROS) {
       const int start = min(max(-first, Index(0)), Index(COUNT));
       const int stop = min(max(size - first, Index(0)), Index(COUNT));
       inside = ~0u << start & ~(~0u << stop);
     } else if (first < 0 || first + COUNT > size) {
       UNROLL(i, COUNT) {
-        if (first + i < 0 || first + i >= size) offset[i] = fold(first + i, size, border) * stride;
+        if (first + i < 0 || first + i >= size)
+          offset[i] = map_border(first + i, size, border) * stride;
       }
     }
   }
 };
 
-// Where a thread's outputs begin, and how many rows and columns there are from there on.
-template <class Index> struct Corner { Index image, channel, slice, row, column, rows, columns; };
+// The origin of a thread's tile, and how many rows and columns of the result remain from there.
+template <class Index> struct TileOrigin {
+  Index image, channel, slice, row, column, rows, columns;
+};
 
 // A thread's tile of the result or the residual. Each row is a run of channels, column by column.
-template <class Of, class Index, int ROWS, int COLUMNS, int CHANNELS> struct Patch {
+template <class Of, class Index, int ROWS, int COLUMNS, int CHANNELS> struct OutputTile {
   using T = typename Of::Element;
   static constexpr int RUN = COLUMNS * CHANNELS;
   T* data;
   Index first, row, column, channel, rows, columns;
 
-  __device__ Patch(const void* data, const Strides& strides, const Corner<Index>& at)
+  __device__ OutputTile(const void* data, const Strides& strides, const TileOrigin<Index>& at)
       : data((T*)data), row(strides.row), column(strides.column),
         channel(Of::interleaved ? 1 : strides.channel), rows(at.rows), columns(at.columns) {
     first = at.image * Index(strides.image) + at.channel * Index(strides.channel) +
@@ -127,10 +134,10 @@ template <class Of, class Index, int ROWS, int COLUMNS, int CHANNELS> struct Pat
   }
 
   __device__ T* at(int y, int i) const {
-    return data + moved(moved(first, row, y), column, i / CHANNELS) + i % CHANNELS * channel;
+    return data + advance(advance(first, row, y), column, i / CHANNELS) + i % CHANNELS * channel;
   }
 
-  // Whether its rows consist of aligned chunks. That depends on the image's width.
+  // Whether the tile's rows consist of aligned vectors. That depends on the image's width.
   __device__ bool in_chunks(int width) const {
     const Index run = min(columns, Index(COLUMNS)) * CHANNELS;
     return (uint64(data + first) / sizeof(T) | row | run) % width == 0;
@@ -158,90 +165,90 @@ template <class Of, class Index, int ROWS, int COLUMNS, int CHANNELS> struct Pat
   }
 };
 
-// ---- The sums.
+// ---- The main loop.
 
-template <class Index, class Rows, class Columns, class Own, bool ZEROS, class X, class W>
+template <class Index, class Rows, class Columns, class Chan, bool ZEROS, class X, class W>
 struct Correlation {
   using T = typename X::Element;
   using Real = decltype(Wide<T>() * 1.f);
-  static constexpr int INPUTS = Own::groups * Own::inputs, OUTPUTS = Own::groups * Own::outputs;
+  static constexpr int INPUTS = Chan::groups * Chan::inputs, OUTPUTS = Chan::groups * Chan::outputs;
   static constexpr int ROWS = Rows::outputs, RUN = Columns::outputs * OUTPUTS;
-  static constexpr int WEIGHTS = Columns::pass * Rows::pass * Own::inputs * OUTPUTS;
-  // An odd number of 16-byte chunks puts neighbouring lanes in different banks.
+  static constexpr int WEIGHTS = Columns::pass * Rows::pass * Chan::inputs * OUTPUTS;
+  // A pitch of an odd number of 16-byte vectors avoids bank conflicts between adjacent sets.
   static constexpr int PITCH = ((WEIGHTS * sizeof(Real) + 15) / 16 | 1) * 16 / sizeof(Real);
-  template <class Of> using Tile = Patch<Of, Index, ROWS, Columns::outputs, OUTPUTS>;
+  template <class Of> using Tile = OutputTile<Of, Index, ROWS, Columns::outputs, OUTPUTS>;
   using Column = Chunk<T, X::width>[Rows::reads][INPUTS / X::width];
   struct Pass { Index slice, input, rows, columns; };
 
   const Launch& launch;
-  Index first_lane;
-  int lanes = 1, lane = 0;  // within the block
-  Corner<Index> at;
+  Index first_set;
+  int sets = 1, set = 0;  // within the block
+  TileOrigin<Index> at;
   Real sums[ROWS][RUN] = {};
 
   __device__ Correlation(const Launch& launch) : launch(launch) {
     Index block = blockIdx.x, thread = threadIdx.x;
-    first_lane = launch.lane_blocks.take(block) * Index(launch.lanes_per_block.size);
-    if constexpr (Own::most_lanes > 1) {
-      lanes = min(Index(launch.lanes_per_block.size), Index(launch.lanes) - first_lane);
-      lane = launch.lanes_per_block.take(thread);
+    first_set = launch.set_blocks.take(block) * Index(launch.sets_per_block.size);
+    if constexpr (Chan::max_sets > 1) {
+      sets = min(Index(launch.sets_per_block.size), Index(launch.sets) - first_set);
+      set = launch.sets_per_block.take(thread);
     }
     Index tile = block * Index(launch.tiles_per_block) + thread;
-    // A spare thread must help with the weights. It repeats another's sums, and writes nothing.
-    const bool spare = lane >= lanes || tile >= Index(launch.tiles);
-    if (spare) lane = tile = 0;
-    at.channel = (first_lane + lane) * OUTPUTS;
+    // An idle thread still helps to load the weights. It repeats tile 0's sums, and stores nothing.
+    const bool idle = set >= sets || tile >= Index(launch.tiles);
+    if (idle) set = tile = 0;
+    at.channel = (first_set + set) * OUTPUTS;
     at.column = launch.column_tiles.take(tile) * Columns::outputs;
     at.row = launch.row_tiles.take(tile) * ROWS;
     at.slice = launch.slices.take(tile);
     at.image = tile;
-    at.rows = spare ? 0 : Index(launch.rows.outputs) - at.row;
+    at.rows = idle ? 0 : Index(launch.rows.outputs) - at.row;
     at.columns = Index(launch.columns.outputs) - at.column;
   }
 
-  __device__ static Real& weight(int lane, int s, int r, int c, int k) {
-    __shared__ alignas(16) Real weights[Own::most_lanes][PITCH];
-    return weights[lane][((s * Rows::pass + r) * Own::inputs + c) * OUTPUTS + k];
+  __device__ static Real& weight(int set, int s, int r, int c, int k) {
+    __shared__ alignas(16) Real weights[Chan::max_sets][PITCH];
+    return weights[set][((s * Rows::pass + r) * Chan::inputs + c) * OUTPUTS + k];
   }
 
   __device__ void fetch_weights(Pass pass) const {
-    if (Own::deep || Rows::passes * Columns::passes > 1) __syncthreads();
+    if (Chan::deep || Rows::passes * Columns::passes > 1) __syncthreads();
     const auto& strides = launch.w_strides;
-    for (int i = threadIdx.x; i < lanes * WEIGHTS; i += blockDim.x) {
+    for (int i = threadIdx.x; i < sets * WEIGHTS; i += blockDim.x) {
       uint32 rest = i;
       const auto next = [&](uint32 size) { const int at = rest % size; rest /= size; return at; };
-      const int s = next(Columns::pass), r = next(Rows::pass), c = next(Own::inputs);
-      const int k = next(Own::outputs), g = next(Own::groups);
+      const int s = next(Columns::pass), r = next(Rows::pass), c = next(Chan::inputs);
+      const int k = next(Chan::outputs), g = next(Chan::groups);
       if (!Rows::has(pass.rows, r) || !Columns::has(pass.columns, s)) continue;
-      Index group = first_lane + rest;
-      const Index output = launch.lanes_per_group.take(group) * Own::outputs + k;
+      Index group = first_set + rest;
+      const Index output = launch.sets_per_group.take(group) * Chan::outputs + k;
       const Index offset =
-          (group * Own::groups + g) * Index(strides.group) + output * Index(strides.output) +
+          (group * Chan::groups + g) * Index(strides.group) + output * Index(strides.output) +
           (pass.input + c) * Index(strides.input) + pass.slice * Index(strides.slice) +
           (pass.rows * Rows::pass + r) * Index(strides.row) +
           (pass.columns * Columns::pass + s) * Index(strides.column);
-      weight(rest, s, r, c, g * Own::outputs + k) = widen(static_cast<const W*>(launch.w)[offset]);
+      weight(rest, s, r, c, g * Chan::outputs + k) = widen(static_cast<const W*>(launch.w)[offset]);
     }
     __syncthreads();
   }
 
   template <class Along>
-  __device__ auto cells(Index output, Index pass, const Extent& extent, Index stride) const {
+  __device__ auto offsets(Index output, Index pass, const Extent& extent, Index stride) const {
     const Index first = Index(extent.origin) + output * Index(Along::stride) +
                         pass * Index(Along::pass * Along::dilation);
-    return Cells<Index, Along::reads, ZEROS>(first, extent.inputs, stride, launch.border);
+    return AxisOffsets<Index, Along::reads, ZEROS>(first, extent.inputs, stride, launch.border);
   }
 
-  // Adds the products of column `j` of the pass to every output whose window has it.
+  // Accumulates input column `j` of the pass into every output whose window covers that column.
   __device__ void multiply(const Column& column, int j, Pass pass) {
     UNROLL(x, Columns::outputs) {
       const int64 span = j - x * Columns::stride, s = span / Columns::dilation;
       if (span < 0 || span % Columns::dilation || s >= Columns::pass) continue;
       UNROLL(r, Rows::pass) {
         if (!Columns::has(pass.columns, s) || !Rows::has(pass.rows, r)) continue;
-        UNROLL(c, Own::inputs) UNROLL(k, OUTPUTS) {
-          const Real factor = weight(lane, s, r, c, k);
-          const int input = k / Own::outputs * Own::inputs + c;
+        UNROLL(c, Chan::inputs) UNROLL(k, OUTPUTS) {
+          const Real factor = weight(set, s, r, c, k);
+          const int input = k / Chan::outputs * Chan::inputs + c;
           UNROLL(y, ROWS) {
             const auto& chunk = column[y * Rows::stride + r * Rows::dilation][input / X::width];
             Real& sum = sums[y][x * OUTPUTS + k];
@@ -254,44 +261,45 @@ struct Correlation {
 
   __device__ void add(Pass pass) {
     const Strides& strides = launch.x_strides;
-    const Index channel_step = X::interleaved ? 1 : strides.channel;
-    const Cells<Index, 1, true> slice(
+    const Index channel_stride = X::interleaved ? 1 : strides.channel;
+    const AxisOffsets<Index, 1, true> slice(
         Index(launch.depth.origin) + at.slice * Index(launch.depth_stride) +
             pass.slice * Index(launch.depth_dilation),
         launch.depth.inputs, strides.slice, CONSTANT);
-    const auto rows = cells<Rows>(at.row, pass.rows, launch.rows, strides.row);
-    const auto columns = cells<Columns>(at.column, pass.columns, launch.columns, strides.column);
-    Index group = first_lane + lane;
-    launch.lanes_per_group.take(group);
-    const Index channel = group * Own::groups * Index(launch.group_inputs) + pass.input;
+    const auto rows = offsets<Rows>(at.row, pass.rows, launch.rows, strides.row);
+    const auto columns = offsets<Columns>(at.column, pass.columns, launch.columns, strides.column);
+    Index group = first_set + set;
+    launch.sets_per_group.take(group);
+    const Index channel = group * Chan::groups * Index(launch.group_inputs) + pass.input;
     const Index plane =
-        moved(at.image * Index(strides.image) + channel * channel_step, slice.offset[0]);
+        advance(at.image * Index(strides.image) + channel * channel_stride, slice.offset[0]);
     const T* x = static_cast<const T*>(launch.x);
 
     UNROLL(j, Columns::reads) {
       const uint32 inside = slice.inside & columns.inside >> j & 1 ? rows.inside : 0;
-      const Index top = moved(plane, columns.offset[j]);
+      const Index top = advance(plane, columns.offset[j]);
       Column column;
       UNROLL(i, Rows::reads) UNROLL(c, INPUTS / X::width) {
-        const T* first = X::interleaved ? x + moved(top, rows.offset[i]) + c * X::width
-                                        : x + moved(moved(top, channel_step, c), rows.offset[i]);
+        const T* first = X::interleaved
+                             ? x + advance(top, rows.offset[i]) + c * X::width
+                             : x + advance(advance(top, channel_stride, c), rows.offset[i]);
         column[i][c] =
             ZEROS ? read_if<X::width>(inside & 1u << i, first) : read_chunk<X::width>(first);
       }
-      if (j == 0) fetch_weights(pass);  // while the first reads are under way
+      if (j == 0) fetch_weights(pass);  // overlaps with the first column's loads
       multiply(column, j, pass);
     }
   }
 };
 
-template <class Index, class Rows, class Columns, class Own, bool ZEROS, class X, class W,
-          class Bias, class Residual, class Y, class Activation, int BLOCK, int RESIDENT>
-__global__ __launch_bounds__(BLOCK, RESIDENT) void direct(const __grid_constant__ Launch launch) {
-  using Work = Correlation<Index, Rows, Columns, Own, ZEROS, X, W>;
+template <class Index, class Rows, class Columns, class Chan, bool ZEROS, class X, class W,
+          class Bias, class Residual, class Y, class Activation, int BLOCK, int MIN_BLOCKS>
+__global__ __launch_bounds__(BLOCK, MIN_BLOCKS) void direct(const __grid_constant__ Launch launch) {
+  using Work = Correlation<Index, Rows, Columns, Chan, ZEROS, X, W>;
   using Real = typename Work::Real;
   Work work(launch);
-  LOOP(slice, Own::deep ? launch.depth_taps : 1, 1)
-  LOOP(input, Own::deep ? launch.group_inputs : 1, Own::inputs)
+  LOOP(slice, Chan::deep ? launch.depth_taps : 1, 1)
+  LOOP(input, Chan::deep ? launch.group_inputs : 1, Chan::inputs)
   LOOP(rows, Rows::passes, 1)
   LOOP(columns, Columns::passes, 1) work.add({slice, input, rows, columns});
 

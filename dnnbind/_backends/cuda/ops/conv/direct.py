@@ -21,13 +21,13 @@ from dnnbind._core.spec import FULL_ALIGNMENT, Spec
 FEW_CHANNELS = 16
 _MAX_PHASES = 64
 _THREADS = 128
-# How many lanes a block has, from the best on; and the shared memory for their weights.
-_LANES = (8, 12, 6, 10, 9, 7, 5, 4)
+# Filter sets per block (see direct.cu), best first; and the shared memory for their weights.
+_SETS = (8, 12, 6, 10, 9, 7, 5, 4)
 _SHARED_BYTES = 20 << 10
 # Higher occupancy is faster, until a thread spills more bytes than this.
 _TOLERABLE_SPILL = 64
 _LIGHT_SUMS, _LIGHT_MULTIPLY_ADDS = 24, 700
-# Room for a border's period, which is twice the image's size.
+# Leaves int32 headroom for a border's period, which is twice the image's size.
 _MAX_FOR_INT32 = 2**29
 
 
@@ -77,79 +77,79 @@ def candidates(problem: ConvProblem) -> list[DirectCandidate]:
 
 
 def addresses(work: Correlation) -> tuple[BufferSlice, ...]:
-    """Return a kernel's input, filter, bias, residual and result. It reads none that it lacks."""
+    """Return a kernel's input, filter, bias, residual and result. Absent ones are never read."""
     direction, given = work.problem.direction, named_slices(work.problem.operands)
     x, w, y = (given[name] for name in (*direction.inputs, direction.target))
-    w_part = _from(w, sum(line.w_start for line in work.lines))
-    y_part = _from(y, sum(line.y_start for line in work.lines))
+    w_part = _offset_by(w, sum(line.w_start for line in work.lines))
+    y_part = _offset_by(y, sum(line.y_start for line in work.lines))
     return x, w_part, given.get("bias", y), given.get("residual", y_part), y_part
 
 
 def activation(problem: ConvProblem) -> Functor:
-    """Return the functor that a kernel applies to each finished sum."""
+    """Return the epilogue functor, which a kernel applies to each finished sum."""
     total = Input(0, accumulator_dtype(problem.x.dtype))
     return functor(apply(problem.activation, total) if problem.activation else total, inputs=1)
 
 
-def _from(piece: BufferSlice, start: int) -> BufferSlice:
+def _offset_by(piece: BufferSlice, start: int) -> BufferSlice:
     return piece._replace(offset=start * piece.spec.dtype.itemsize)
 
 
 def _launch(compiler: Compiler, work: Correlation, tile: Tile) -> KernelLaunch:
-    x, lanes = work.problem.first, work.problem.result.shape[1] // (tile.groups * tile.outputs)
+    x, sets = work.problem.first, work.problem.result.shape[1] // (tile.groups * tile.outputs)
     weights = math.prod(tile.taps_per_pass(work)) * tile.inputs * tile.groups * tile.outputs
     room = max(_SHARED_BYTES // (weights * accumulator_dtype(x.dtype).itemsize), 1)
-    max_lanes = min(room, max(_LANES)) if lanes > 1 and x.channels_last else 1
-    # A light kernel waits for memory most of the time, and has registers to spare.
+    max_sets = min(room, max(_SETS)) if sets > 1 and x.channels_last else 1
+    # A light kernel is memory-bound and needs few registers, so it can afford higher occupancy.
     light = tile.sums <= _LIGHT_SUMS and weights * tile.rows * tile.columns <= _LIGHT_MULTIPLY_ADDS
-    for resident in range(5 if light and x.dtype == FLOAT32 else 4, 1, -1):
-        name = _name(work, tile, max_lanes, resident)
+    for min_blocks in range(5 if light and x.dtype == FLOAT32 else 4, 1, -1):
+        name = _name(work, tile, max_sets, min_blocks)
         kernel = compiler("ops/conv/direct.cu", name, activation(work.problem).source)
         if kernel._spilled_bytes <= _TOLERABLE_SPILL:
             break
-    dividing = (n for n in (lanes, *_LANES) if n <= max_lanes and lanes % n == 0)
-    blocks, threads, sizes = _grid(work, tile, lanes, next(dividing, min(_LANES[0], max_lanes)))
+    dividing = (n for n in (sets, *_SETS) if n <= max_sets and sets % n == 0)
+    blocks, threads, sizes = _grid(work, tile, sets, next(dividing, min(_SETS[0], max_sets)))
     beta = "d" if work.problem.has_beta else "8x"
     return KernelLaunch(kernel, blocks, [*sizes, *_geometry(work)], threads=threads, scalars=beta)
 
 
-def _name(work: Correlation, tile: Tile, max_lanes: int, resident: int) -> str:
+def _name(work: Correlation, tile: Tile, max_sets: int, min_blocks: int) -> str:
     problem, (pass_rows, pass_columns) = work.problem, tile.taps_per_pass(work)
     residual = problem.result if problem.has_beta else problem.residual
     deep = work.depth.taps > 1 or tile.inputs < work.group_inputs
-    near = max(map(_farthest, work.lines)) < _MAX_FOR_INT32
+    fits_int32 = max(map(_max_position, work.lines)) < _MAX_FOR_INT32
     return template(
         "direct",
-        index_type(*problem.operands.values()) if near else "int64",
+        index_type(*problem.operands.values()) if fits_int32 else "int64",
         _walk(work.rows, tile.rows, pass_rows),
         _walk(work.columns, tile.columns, pass_columns),
-        template("Channels", tile.groups, tile.inputs, tile.outputs, deep, max_lanes),
+        template("Channels", tile.groups, tile.inputs, tile.outputs, deep, max_sets),
         problem.border == "constant",
         _input(problem.first, tile.groups * tile.inputs),
         problem.w.dtype,
         template("Operand", problem.bias.dtype if problem.bias else "void"),
-        _patch(residual, work.columns.steps.residual, tile),
-        _patch(problem.result, work.columns.steps.y, tile),
+        _output(residual, work.columns.mem_strides.residual, tile),
+        _output(problem.result, work.columns.mem_strides.y, tile),
         activation(problem).name,
         _THREADS,
-        resident,
+        min_blocks,
     )
 
 
-def _grid(work: Correlation, tile: Tile, lanes: int, per_block: int) -> tuple[int, int, list[int]]:
-    """Return the blocks, their threads, and the fields of direct.cu's `Launch` up to `slices`."""
+def _grid(work: Correlation, tile: Tile, sets: int, per_block: int) -> tuple[int, int, list[int]]:
+    """Return the grid size, the block size, and direct.cu's `Launch` fields up to `slices`."""
     down, across = tile.grid(work)
     count = work.problem.result.shape[0] * work.depth.outputs * down * across
-    tiles_per_block, lane_blocks = _THREADS // per_block, ceil_div(lanes, per_block)
-    fields = [BORDERS.index(work.problem.border), lanes, count, tiles_per_block, work.group_inputs]
-    lanes_per_group = work.group_outputs // tile.outputs
-    for size in (lane_blocks, per_block, lanes_per_group, across, down, work.depth.outputs):
+    tiles_per_block, set_blocks = _THREADS // per_block, ceil_div(sets, per_block)
+    fields = [BORDERS.index(work.problem.border), sets, count, tiles_per_block, work.group_inputs]
+    sets_per_group = work.group_outputs // tile.outputs
+    for size in (set_blocks, per_block, sets_per_group, across, down, work.depth.outputs):
         fields += size, divider(size)
-    return lane_blocks * ceil_div(count, tiles_per_block), per_block * tiles_per_block, fields
+    return set_blocks * ceil_div(count, tiles_per_block), per_block * tiles_per_block, fields
 
 
 def _geometry(work: Correlation) -> list[int]:
-    """Return the rest of those fields."""
+    """Return direct.cu's `Launch` fields after `slices`."""
     problem, depth = work.problem, work.depth
     fields = [n for line in work.lines for n in (line.inputs, line.outputs, line.origin)]
     fields += depth.taps, depth.stride, depth.dilation
@@ -159,12 +159,12 @@ def _geometry(work: Correlation) -> list[int]:
         "y": problem.result,
     }
     for name, spec in specs.items():
-        fields += *spec.strides[:2], *(getattr(line.steps, name) for line in work.lines)
-    return [*fields, *work.w_steps, problem.bias.strides[0] if problem.bias else 0]
+        fields += *spec.strides[:2], *(getattr(line.mem_strides, name) for line in work.lines)
+    return [*fields, *work.w_strides, problem.bias.strides[0] if problem.bias else 0]
 
 
-def _farthest(line: Line) -> int:
-    """Return a bound on the positions that a thread works out. Its last tile and pass stick out."""
+def _max_position(line: Line) -> int:
+    """Return a bound on the positions that a thread computes. Its last tile and pass overhang."""
     reach = (line.outputs + 8) * line.stride + 2 * line.taps * line.dilation
     return abs(line.origin) + line.inputs + reach
 
@@ -176,14 +176,16 @@ def _walk(line: Line, outputs: int, taps: int) -> str:
 def _input(x: Spec, channels: int) -> str:
     if x.strides[1] != 1 or x.shape[1] == 1:
         return template("Operand", x.dtype)
-    others = (step for axis, step in enumerate(x.strides) if axis != 1 and x.shape[axis] > 1)
+    others = (s for axis, s in enumerate(x.strides) if axis != 1 and x.shape[axis] > 1)
     return template("Operand", x.dtype, math.gcd(channels, aligned_elements(x), *others))
 
 
-def _patch(spec: Spec | None, column_step: int, tile: Tile) -> str:
-    """The kernel checks the alignment of the rows itself."""
+def _output(spec: Spec | None, column_stride: int, tile: Tile) -> str:
+    """Return the `Operand` for the result or the residual. The kernel checks row alignment."""
     channels = tile.groups * tile.outputs
     if spec is None or (channels > 1 and spec.strides[1] != 1):
         return template("Operand", spec.dtype if spec else "void")
-    run = tile.columns * channels if column_step == channels else math.gcd(channels, column_step)
+    run = (
+        tile.columns * channels if column_stride == channels else math.gcd(channels, column_stride)
+    )
     return template("Operand", spec.dtype, math.gcd(run, FULL_ALIGNMENT // spec.dtype.itemsize))

@@ -19,28 +19,28 @@ from dnnbind._core.problems.conv import Direction
 
 OwnKernel = DirectCandidate | StemCandidate
 
-# Each phase is a launch, whose own time counts with less work. cuDNN needs no phases, but is good
-# at such gradients only with channels last.
+# Each phase of a strided dgrad is a launch, whose overhead dominates below this much work. cuDNN
+# needs no phases, but its strided dgrad is fast only with channels last.
 _MULTIPLY_ADDS_PER_PHASE = 1 << 21
-# Each of a thread's passes waits for memory. Other threads hide that only if there are enough.
+# Each of a thread's passes stalls on memory. Hiding that latency takes enough other threads.
 _FEW_PASSES, _THREADS_PER_PASS, _ENOUGH_THREADS = 2, 1 << 9, 1 << 14
-# Tiles that stick out of a thin image do work for nothing.
+# Tiles that overhang a thin image waste work. This limits the pixels computed per pixel stored.
 _MAX_WASTE = 3
-# Tensor cores are mostly idle for a group with so few weights: where cuDNN reads the layout as it
-# is, and where it must convert the layout or pad the channels first. With so few pairs of an input
-# and an output, any number of weights is few.
+# Tensor cores are mostly idle for a group with at most this many weights. The first limit holds
+# where cuDNN reads the layout as it is, the second where cuDNN must convert the layout or pad the
+# channels first. In that case, up to _FEW_PAIRS inputs times outputs, the taps do not matter.
 _FEW_WEIGHTS, _FEW_WEIGHTS_TO_CONVERT, _FEW_PAIRS = 150, 2400, 16
 _TENSOR_CORE_CHANNELS = 4
-# Where cuDNN launches a kernel for each group, even this little work repays compiling.
+# Where cuDNN launches a kernel per group, even this few multiply-adds repay JIT compilation.
 _WORTH_ONE_LAUNCH = 1 << 16
-# On tensor cores, up to so many filters cost a pixel what so many plain multiply-adds do.
+# For up to _STEM_FILTERS filters, the stem kernel's cost per pixel, in scalar multiply-adds.
 _STEM_FILTERS, _STEM_COST, _STEM_COST_PER_TAP = 32, 180, 12
-# Results that cannot be stored in chunks take as long as plain sums of so many terms.
+# Stores that cannot be vectorized cost as much as this many scalar multiply-adds per output.
 _TERMS_TO_HIDE_STORES = 80
 
 
 def stem_wins(candidate: StemCandidate) -> bool:
-    """Tell whether tensor cores beat both cuDNN and plain sums."""
+    """Tell whether the stem kernel beats both cuDNN and the direct kernel."""
     work = candidate.work
     terms = work.group_inputs * work.taps
     multiply_adds = terms * min(work.group_outputs, _STEM_FILTERS)
@@ -50,8 +50,8 @@ def stem_wins(candidate: StemCandidate) -> bool:
 
 
 def direct_wins(best: OwnKernel, policy: Policy) -> bool:
-    """Judge the most promising candidate of dnnbind's own kernels."""
-    if isinstance(best, StemCandidate):  # it comes first only where it wins
+    """Tell whether the best candidate of dnnbind's own kernels beats cuDNN."""
+    if isinstance(best, StemCandidate):  # a stem candidate comes first only where it wins
         return best.work.problem.multiply_adds >= WORTH_COMPILING
     work, problem = best.work, best.work[0].problem
     grouped = problem.geometry.groups > 1
@@ -61,11 +61,11 @@ def direct_wins(best: OwnKernel, policy: Policy) -> bool:
     phased = len(work) > 1 and work[0].is_interleaved
     least = len(work) * _MULTIPLY_ADDS_PER_PHASE if phased else WORTH_COMPILING
     tensor_cores = is_half(dtype) or (policy.tf32 and not grouped)
-    worth_it = problem.multiply_adds >= least and _keeps_busy(work[0], best.tile)
-    return worth_it and _suits(work[0], tensor_cores)
+    worth_it = problem.multiply_adds >= least and _fills_gpu(work[0], best.tile)
+    return worth_it and _channels_suit_direct(work[0], tensor_cores)
 
 
-def _keeps_busy(work: Correlation, tile: Tile) -> bool:
+def _fills_gpu(work: Correlation, tile: Tile) -> bool:
     y, (rows, columns) = work.problem.result, tile.taps_per_pass(work)
     passes = work.depth.taps * work.group_inputs // tile.inputs
     passes *= ceil_div(work.rows.taps, rows) * ceil_div(work.columns.taps, columns)
@@ -76,13 +76,13 @@ def _keeps_busy(work: Correlation, tile: Tile) -> bool:
     return outputs // tile.sums >= wanted and waste <= _MAX_WASTE
 
 
-def _suits(work: Correlation, tensor_cores: bool) -> bool:
+def _channels_suit_direct(work: Correlation, tensor_cores: bool) -> bool:
     inputs, outputs = work.group_inputs, work.group_outputs
     taps, interleaved = math.prod(work.problem.w.shape[2:]), work.problem.first.channels_last
     if inputs == 1:
         return True
     if inputs > FEW_CHANNELS and interleaved and work.problem.direction is Direction.DATA:
-        return False  # a warp's reads lie far apart, and cuDNN has an engine for a first layer
+        return False  # the loads are not coalesced, and cuDNN has a dgrad engine for first layers
     if not tensor_cores:
         return outputs <= FEW_CHANNELS or not interleaved
     if inputs > FEW_CHANNELS or (interleaved and outputs > FEW_CHANNELS):

@@ -1,6 +1,6 @@
-"""Cutting a convolution that is too large for cuDNN: by batch, then along its longest axis.
+"""Splitting a convolution that is too large for cuDNN: by batch, then along its longest axis.
 
-The tensor that is cut is the result. A filter's gradient is cut by `y`, and its pieces add up.
+Fprop and dgrad are split by their result. Wgrad is split by `y`, and its pieces accumulate.
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ class Piece(NamedTuple):
     """A part of a problem that cuDNN can take."""
 
     problem: ConvProblem
-    #: Where it starts in each of the whole problem's operands, in bytes.
+    #: The piece's offset in each of the whole problem's operands, in bytes.
     offsets: tuple[int, ...]
-    #: Whether it adds to what earlier pieces wrote, with a beta of 1.
+    #: Whether the piece accumulates onto what earlier pieces wrote, with a beta of 1.
     adds: bool = False
 
 

@@ -1,23 +1,24 @@
 // A network's first layer on tensor cores: half data, at most four channels, and many filters.
 //
-// A pixel is padded to four channels, which is just what a thread gives to one matrix product: the
-// product sums four taps for 8 pixels of a row and 16 filters. A block keeps its filters in shared
-// memory, and goes from tile to tile. It reads the next tile's pixels while it multiplies.
+// A pixel is padded to four channels, which is exactly one lane's fragment of an m16n8k16 MMA: each
+// MMA sums four taps for 8 pixels of a row and 16 filters. The kernel is persistent: a block keeps
+// its filters in shared memory and loops over tiles, prefetching the next tile's pixels into
+// registers while it multiplies.
 
-// ---- What a kernel is compiled for.
+// ---- Compile-time parameters.
 
-// How a tile lies over the input, down the rows or along the columns.
+// A tile's extent along one axis, the rows or the columns: its outputs and the inputs they read.
 template <int OUTPUTS, int TAPS, int STRIDE, int DILATION> struct Span {
   static constexpr int outputs = OUTPUTS, taps = TAPS, stride = STRIDE, dilation = DILATION;
   static constexpr int reads = (OUTPUTS - 1) * STRIDE + (TAPS - 1) * DILATION + 1;
 };
 
-// What lies side by side in the result, so that a lane stores several values at once.
+// Which axis of the result is contiguous, so that a lane can store a vector along it.
 enum Neighbours { NONE, FILTERS_OF_A_PIXEL, PIXELS_OF_A_FILTER };
 
-// ---- What it is launched with.
+// ---- Launch parameters.
 
-// A filter is an image here.
+// For the filter tensor, `image` is the stride between filters.
 struct Strides {
   int64 image, channel, row, column;
 
@@ -33,19 +34,19 @@ struct Launch {
   const void *bias, *residual;
   void* y;
   int64 filters, tiles;
-  int64 walkers;  // the blocks that share the tiles, for each set of filters
+  int64 blocks_per_set;  // how many blocks share the tiles of one set of filters
   Count sets, across, down;
   Extent rows, columns;
-  Strides x_steps, w_steps, residual_steps, y_steps;
-  int64 bias_step;
+  Strides x_strides, w_strides, residual_strides, y_strides;
+  int64 bias_stride;
 };
 
 // ---- Tensor cores.
 
 using Pixel = Chunk<uint32, 2>;
 
-// Lane 4 * g + t gives tap t of pixel g, and of the filters g and g + 8: their first halves, then
-// their second. Its sums are those filters', each for the pixels 2 * t and 2 * t + 1.
+// Lane 4 * g + t supplies tap t of pixel g, and tap t of the filters g and g + 8: channels 0-1 of
+// both, then channels 2-3. It accumulates those two filters for the pixels 2 * t and 2 * t + 1.
 template <class T>
 __device__ void multiply(float (&sums)[4], Chunk<uint32, 4> filters, Pixel pixel) {
 #define MMA(type) \
@@ -59,50 +60,50 @@ __device__ void multiply(float (&sums)[4], Chunk<uint32, 4> filters, Pixel pixel
 #endif
 }
 
-// ---- Reading.
+// ---- Loads.
 
-struct Found { const uint16* at; bool exists; };
+struct PixelRef { const uint16* at; bool exists; };
 
-// A thread's share of a table of pixels: one column, and every ROUND-th row. The values stay
-// unpacked until they are stored, so that nothing waits for the reads before.
-template <int ROWS, int COLUMNS, int ROUND, int CHANNELS> struct Share {
-  static constexpr int COUNT = (ROWS + ROUND - 1) / ROUND;
+// A thread's part of a 2-D array of pixels, on its way to shared memory: one column, and every
+// ROW_STEP-th row. The channels are packed only in `store`, so nothing stalls on the loads earlier.
+template <int ROWS, int COLUMNS, int ROW_STEP, int CHANNELS> struct Prefetch {
+  static constexpr int COUNT = (ROWS + ROW_STEP - 1) / ROW_STEP;
   const int row = threadIdx.x / COLUMNS, column = threadIdx.x % COLUMNS;
   uint32 values[COUNT][4] = {};
 
-  __device__ bool has(int i) const { return row < min(ROUND, ROWS - i * ROUND); }
+  __device__ bool has(int i) const { return row < min(ROW_STEP, ROWS - i * ROW_STEP); }
 
-  // `find` takes a row, and gives the thread's pixel there. One that does not exist is zeros.
-  template <class Find> __device__ void read(int64 channel_step, Find find) {
+  // `find` maps a row to the thread's pixel in it. A pixel that does not exist reads as zeros.
+  template <class Find> __device__ void read(int64 channel_stride, Find find) {
     UNROLL(i, COUNT) {
-      const Found found = find(row + i * ROUND);
-      UNROLL(c, CHANNELS) values[i][c] = has(i) && found.exists ? found.at[c * channel_step] : 0;
+      const PixelRef found = find(row + i * ROW_STEP);
+      UNROLL(c, CHANNELS) values[i][c] = has(i) && found.exists ? found.at[c * channel_stride] : 0;
     }
   }
 
-  // `put` takes how many rows a pixel lies below the thread's first, and the pixel.
+  // `put` takes a row, relative to the thread's first, and that row's pixel.
   template <class Put> __device__ void store(Put put) const {
     UNROLL(i, COUNT) {
       const auto& v = values[i];
-      if (has(i)) put(i * ROUND, Pixel{{v[0] | v[1] << 16, v[2] | v[3] << 16}});
+      if (has(i)) put(i * ROW_STEP, Pixel{{v[0] | v[1] << 16, v[2] | v[3] << 16}});
     }
   }
 };
 
 // ---- The kernel.
 
-// A block has 32 or 64 FILTERS. They are dealt out to the products so that a lane ends up with a
-// RUN of neighbours. A row of a filter takes up SLOTS taps, of which any extra ones are zeros.
+// A block has 32 or 64 FILTERS, permuted across the MMAs so that each lane ends up with a RUN of
+// consecutive filters. A filter row is padded with zeros to SLOTS taps.
 template <class T, class Index, class Rows, class Columns, int SLOTS, int CHANNELS, int FILTERS,
-          class Bias, bool RESIDUAL, Neighbours NEIGHBOURS, class Activation, int RESIDENT>
-__global__ void __launch_bounds__(THREADS, RESIDENT) stem(const Launch launch) {
-  constexpr int STEPS = (Rows::taps * SLOTS + 3) / 4;
-  constexpr int PRODUCTS = FILTERS / 16, RUN = FILTERS / 8;
+          class Bias, bool RESIDUAL, Neighbours NEIGHBOURS, class Activation, int MIN_BLOCKS>
+__global__ void __launch_bounds__(THREADS, MIN_BLOCKS) stem(const Launch launch) {
+  constexpr int K_STEPS = (Rows::taps * SLOTS + 3) / 4;
+  constexpr int MMAS = FILTERS / 16, RUN = FILTERS / 8;
   constexpr int ROWS = Rows::outputs / (THREADS / 32);  // of a warp
-  static_assert(Columns::outputs == 16 && Columns::reads <= THREADS && STEPS * 4 <= THREADS);
+  static_assert(Columns::outputs == 16 && Columns::reads <= THREADS && K_STEPS * 4 <= THREADS);
 
-  // Each lane's weights for each product. The spare ones spread a warp's stores over the banks.
-  __shared__ Chunk<uint32, 4> weights[STEPS][PRODUCTS * 32 + 4];
+  // Each lane's filter fragment for each MMA. The padding avoids bank conflicts on the stores.
+  __shared__ Chunk<uint32, 4> weights[K_STEPS][MMAS * 32 + 4];
   __shared__ Pixel patch[Rows::reads][Columns::reads];
   __shared__ alignas(16) float biases[FILTERS];
 
@@ -110,105 +111,111 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) stem(const Launch launch) {
   const Index first_filter = launch.sets.take(tile) * FILTERS;
   const int filters = min(Index(launch.filters) - first_filter, Index(FILTERS));
 
-  struct Corner { Index image, row, column; };
-  const auto corner = [&](Index at) {
+  struct TileOrigin { Index image, row, column; };
+  const auto origin_of = [&](Index at) {
     const Index column = launch.across.take(at) * Columns::outputs;
     const Index row = launch.down.take(at) * Rows::outputs;
-    return Corner{at, row, column};
+    return TileOrigin{at, row, column};
   };
 
-  Share<Rows::reads, Columns::reads, THREADS / Columns::reads, CHANNELS> next;
+  Prefetch<Rows::reads, Columns::reads, THREADS / Columns::reads, CHANNELS> next;
   const auto fetch = [&](Index at) {
-    const Corner from = corner(at);
+    const TileOrigin from = origin_of(at);
     const Index top = Index(launch.rows.origin) + from.row * Rows::stride;
     const Index column = Index(launch.columns.origin) + from.column * Columns::stride + next.column;
     const Index height = 0 <= column && column < launch.columns.inputs ? launch.rows.inputs : 0;
-    const uint16* first = launch.x + launch.x_steps.to<int64>(from.image, top + next.row, column);
-    next.read(launch.x_steps.channel, [&](int row) {
+    const uint16* first = launch.x + launch.x_strides.to<int64>(from.image, top + next.row, column);
+    next.read(launch.x_strides.channel, [&](int row) {
       const bool inside = 0 <= top + row && top + row < height;
-      return Found{first + (row - next.row) * launch.x_steps.row, inside};
+      return PixelRef{first + (row - next.row) * launch.x_strides.row, inside};
     });
   };
   fetch(tile);
 
-  // The rounds are a power of two, so the places of a filter's bits add up.
-  constexpr int FITTING = THREADS / (STEPS * 4);
-  constexpr int ROUND = FITTING >= 16 ? 16 : FITTING >= 8 ? 8 : FITTING >= 4 ? 4 : FITTING / 2 + 1;
-  Share<FILTERS, STEPS * 4, ROUND, CHANNELS> own;
-  const int tap = own.column;
+  // ROW_STEP is a power of two, so a filter's `word_of` is that of the thread's first row plus that
+  // of the distance from there: the two have no bits in common.
+  constexpr int FITTING = THREADS / (K_STEPS * 4);
+  constexpr int ROW_STEP =
+      FITTING >= 16 ? 16 : FITTING >= 8 ? 8 : FITTING >= 4 ? 4 : FITTING / 2 + 1;
+  Prefetch<FILTERS, K_STEPS * 4, ROW_STEP, CHANNELS> staged;
+  const int tap = staged.column;
   const auto exists = [](int at) { return at / SLOTS < Rows::taps && at % SLOTS < Columns::taps; };
-  own.read(launch.w_steps.channel, [&](int k) {  // past the last filter, nothing will be stored
+  staged.read(launch.w_strides.channel, [&](int k) {  // surplus filters are never stored
     const Index filter = first_filter + min(k, filters - 1), at = exists(tap) ? tap : 0;
-    return Found{launch.w + launch.w_steps.to(filter, at / SLOTS, at % SLOTS), exists(tap)};
+    return PixelRef{launch.w + launch.w_strides.to(filter, at / SLOTS, at % SLOTS), exists(tap)};
   });
   if (threadIdx.x < FILTERS) {
     float bias = 0;
     if constexpr (!is_same<Bias, void>) {
       const Bias* all = static_cast<const Bias*>(launch.bias);
-      if (threadIdx.x < filters) bias = widen(all[(first_filter + threadIdx.x) * launch.bias_step]);
+      if (threadIdx.x < filters)
+        bias = widen(all[(first_filter + threadIdx.x) * launch.bias_stride]);
     }
     biases[threadIdx.x] = bias;
   }
-  const auto dealt = [](int k) { return k % RUN / 2 * 128 + k / RUN * 16 + k % 2; };
-  own.store([&](int k, Pixel pixel) {
-    uint32* words = reinterpret_cast<uint32*>(&weights[tap / 4][tap % 4]) + dealt(own.row);
-    words[dealt(k)] = pixel.at[0], words[dealt(k) + 2] = pixel.at[1];
+  const auto word_of = [](int k) { return k % RUN / 2 * 128 + k / RUN * 16 + k % 2; };
+  staged.store([&](int k, Pixel pixel) {
+    uint32* words = reinterpret_cast<uint32*>(&weights[tap / 4][tap % 4]) + word_of(staged.row);
+    words[word_of(k)] = pixel.at[0], words[word_of(k) + 2] = pixel.at[1];
   });
 
   const int lane = threadIdx.x % 32, g = lane / 4, t = lane % 4, top = threadIdx.x / 32 * ROWS;
-  // The column of the n-th pixel in the products of one half of a row.
+  // The output column of the n-th pixel in the MMAs for one half of a row.
   const auto column_of = [](int half, int n) {
     return NEIGHBOURS == PIXELS_OF_A_FILTER ? n / 2 * 4 + half * 2 + n % 2 : half * 8 + n;
   };
-  for (; tile < Index(launch.tiles); tile += Index(launch.walkers)) {
+  for (; tile < Index(launch.tiles); tile += Index(launch.blocks_per_set)) {
     next.store([&](int row, Pixel pixel) { patch[next.row + row][next.column] = pixel; });
     __syncthreads();
-    if (tile + Index(launch.walkers) < Index(launch.tiles)) fetch(tile + Index(launch.walkers));
+    if (tile + Index(launch.blocks_per_set) < Index(launch.tiles))
+      fetch(tile + Index(launch.blocks_per_set));
 
-    float sums[ROWS][2][PRODUCTS][4];  // for the two halves of a row
-    UNROLL(r, ROWS) UNROLL(half, 2) UNROLL(p, PRODUCTS) UNROLL(i, 4) {
+    float sums[ROWS][2][MMAS][4];  // for the two halves of a row
+    UNROLL(r, ROWS) UNROLL(half, 2) UNROLL(p, MMAS) UNROLL(i, 4) {
       sums[r][half][p][i] = biases[g * RUN + p * 2 + i / 2];
     }
     const Pixel* first =
         patch[top * Rows::stride] + column_of(0, g) * Columns::stride + t * Columns::dilation;
-    UNROLL(step, STEPS) {
-      // Where a step keeps to one row of the filter, the compiler shares reads among a warp's rows.
+    UNROLL(step, K_STEPS) {
+      // If a k-step stays in one filter row, the compiler shares loads among a warp's rows.
       const auto from_first = [&](int i) {
         const int row = (step * 4 + i) / SLOTS, column = (step * 4 + i) % SLOTS - i;
         return row * Rows::dilation * Columns::reads + column * Columns::dilation;
       };
       int offset = from_first(0);
-      bool wanted = true;  // a zero for a tap that does not exist must meet no NaN
+      bool wanted = true;  // a padding tap must not load a pixel: 0 * NaN is NaN
       UNROLL(i, 4) {
         if (t == i) offset = from_first(i), wanted = exists(step * 4 + i);
       }
       Pixel pixels[ROWS][2] = {};
       UNROLL(r, ROWS) UNROLL(half, 2) {
-        const int place = r * Rows::stride * Columns::reads + column_of(half, 0) * Columns::stride;
-        if (wanted) pixels[r][half] = first[offset + place];
+        const int pixel_at =
+            r * Rows::stride * Columns::reads + column_of(half, 0) * Columns::stride;
+        if (wanted) pixels[r][half] = first[offset + pixel_at];
       }
-      UNROLL(p, PRODUCTS) {
-        const auto sixteen = weights[step][p * 32 + lane];
-        UNROLL(r, ROWS) UNROLL(half, 2) multiply<T>(sums[r][half][p], sixteen, pixels[r][half]);
+      UNROLL(p, MMAS) {
+        const auto fragment = weights[step][p * 32 + lane];
+        UNROLL(r, ROWS) UNROLL(half, 2) multiply<T>(sums[r][half][p], fragment, pixels[r][half]);
       }
     }
     __syncthreads();
 
-    const Corner to = corner(tile);
+    const TileOrigin to = origin_of(tile);
     constexpr int WIDE = NEIGHBOURS == FILTERS_OF_A_PIXEL ? RUN : 1;
     constexpr int LONG = NEIGHBOURS == PIXELS_OF_A_FILTER ? 4 : 1;
     UNROLL(r, ROWS) UNROLL(j, 4 / LONG) UNROLL(f, RUN / WIDE) {
       const Index row = to.row + top + r, column = to.column + column_of(j / 2, t * 2 + j % 2);
       const bool wanted = row < Index(launch.rows.outputs) &&
                           column < Index(launch.columns.outputs) && g * RUN + f < filters;
-      const auto place = [&](const Strides& steps) {
-        const Index channel = (first_filter + g * RUN + f) * (WIDE > 1 ? 1 : Index(steps.channel));
-        return steps.to(to.image, row, column) + channel;
+      const auto offset_in = [&](const Strides& strides) {
+        const Index channel =
+            (first_filter + g * RUN + f) * (WIDE > 1 ? 1 : Index(strides.channel));
+        return strides.to(to.image, row, column) + channel;
       };
       Chunk<T, WIDE * LONG> values = {};
       if (RESIDUAL && wanted) {
         const T* residual = static_cast<const T*>(launch.residual);
-        values = read_chunk<WIDE * LONG>(residual + place(launch.residual_steps));
+        values = read_chunk<WIDE * LONG>(residual + offset_in(launch.residual_strides));
       }
       UNROLL(i, WIDE * LONG) {
         const int pixel = j + i % LONG, filter = f + i % WIDE;
@@ -216,7 +223,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT) stem(const Launch launch) {
         if (RESIDUAL) sum += widen(values.at[i]);
         values.at[i] = convert<T>(Activation::apply(nullptr, sum));
       }
-      if (wanted) write_chunk(static_cast<T*>(launch.y) + place(launch.y_steps), values);
+      if (wanted) write_chunk(static_cast<T*>(launch.y) + offset_in(launch.y_strides), values);
     }
   }
 }

@@ -1,6 +1,6 @@
-"""The direct kernel's variant on tensor cores, for a network's first layer.
+"""The stem kernel: direct convolution on tensor cores, for a network's first layer.
 
-cuDNN must first pad such a layer's few channels in memory. This kernel does so as it reads them.
+cuDNN must first pad such a layer's few channels in memory. This kernel pads them as it loads.
 """
 
 from __future__ import annotations
@@ -23,14 +23,14 @@ from dnnbind.bindings.cuda._driver import DeviceProperties
 _CHANNELS, _TAPS, _COLUMNS = 4, 4, 16
 _PIXEL_BYTES = 8
 _SHARED_BYTES = 48 << 10
-_RESIDENT = 2
+_BLOCKS_PER_SM = 2
 MIN_SM_FOR_MMA = 80
 _MAX_FOR_INT32 = 2**30
 
 
 @dataclass(frozen=True)
 class StemCandidate(Candidate):
-    """The kernel with tiles of so many rows, and so many filters to a block."""
+    """The stem kernel with one tile height, and one number of filters per block."""
 
     work: Correlation
     properties: DeviceProperties
@@ -58,30 +58,32 @@ class StemCandidate(Candidate):
 
     @property
     def waste(self) -> float:
-        """The pixels that its tiles cover, for each that exists."""
+        """The pixels that the tiles cover, per pixel of the result."""
         _, across, down = self.grid
         covered = across * _COLUMNS * down * self.rows
         return covered / (self.work.columns.outputs * self.work.rows.outputs)
 
     @property
     def slots(self) -> int:
-        """The taps that a row of the filter takes up. It is padded with a zero to fill an MMA."""
+        """The taps of a filter row, plus a zero tap if that fills an MMA."""
         taps = self.work.columns.taps
         return taps + (taps % _TAPS == _TAPS - 1)
 
     @property
     def neighbours(self) -> str:
-        """What a thread can store at once."""
+        """Which axis a thread can store vectors along: a `Neighbours` of stem.cu."""
         problem = self.work.problem
         specs = problem.y, problem.residual or problem.y
         columns = max(2, 3, key=problem.x.order.index)
-        if all(_is_packed(spec, 1, self.filters // 8) for spec in specs):
+        if all(_is_vectorizable(spec, 1, self.filters // 8) for spec in specs):
             return "FILTERS_OF_A_PIXEL"
-        return "PIXELS_OF_A_FILTER" if all(_is_packed(s, columns, 4) for s in specs) else "NONE"
+        return (
+            "PIXELS_OF_A_FILTER" if all(_is_vectorizable(s, columns, 4) for s in specs) else "NONE"
+        )
 
     @property
     def fits(self) -> bool:
-        """Whether a block has the shared memory for it, and a thread for each column."""
+        """Whether the tile fits shared memory, and a block has a thread per input column."""
         work, columns = self.work, _reads(self.work.columns, _COLUMNS)
         weights = ceil_div(work.rows.taps * self.slots, _TAPS) * (self.filters * _TAPS + 8)
         patch = _reads(work.rows, self.rows) * columns
@@ -90,12 +92,12 @@ class StemCandidate(Candidate):
 
     def build(self, launches: LaunchList) -> Built:
         # A persistent kernel: no more blocks than are resident, and about as many tiles for each.
-        room = max(self.properties.multiprocessors * _RESIDENT // self.grid[0], 1)
-        walkers = ceil_div(self.tiles, ceil_div(self.tiles, room))
+        room = max(self.properties.multiprocessors * _BLOCKS_PER_SM // self.grid[0], 1)
+        blocks_per_set = ceil_div(self.tiles, ceil_div(self.tiles, room))
         kernel = launches.compiler(
             "ops/conv/stem.cu", self._name(), activation(self.work.problem).source
         )
-        launch = KernelLaunch(kernel, walkers * self.grid[0], self._fields(walkers))
+        launch = KernelLaunch(kernel, blocks_per_set * self.grid[0], self._fields(blocks_per_set))
         launches.add(launch, *addresses(self.work))
         launches.engine = str(self)
         return Built.of(launches, str(self))
@@ -103,11 +105,11 @@ class StemCandidate(Candidate):
     def _name(self) -> str:
         work, problem = self.work, self.work.problem
         spans = (work.rows, self.rows), (work.columns, _COLUMNS)
-        near = all(abs(s.origin) + s.outputs * s.stride < _MAX_FOR_INT32 for s, _ in spans)
+        fits_int32 = all(abs(s.origin) + s.outputs * s.stride < _MAX_FOR_INT32 for s, _ in spans)
         return template(
             "stem",
             problem.x.dtype,
-            index_type(*problem.operands.values()) if near else "int64",
+            index_type(*problem.operands.values()) if fits_int32 else "int64",
             *(template("Span", n, line.taps, line.stride, line.dilation) for line, n in spans),
             self.slots,
             work.group_inputs,
@@ -116,18 +118,18 @@ class StemCandidate(Candidate):
             problem.residual is not None,
             self.neighbours,
             activation(problem).name,
-            _RESIDENT,
+            _BLOCKS_PER_SM,
         )
 
-    def _fields(self, walkers: int) -> list[int]:
+    def _fields(self, blocks_per_set: int) -> list[int]:
         """Return the numbers in stem.cu's `Launch`."""
         work, problem, lines = self.work, self.work.problem, self.work.lines[1:]
-        fields = [work.group_outputs, self.tiles, walkers]
+        fields = [work.group_outputs, self.tiles, blocks_per_set]
         fields += (n for size in self.grid for n in (size, divider(size)))
         fields += (n for line in lines for n in (line.inputs, line.outputs, line.origin))
         for name in ("x", "w", "residual", "y"):
             spec = problem.operands.get(name, problem.y)
-            fields += *spec.strides[:2], *(getattr(line.steps, name) for line in lines)
+            fields += *spec.strides[:2], *(getattr(line.mem_strides, name) for line in lines)
         return [*fields, problem.bias.strides[0] if problem.bias else 0]
 
 
@@ -143,9 +145,9 @@ def candidates(work: Correlation, properties: DeviceProperties) -> list[StemCand
         and problem.x.shape[1] == work.group_inputs <= _CHANNELS
     ):
         return []
-    # Sets of 64 filters halve the reads of the input, if they are full and still fill the GPU.
+    # Sets of 64 filters halve the input loads. Prefer them if they are full and fill the GPU.
     wide = StemCandidate(work, properties, 16, 64)
-    enough = wide.tiles * wide.grid[0] >= properties.multiprocessors * _RESIDENT
+    enough = wide.tiles * wide.grid[0] >= properties.multiprocessors * _BLOCKS_PER_SM
     sets = (64, 32) if enough and ceil_div(work.group_outputs, 32) % 2 == 0 else (32, 64)
     every = (StemCandidate(work, properties, rows, filters) for rows in (16, 8) for filters in sets)
     return [each for each in every if each.fits]
@@ -155,8 +157,8 @@ def _reads(line: Line, outputs: int) -> int:
     return (outputs - 1) * line.stride + (line.taps - 1) * line.dilation + 1
 
 
-def _is_packed(spec: Spec, axis: int, count: int) -> bool:
-    """Tell whether each `count` values along an axis are one aligned chunk."""
-    others = (step for i, step in enumerate(spec.strides) if i != axis and spec.shape[i] > 1)
+def _is_vectorizable(spec: Spec, axis: int, count: int) -> bool:
+    """Tell whether an axis can be accessed in aligned vectors of `count` elements."""
+    others = (s for i, s in enumerate(spec.strides) if i != axis and spec.shape[i] > 1)
     whole = math.gcd(spec.shape[axis], aligned_elements(spec), *others) % count == 0
     return whole and spec.strides[axis] == 1

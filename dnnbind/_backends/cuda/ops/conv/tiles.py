@@ -1,4 +1,4 @@
-"""How the direct kernel shares its work among threads, from measurements on an H100.
+"""The direct kernel's tile heuristics, from measurements on an H100.
 
 Nothing here depends on an image's size, so one compiled kernel serves all sizes.
 """
@@ -12,19 +12,19 @@ from dnnbind._backends.cuda.ops.conv.correlations import Correlation, Line
 from dnnbind._core.dtypes import FLOAT64
 from dnnbind._core.problems.conv import ConvProblem, ImageProblem
 
-# What one pass may unroll, and the cells that it may read down a column and along a row.
-_MOST_PRODUCTS = 2400
-_MOST_ROWS, _MOST_COLUMNS = 22, 31
-# The registers for a column's inputs, and for the sums.
-_MOST_INPUTS, _MOST_SUMS = 72, 64
-# Past this stride or dilation, neighbouring windows share too little.
-_FARTHEST = 4
-#: The channels that a thread moves at once, where they are neighbours.
+# The multiply-adds that one pass may unroll, and the input rows and columns that it may load.
+_MAX_MULTIPLY_ADDS = 2400
+_MAX_ROWS, _MAX_COLUMNS = 22, 31
+# The register budgets for one column of inputs, and for the accumulators.
+_MAX_INPUTS, _MAX_SUMS = 72, 64
+# Above this stride or dilation, adjacent windows overlap too little to reuse inputs.
+_MAX_STRIDE_FOR_REUSE = 4
+#: The vector width, in channels, where channels are contiguous.
 VECTOR = 4
 _SMALL_FILTER, _MEDIUM_FILTER = 9, 25
 _SHAPES = ((8, 1), (4, 2), (8, 2), (4, 4), (8, 4), (4, 1), (2, 1))
 _ROW_SHAPES = ((1, 2), (1, 4), (1, 8), (1, 1))
-_MOST_TILES = 4
+_MAX_TILES = 4
 
 
 class Tile(NamedTuple):
@@ -42,27 +42,27 @@ class Tile(NamedTuple):
         return self.rows * self.columns * self.groups * self.outputs
 
     def grid(self, work: Correlation) -> tuple[int, int]:
-        """Return how many cover a plane of the result, down and across."""
+        """Return how many tiles cover a plane of the result, down and across."""
         return ceil_div(work.rows.outputs, self.rows), ceil_div(work.columns.outputs, self.columns)
 
     def taps_per_pass(self, work: Correlation) -> tuple[int, int]:
         """Return the rows and the columns of the filter that one pass takes."""
-        taps = max(_MOST_PRODUCTS // (self.sums * self.inputs), 1)
-        reads = min(_MOST_INPUTS // (self.groups * self.inputs), _MOST_ROWS)
-        rows = _even_share(work.rows, self.rows, reads, taps)
-        return rows, _even_share(work.columns, self.columns, _MOST_COLUMNS, max(taps // rows, 1))
+        taps = max(_MAX_MULTIPLY_ADDS // (self.sums * self.inputs), 1)
+        reads = min(_MAX_INPUTS // (self.groups * self.inputs), _MAX_ROWS)
+        rows = _split_taps(work.rows, self.rows, reads, taps)
+        return rows, _split_taps(work.columns, self.columns, _MAX_COLUMNS, max(taps // rows, 1))
 
 
 def tiles(work: Correlation) -> list[Tile]:
     """Return the tile that is usually fastest, then others that are worth timing."""
     channels = _channels(work)
     shapes = _shape(work, *channels), *(_ROW_SHAPES if work.is_one_row else _SHAPES)
-    usual, *others = (_within_reach(Tile(r, c, *channels), work) for r, c in shapes)
-    most = _MOST_SUMS // 2 if work.problem.first.dtype == FLOAT64 else _MOST_SUMS
+    usual, *others = (_clamped(Tile(r, c, *channels), work) for r, c in shapes)
+    most = _MAX_SUMS // 2 if work.problem.first.dtype == FLOAT64 else _MAX_SUMS
     others = [tile for tile in others if tile.sums <= most]
-    if isinstance(work.problem, ImageProblem):  # other rows to a pass would change a crop's bits
+    if isinstance(work.problem, ImageProblem):  # other rows per pass would change a crop's bits
         others = [t for t in others if t.taps_per_pass(work)[0] == usual.taps_per_pass(work)[0]]
-    return list(dict.fromkeys([usual, *others]))[:_MOST_TILES]
+    return list(dict.fromkeys([usual, *others]))[:_MAX_TILES]
 
 
 def is_wide(problem: ConvProblem) -> bool:
@@ -89,7 +89,7 @@ def _channels(work: Correlation) -> tuple[int, int, int]:
 def _shape(work: Correlation, groups: int, outputs: int, inputs: int) -> tuple[int, int]:
     """Return a tile's rows and columns.
 
-    More columns share more inputs, but spread a warp's accesses, which suits only narrow types.
+    More columns reuse more inputs but coalesce worse, so they suit only narrow types.
     """
     channels, small = groups * outputs, work.taps <= _SMALL_FILTER
     size = max(work.problem.first.dtype.itemsize, work.problem.result.dtype.itemsize)
@@ -113,18 +113,18 @@ def _shape(work: Correlation, groups: int, outputs: int, inputs: int) -> tuple[i
     return (8, columns) if columns * channels <= 6 else (4, columns)
 
 
-def _within_reach(tile: Tile, work: Correlation) -> Tile:
+def _clamped(tile: Tile, work: Correlation) -> Tile:
     def outputs(wanted: int, line: Line, reads: int) -> int:
-        return 1 if line.stride > _FARTHEST else min(wanted, reads // line.stride)
+        return 1 if line.stride > _MAX_STRIDE_FOR_REUSE else min(wanted, reads // line.stride)
 
-    rows = outputs(tile.rows, work.rows, _MOST_ROWS)
-    return tile._replace(rows=rows, columns=outputs(tile.columns, work.columns, _MOST_COLUMNS))
+    rows = outputs(tile.rows, work.rows, _MAX_ROWS)
+    return tile._replace(rows=rows, columns=outputs(tile.columns, work.columns, _MAX_COLUMNS))
 
 
-def _even_share(line: Line, outputs: int, reads: int, limit: int) -> int:
-    """Return the taps of a line for each of the fewest passes that keep within both limits."""
+def _split_taps(line: Line, outputs: int, reads: int, limit: int) -> int:
+    """Return the taps per pass, split evenly over the fewest passes that meet both limits."""
     fitting = (reads - 1 - (outputs - 1) * line.stride) // line.dilation + 1
-    most = max(min(fitting, limit), 1) if line.dilation <= _FARTHEST else 1
+    most = max(min(fitting, limit), 1) if line.dilation <= _MAX_STRIDE_FOR_REUSE else 1
     return ceil_div(line.taps, ceil_div(line.taps, most))
 
 
