@@ -23,7 +23,7 @@ _TABLES = ("devices", "libraries", "packages", "environment", "caches", "convolu
 def _doctor(arguments: argparse.Namespace) -> None:
     report = diagnostics()
     problems = report.pop("problems")
-    report["convolutions"] = dict(_trials(problems))
+    report["convolutions"] = dict(_self_tests(problems))
     if arguments.json:
         print(json.dumps(report | {"problems": problems}, indent=2))
         return
@@ -36,8 +36,8 @@ def _doctor(arguments: argparse.Namespace) -> None:
         print("\nWork on the CPU needs neither the driver nor NVIDIA's libraries.")
 
 
-def _trials(problems: dict[str, str]) -> Iterator[tuple[str, str]]:
-    """Convolve with each engine of each device, and add any failure that is news to `problems`."""
+def _self_tests(problems: dict[str, str]) -> Iterator[tuple[str, str]]:
+    """Convolve with each engine of each device, and add any new failure to `problems`."""
     known = set(problems.values())
     for device in devices():
         for engine in ("auto",) if device == "cpu" else ("cudnn", "direct"):
@@ -78,7 +78,7 @@ def _cache(arguments: argparse.Namespace) -> None:
     if arguments.clear:
         print(f"{disk_cache.folder()}: removed {len(entries)} files, {size}")
         return
-    print(f"{disk_cache.folder()}: {size} of at most {disk_cache.MOST_BYTES >> 20} MiB")
+    print(f"{disk_cache.folder()}: {size} of at most {disk_cache.MAX_BYTES >> 20} MiB")
     for kind in reversed(disk_cache.KINDS):
         print(f"{_NOUNS[kind]}: {sum(entry.kind == kind for entry in entries)}")
     for title in sorted(entry.title() for entry in entries if entry.kind == "choice"):

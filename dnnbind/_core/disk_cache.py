@@ -1,8 +1,8 @@
-"""What is slow to make, kept on disk for later processes.
+"""The disk cache of tuned choices, compiled kernels and compiled cuDNN plans.
 
-An entry is one file, named after its key: a checksum, a line for people, and the content. The
-checksum covers the key too, so a file that is damaged or is another's is a miss. No failure to read
-or write one reaches the caller, and files with other names are left alone.
+An entry is one file, named after its key: a checksum, a human-readable title, and the content. The
+checksum covers the key too, so a damaged file, or one written for another key, is a miss. Failures
+to read or write an entry never reach the caller, and files with other names are left alone.
 """
 
 from __future__ import annotations
@@ -19,12 +19,12 @@ from dnnbind._core.files import replace_file
 from dnnbind._core.version import VERSION
 
 KINDS = ("choice", "kernel", "plan")
-MOST_BYTES = 256 << 20
-MOST_FILES = 4096
+MAX_BYTES = 256 << 20
+MAX_FILES = 4096
 FOLDER_HINT = "DNNBIND_CACHE_DIR names the cache's folder"
-# Entries, and the drafts that a killed process leaves.
+# Entries, and the temporary files that a killed process leaves.
 _OURS = re.compile(rf"[0-9a-f]{{40}}\.({'|'.join(KINDS)})|\.[0-9a-f]{{32}}\.tmp")
-_LONGEST_TITLE = 1000
+_MAX_TITLE_BYTES = 1000
 
 #: Everything that an entry depends on, besides dnnbind's version.
 Key = tuple[str, ...]
@@ -43,7 +43,7 @@ class Entry(NamedTuple):
 
     def title(self) -> str:
         with contextlib.suppress(OSError, IndexError), self.path.open("rb") as file:
-            return file.read(_LONGEST_TITLE).split(b"\n")[1].decode(errors="replace")
+            return file.read(_MAX_TITLE_BYTES).split(b"\n")[1].decode(errors="replace")
         return "unreadable"
 
 
@@ -62,9 +62,9 @@ def check_writable() -> None:
 
 def load(kind: str, key: Key) -> bytes | None:
     """Return what was stored under a key, if it is still there and whole."""
-    with contextlib.suppress(OSError, RuntimeError):  # the latter: there is no home
+    with contextlib.suppress(OSError, RuntimeError):  # RuntimeError: no home directory
         path = _path(kind, key)
-        if path.is_file() and path.stat().st_size <= MOST_BYTES:
+        if path.is_file() and path.stat().st_size <= MAX_BYTES:
             checksum, _, body = path.read_bytes().partition(b"\n")
             if checksum.decode("latin-1") == _digest(key, body):
                 return body.partition(b"\n")[2]
@@ -72,28 +72,28 @@ def load(kind: str, key: Key) -> bytes | None:
 
 
 def store(kind: str, key: Key, title: str, content: bytes) -> None:
-    """Keep `content`, and drop the entries that were used longest ago if there are too many."""
+    """Store `content`, and evict the least recently used entries if the cache is too large."""
     body = title.encode() + b"\n" + content
     try:
         path = _path(kind, key)
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
-        path.unlink(missing_ok=True)  # whatever is there, with its permissions, has failed to load
+        path.unlink(missing_ok=True)  # an existing file failed to load; drop its permissions too
         replace_file(path, [_digest(key, body).encode(), b"\n", body])
         nbytes = 0
         for count, entry in enumerate(entries(), 1):
             nbytes += entry.nbytes
-            if count > MOST_FILES or nbytes > MOST_BYTES:
+            if count > MAX_FILES or nbytes > MAX_BYTES:
                 entry.path.unlink(missing_ok=True)
     except (OSError, RuntimeError) as error:
         logging.getLogger("dnnbind").info("the cache cannot keep a %s: %s", kind, error)
 
 
 def entries() -> list[Entry]:
-    """Return the cache's files, the one that was used last first."""
+    """Return the cache's files, the most recently used first."""
     found = []
     with contextlib.suppress(FileNotFoundError), os.scandir(folder()) as files:
         for file in files:
-            with contextlib.suppress(FileNotFoundError):  # another process has dropped it
+            with contextlib.suppress(FileNotFoundError):  # another process has evicted the file
                 if _OURS.fullmatch(file.name) and file.is_file():
                     status = file.stat()
                     used = max(status.st_atime, status.st_mtime)

@@ -51,7 +51,7 @@ def compute_dtype(dtype: DType) -> DType:
 
 
 def accumulator_dtype(dtype: DType) -> DType:
-    """Return the floating-point type in which products with `dtype` are summed."""
+    """Return the floating-point type in which multiply-adds on `dtype` accumulate."""
     return FLOAT64 if dtype == FLOAT64 else FLOAT32
 
 

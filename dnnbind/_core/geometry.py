@@ -87,7 +87,7 @@ class Geometry:
             first = box.start + self.padding[axis][0]
             start = max((first - window) // stride + 1, 0)
             stop = min((first + length - 1) // stride + 1, output_size[axis])
-            # If the box begins between two windows, the earlier one counts: padding is positive.
+            # If the box begins between two windows, include the earlier one, so that padding >= 0.
             last = first // stride
             start, stop = (min(start, last), stop) if start < stop else (last, last)
             before, reach = first - start * stride, (stop - start - 1) * stride + window
@@ -106,7 +106,7 @@ class Window(NamedTuple):
     flip: bool
 
     def over(self, x: Shape, w: Shape) -> Geometry:
-        """Check the arguments against the shapes of `x` and `w`, and spell them out."""
+        """Check the arguments against the shapes of `x` and `w`, and expand them per axis."""
         geometry = self._unpadded(w)
         _check_channels(x, w, geometry.groups)
         window = geometry.window(w[2:])

@@ -93,7 +93,7 @@ class View:
         runs = [(n, s) for n, s in zip(self.spec.shape, self.spec.strides, strict=True) if n > 1]
         strides, left, step = [], 1, 1
         for size in reversed(shape):
-            while left % size:  # the evenly spaced run in hand must grow to hold this axis
+            while left % size:  # merge old axes until they hold this new one
                 more, stride = runs.pop()
                 if left == 1:
                     step = stride
@@ -117,7 +117,7 @@ class View:
 
 
 class ArrayInterface:
-    """Shows a view to NumPy, as unsigned integers of its item size."""
+    """Exposes a view to NumPy, as unsigned integers of its item size."""
 
     def __init__(self, view: View) -> None:
         spec = view.spec
@@ -127,7 +127,7 @@ class ArrayInterface:
             "shape": spec.shape,
             "strides": tuple(stride * spec.dtype.itemsize for stride in spec.strides),
             "typestr": f"=u{spec.dtype.itemsize}",
-            # NumPy gives a null pointer a meaning of its own; an empty array never reads its one.
+            # NumPy treats a null pointer specially. Only an empty array gets the dummy address.
             "data": (view.ptr or FULL_ALIGNMENT, view.buffer.readonly),
         }
 

@@ -42,7 +42,7 @@ def batch_norm(
 
 
 def _describe(x: Spec, *vectors: Spec | None) -> ElementwiseProblem:
-    """The mean is subtracted first, so that a large one costs no digits."""
+    """The mean is subtracted first, so that a large mean loses no precision."""
     if len(x.shape) < 2:
         raise ValueError(f"batch_norm takes x as (N, C, ...), not shape {x.shape}")
     specs = {"x": x}

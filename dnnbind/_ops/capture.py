@@ -93,7 +93,7 @@ class Graph:
             executable, reads, writes = self._open()
             sources, implied = self._sources(arrays)
             chosen = choose_stream(self._backend, stream, implied)
-            for i, source in enumerate(sources):  # such as `inputs` in another order
+            for i, source in enumerate(sources):  # a source may be one of `inputs`, reordered
                 if any(map(source.overlaps, self._views[:i])):
                     sources[i] = transfer.repack(source, self._views[i].spec, chosen)
             for view, source in zip(self._views, sources, strict=False):

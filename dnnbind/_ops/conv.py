@@ -56,7 +56,7 @@ def conv2d(
         param: Stride, padding and dilation in one, instead of those three keywords.
         stride: An int, or one per axis.
         padding: Zeros around the input. An int; per axis an int or a (before, after) pair;
-            ``"valid"``; or ``"same"``, for ceil(input / stride) outputs with an odd cell last.
+            ``"valid"``; or ``"same"``, for ceil(input / stride) outputs with odd padding last.
         dilation: An int, or one per axis.
         groups: Into how many independent groups the channels are cut.
         flip: Mirror the filter, for a true convolution instead of a cross-correlation.
@@ -152,8 +152,8 @@ def conv_transpose(
     """Return the transposed convolution: each input adds its multiple of the filter to the result.
 
     `x` is (N, C, ...) with one to three spatial axes, and `w` is (C, K / groups, ...). Along each
-    axis the result has ``(size - 1) * stride + (taps - 1) * dilation + 1`` cells. `padding` cuts
-    cells off either end, and cannot be ``"same"``. `output_padding` adds some at the far end, fewer
+    axis the result has ``(size - 1) * stride + (taps - 1) * dilation + 1`` elements. `padding`
+    crops both ends, and cannot be ``"same"``. `output_padding` extends the far end, by less
     than the stride or the dilation. The other arguments are those of `conv2d`.
 
     >>> db.conv_transpose([[[1.0, 2.0]]], [[[1.0, 10.0]]], stride=2).tolist()
@@ -174,7 +174,7 @@ def laplacian_filter(
 ) -> Tensor:
     """Return the (channels, channels, 3, 3) filter that gives every channel the edges of all.
 
-    It lies channels last, as images do.
+    Its layout is channels last, like an image's.
 
     >>> db.laplacian_filter(1).tolist()
     [[[[1.0, 1.0, 1.0], [1.0, -8.0, 1.0], [1.0, 1.0, 1.0]]]]

@@ -99,34 +99,34 @@ class _Binary:
 
     def bind(self, a: Any, b: Any, out: Any, stream: Any) -> Call:
         name, is_first, is_second = self._name, is_number_type(type(a)), is_number_type(type(b))
-        if is_second and not (is_first and _claim(a) < _claim(b)):
+        if is_second and not (is_first and _array_priority(a) < _array_priority(b)):
             operation, array, position, number = self._number_second, a, 1, b
         elif is_first:
             operation, array, position, number = self._number_first, b, 0, a
         else:
             return self._arrays, (a, b), (name, None), (), out, stream
         scalar = real("a number", number)
-        if out is None and is_literal(array) and _claim(number):
+        if out is None and is_literal(array) and _array_priority(number):
             array = literal_array(array, FLOAT32)  # integers too, as in one list with the number
-        row = _ROOTS.get(scalar, "power_by_scalar") if name == "power" and position else name
-        return operation, (array,), (row, position), (scalar,), out, stream
+        function = _ROOTS.get(scalar, "power_by_scalar") if name == "power" and position else name
+        return operation, (array,), (function, position), (scalar,), out, stream
 
 
-def _claim(number: Any) -> int:
-    """Rank two numbers, one of which must stand for the array: a typed float, a float, the rest."""
+def _array_priority(number: Any) -> int:
+    """Rank which of two numbers acts as the array: a NumPy float, then a float, then the rest."""
     if isinstance(number, numbers.Integral | np.bool_):
         return 0
     return 2 if isinstance(number, np.generic) else 1
 
 
 def _describe(*operands_and_arguments: Any) -> ElementwiseProblem:
-    """The arguments are a row of the table, and the position of the scalar among its own."""
-    *inputs, row, position = operands_and_arguments
+    """Takes the input specs, a name in `TABLE`, and the scalar's position in that function."""
+    *inputs, function, position = operands_and_arguments
     leaves = inputs_for(*inputs)
-    if len(leaves) < TABLE[row].arity:
+    if len(leaves) < TABLE[function].arity:
         leaves.insert(position, Scalar(0, leaves[0].dtype))
     shape = common_shape("shapes", *(spec.shape for spec in inputs))
-    return ElementwiseProblem.of(apply(row, *leaves), inputs, result_spec(shape, *inputs))
+    return ElementwiseProblem.of(apply(function, *leaves), inputs, result_spec(shape, *inputs))
 
 
 def _describe_differs(a: Spec, b: Spec) -> ElementwiseProblem:

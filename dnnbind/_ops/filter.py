@@ -27,8 +27,8 @@ def filter2d(
 ) -> Call:
     """Correlate an image with a kernel in one pass, and return a `Tensor` of the image's size.
 
-    The sums are taken in float32, about the kernel's cell ``(R // 2, S // 2)``. On a GPU the work
-    is queued and the call returns; but a host array is uploaded, which waits.
+    The sums are taken in float32, with the kernel anchored at ``(R // 2, S // 2)``. On a GPU the
+    work is queued and the call returns; but a host array is uploaded, which waits.
 
     Args:
         image: An (H, W) or (H, W, C) array or a `Mat`, of uint8, uint16, int16 or float32.

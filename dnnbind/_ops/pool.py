@@ -31,7 +31,7 @@ def max_pool(
         x: (N, C, ...) with one to three spatial axes; float16, bfloat16, float32 or float64.
         kernel_size: The window's size: an int, or one per axis.
         stride: An int, or one per axis. By default it is the window's size.
-        padding: Cells on both sides of the input, which never win. At most half the window.
+        padding: Added on both sides of the input, and never the maximum. At most half the window.
         ceil_mode: Also take a last window that sticks out, unless it begins past the input's end.
         out: Any writable array, to be filled and returned instead of a new `Tensor`.
         stream: Where the work is queued.
@@ -83,7 +83,7 @@ def max_pool_backward(
     """Return the gradient of `max_pool`, given its result's, in the layout of `dy`.
 
     The other arguments are those of the forward call. As in PyTorch, all of a window's gradient
-    goes to its last NaN, or else to its first maximum, row by row. The bits repeat.
+    goes to its last NaN, or else to its first maximum, row by row. It is deterministic.
 
     >>> db.max_pool_backward([[[7.0, 8.0]]], [[[1.0, 5.0, 3.0, 3.0]]], 2).tolist()
     [[[0.0, 7.0, 8.0, 0.0]]]
@@ -107,7 +107,7 @@ def avg_pool_backward(
 ) -> Call:
     """Return the gradient of `avg_pool`, given its result's, in the layout of `dy`.
 
-    The other arguments are those of the forward call. The bits repeat.
+    The other arguments are those of the forward call. The result is deterministic.
 
     >>> db.avg_pool_backward([[[2.0, 4.0]]], (1, 1, 5), 2).tolist()
     [[[1.0, 1.0, 2.0, 2.0, 0.0]]]

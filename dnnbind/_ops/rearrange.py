@@ -1,4 +1,4 @@
-"""Joining, cutting, repeating and picking. These move data of any dtype, bit for bit."""
+"""Concatenating, splitting, tiling and gathering. These move data of any dtype, bit for bit."""
 
 from __future__ import annotations
 

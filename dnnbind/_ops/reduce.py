@@ -64,7 +64,7 @@ def max_argmax(
 
 @dispatched
 def farthest_index(indices: Any, stream: Any) -> Call:
-    """Return the index that needs the longest axis."""
+    """Return the index that needs the longest axis, for a bounds check."""
     return _FARTHEST, (indices,), (), (), None, stream
 
 

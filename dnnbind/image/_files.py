@@ -16,7 +16,7 @@ from dnnbind._tensor.creation import asarray
 from dnnbind.errors import LibraryNotFoundError
 
 _FORMATS_WITH_16_BITS = ("PNG", "TIFF", "PPM", "JPEG2000")
-# Pillow drops the transparency or changes the size for these, without a word.
+# For these formats, Pillow silently drops the transparency or changes the size.
 _FORMATS_THAT_ADAPT = ("BMP", "DIB", "GIF", "ICNS", "ICO", "PPM")
 
 

@@ -17,7 +17,7 @@ from dnnbind._tensor.pytorch import note_write
 from dnnbind._tensor.tensor import Tensor, TensorBacked, as_operand, as_output
 
 _DTYPES = ("uint8", "int16", "uint16", "int32", "float32", "float64")
-_MOST_CHANNELS = 4
+_MAX_CHANNELS = 4
 
 
 class Mat(TensorBacked):
@@ -46,7 +46,7 @@ class Mat(TensorBacked):
         stream: Any = None,
     ) -> None:
         rows, cols = integer("rows", rows, 0), integer("cols", cols, 0)
-        channels = integer("channels", channels, 1, _MOST_CHANNELS)
+        channels = integer("channels", channels, 1, _MAX_CHANNELS)
         step = cols * channels if step is None else integer("step", step, cols * channels)
         block = zeros((rows, step), dtype=_checked_dtype(dtype), device=device, stream=stream)
         self._tensor = Tensor(block._open().restride((rows, cols, channels), (step, channels, 1)))
@@ -64,9 +64,9 @@ class Mat(TensorBacked):
             raise error(f"this {type(array).__name__} cannot be borrowed; wrap asarray(array)")
         view = conversion.converted(source, source.view.spec.device or CPU, None)
         spec = view.index((..., None)).spec if len(view.spec.shape) == 2 else view.spec
-        if len(spec.shape) != 3 or not 1 <= spec.shape[2] <= _MOST_CHANNELS:
+        if len(spec.shape) != 3 or not 1 <= spec.shape[2] <= _MAX_CHANNELS:
             raise ValueError(
-                f"a Mat is (rows, cols) or (rows, cols, channels) with 1 to {_MOST_CHANNELS} "
+                f"a Mat is (rows, cols) or (rows, cols, channels) with 1 to {_MAX_CHANNELS} "
                 f"channels, not {view.spec.shape}"
             )
         _checked_dtype(spec.dtype)
@@ -96,7 +96,7 @@ class Mat(TensorBacked):
         own = asarray(t, device=source.spec.device or CPU, copy=False)
         return cls.wrap(own.nhwc()[integer("batch", batch)])
 
-    # What it is
+    # Attributes
 
     @property
     def rows(self) -> int:
@@ -150,7 +150,7 @@ class Mat(TensorBacked):
         names = "rows", "cols", "channels", "dtype", "step", "device"
         return f"Mat({', '.join(f'{name}={getattr(self, name)}' for name in names)})"
 
-    # Its parts
+    # Regions and elements
 
     def roi(self, row_offset: int, row_count: int, col_offset: int, col_count: int) -> Self:
         """Return a rectangle that shares this memory. One that sticks out is a `ValueError`."""
@@ -204,11 +204,11 @@ class Mat(TensorBacked):
     def _as_pixels(self, name: str, array: Imported) -> Imported:
         """Check an array to read or write, and see it as (rows, cols, channels)."""
         spec, shape = array.view.spec, self._tensor.shape
-        forms = shape, (self.rows, self.cols * self.channels), (self._tensor.size,)
-        view = array.view.reshape(shape) if spec.shape in forms else None
+        shapes = shape, (self.rows, self.cols * self.channels), (self._tensor.size,)
+        view = array.view.reshape(shape) if spec.shape in shapes else None
         if view is None:
             raise ValueError(
-                f"{name} has shape {spec.shape}, but must have {' or '.join(map(str, forms))}"
+                f"{name} has shape {spec.shape}, but must have {' or '.join(map(str, shapes))}"
             )
         if spec.dtype != self.dtype:
             raise TypeError(

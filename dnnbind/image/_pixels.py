@@ -46,7 +46,7 @@ def shown_pixels(picture: Any) -> Array:
 
 
 def _is_plain_ycbcr(picture: Any) -> bool:
-    """Tell whether it is an uncompressed TIFF in YCbCr. Refuse one that Pillow would garble."""
+    """Tell whether `picture` is an uncompressed YCbCr TIFF. Raise if Pillow would garble it."""
     tags = picture.tag_v2 if picture.format == "TIFF" else {}
     if tags.get(_PHOTOMETRIC) != _YCBCR or picture.info["compression"] != "raw":
         return False

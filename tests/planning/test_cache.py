@@ -67,8 +67,8 @@ def test_a_cache_that_cannot_be_written_is_no_failure(obstacle, folder, monkeypa
     assert disk_cache.load("kernel", KEY) is None
 
 
-@pytest.mark.parametrize("limit", [("MOST_FILES", 3), ("MOST_BYTES", 3 * len(CONTENT) + 500)])
-def test_the_entries_that_were_used_longest_ago_go(limit, folder, monkeypatch):
+@pytest.mark.parametrize("limit", [("MAX_FILES", 3), ("MAX_BYTES", 3 * len(CONTENT) + 500)])
+def test_the_least_recently_used_entries_are_evicted(limit, folder, monkeypatch):
     monkeypatch.setattr(disk_cache, *limit)
     for age in range(9):
         os.utime(stored((str(age),)), (age, age))
@@ -82,7 +82,7 @@ def test_processes_may_write_at_once(folder):
     code = """if True:
     import sys
     from dnnbind._core import disk_cache
-    disk_cache.MOST_FILES = 2
+    disk_cache.MAX_FILES = 2
     for i in range(150):
         disk_cache.store("kernel", (str(i % 3),), "", sys.argv[1].encode() * 50_000)
         found = disk_cache.load("kernel", (str(i % 3),))

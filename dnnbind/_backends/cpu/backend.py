@@ -60,12 +60,12 @@ class CpuBackend(Backend):
     ) -> View:
         try:
             block = np.empty(spec.nbytes, np.uint8)
-        except (MemoryError, ValueError):  # the second: more than an address can count
+        except (MemoryError, ValueError):  # ValueError: the size exceeds the address space
             raise OutOfMemoryError(f"the host has no room for {spec.nbytes:,} bytes") from None
         return self._counted(Buffer(stream, block), block.__array_interface__["data"][0], spec)
 
     def allocate_pinned(self, spec: Spec) -> View:
-        """Like `allocate`, page-locked. Without a GPU that means nothing, and it is left out."""
+        """Like `allocate`, but page-locked if there is a GPU."""
         if not cuda.device_count():
             return self.allocate(spec, self.default_stream)
         block = cuda.malloc_host(spec.nbytes)

@@ -1,4 +1,4 @@
-"""Bounding boxes. Overlaps are rounded step by step as a GPU's are, so both keep the same boxes."""
+"""Bounding boxes. IoUs are rounded step by step as on a GPU, so NMS keeps the same boxes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from dnnbind._core.problems.base import Scalars
 from dnnbind._core.problems.boxes import DecodeProblem, IouProblem, NmsProblem
 from dnnbind._core.view import View
 
-# Overlaps are computed this many at a time, so that the temporaries stay in the cache.
+# IoUs are computed this many at a time, so that the temporaries stay in the cache.
 _PAIRS = 1 << 16
 
 
@@ -37,7 +37,7 @@ def iou(problem: IouProblem, views: Sequence[View], scalars: Scalars) -> None:
 
 
 def nms(problem: NmsProblem, views: Sequence[View], scalars: Scalars) -> None:
-    """Keep the best box that is left, and drop those that it covers."""
+    """Keep the best box that is left, and drop the boxes that it suppresses."""
     kept, count = views[-2].numpy(), 0
     order = stable_order(views[1].numpy(), descending=True)
     boxes = _columns(views[0])[:, order]

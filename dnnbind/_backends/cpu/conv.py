@@ -1,7 +1,7 @@
-"""Convolution on BLAS: each tile of the output is a product with its unfolded input.
+"""Convolution on BLAS: each tile of the output is im2col followed by a matrix product.
 
-Unfolding is a copy per tap, on one core. So where it pays, the filter's rows are not unfolded:
-each row multiplies the same matrix, shifted, and the products are added.
+im2col is a copy per tap, on one core. So where it pays, the filter's rows are left out of im2col:
+each filter row multiplies the same matrix, shifted, and the results are added.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from dnnbind._core.problems.conv import ConvProblem
 
 # A tile's temporaries should stay in the cache, unless that leaves BLAS too few columns.
 _CACHED_BYTES = 2 << 20
-_MOST_BYTES = 32 << 20
+_MAX_BYTES = 32 << 20
 _ENOUGH_COLUMNS = 8192
 
 
@@ -49,7 +49,7 @@ class Im2colConv(TiledConv):
         halo = window[0] - 1 if self._shifts > 1 else 0
         unfolded = columns // tile[1] * (tile[1] + halo) * taps // self._shifts
         items = problem.x.shape[1] * (patch + unfolded) + 2 * problem.w.shape[0] * columns
-        limit = _CACHED_BYTES if columns > _ENOUGH_COLUMNS else _MOST_BYTES
+        limit = _CACHED_BYTES if columns > _ENOUGH_COLUMNS else _MAX_BYTES
         return items * self._dtype.itemsize <= limit
 
     def _sums(self, arrays: Mapping[str, Array]) -> Iterator[tuple[Box, Array]]:
@@ -59,7 +59,7 @@ class Im2colConv(TiledConv):
             yield box, self._correlate(patch, filters)
 
     def _filter_matrices(self, w: Array) -> Array:
-        """Return (shifts, groups, filters per group, inputs each), in `_unfold`'s order."""
+        """Return (shifts, groups, filters per group, inputs each), in `_im2col`'s order."""
         if self._problem.geometry.flip:
             w = np.flip(w, tuple(range(2, w.ndim)))
         w = np.moveaxis(w, 2, 0) if self._shifts > 1 else w[None]
@@ -69,7 +69,7 @@ class Im2colConv(TiledConv):
         shape = (len(w), groups, w.shape[1] // groups, math.prod(w.shape[2:]))
         return np.require(w, self._dtype, ["C", "A"]).reshape(shape)
 
-    def _unfold(self, patch: Array) -> tuple[Array, Shape]:
+    def _im2col(self, patch: Array) -> tuple[Array, Shape]:
         """Return (groups, inputs, positions), and the positions' shape: (rows, N, ...)."""
         geometry, rank = self._problem.geometry, patch.ndim - 2
         window = geometry.window(self._problem.w.shape[2:])
@@ -91,11 +91,11 @@ class Im2colConv(TiledConv):
 
     def _correlate(self, patch: Array, filters: Array) -> Array:
         """Return the unpadded correlation of a patch, as (N, K, ...)."""
-        columns, (_, *inner) = self._unfold(patch)
+        columns, (_, *inner) = self._im2col(patch)
         step = self._problem.geometry.dilation[0] * math.prod(inner)
         count = columns.shape[2] - (len(filters) - 1) * step
         shifted = [columns[..., shift * step :][..., :count] for shift in range(len(filters))]
-        # Either way round is the same product; this one leaves it in the layout's order.
+        # Both are the same matrix product; the choice leaves the result in the layout's order.
         multiply = (lambda w, x: (x.mT @ w.mT).mT) if self._channels_last else np.matmul
         sums: Array = functools.reduce(operator.iadd, map(multiply, filters, shifted))
         return np.moveaxis(sums.reshape(self._problem.w.shape[0], -1, *inner), 2, 0)

@@ -1,6 +1,6 @@
-"""A convolution's gradients on BLAS: one product per tile and tap.
+"""Dgrad and wgrad on BLAS: one matrix product per tile and tap.
 
-A tap's product pairs the outputs with the inputs that this tap reads, so no zeros are stuffed
+Each matrix product pairs the outputs with the inputs that its tap reads, so no zeros are stuffed
 between strided outputs.
 """
 
@@ -38,13 +38,13 @@ class TapwiseGradient(TiledConv):
 
     def _sums(self, arrays: Mapping[str, Array]) -> Iterator[tuple[Box, Array]]:
         if self._problem.direction is Direction.FILTER:
-            yield (), self._filter_sums(arrays)
+            yield (), self._wgrad(arrays)
             return
         filters = np.ascontiguousarray(self._by_tap(arrays["w"]), self._dtype)
         for box in self._tiles:
-            yield box, self._data_sums(arrays["y"], filters, box)
+            yield box, self._dgrad(arrays["y"], filters, box)
 
-    def _data_sums(self, y: Array, filters: Array, box: Box) -> Array:
+    def _dgrad(self, y: Array, filters: Array, box: Box) -> Array:
         """Return the gradient of one box of the input."""
         problem, size = self._problem, tuple(cut.stop - cut.start for cut in box[2:])
         outputs, geometry = problem.geometry.readers(box[2:], y.shape[2:], problem.w.shape[2:])
@@ -52,20 +52,20 @@ class TapwiseGradient(TiledConv):
         patch = np.zeros((problem.x.shape[1], len(dy), *geometry.padded(size)), self._dtype)
         if dy.size:
             rows = self._rows(dy)
-            for tap, cells in self._taps(dy.shape[2:]):
-                read = patch[:, :, *cells]
+            for tap, region in self._taps(dy.shape[2:]):
+                read = patch[:, :, *region]
                 read += (filters[tap].mT @ rows).reshape(read.shape)
         return patch.swapaxes(0, 1)[:, :, *geometry.inside(size)]
 
-    def _filter_sums(self, arrays: Mapping[str, Array]) -> Array:
+    def _wgrad(self, arrays: Mapping[str, Array]) -> Array:
         """Return the gradient of the whole filter."""
         sums = np.zeros(self._problem.w.shape, self._dtype)
         by_tap = self._by_tap(sums)
         for box in self._tiles:
             patch, dy = padded_patch(self._problem, arrays["x"], box), arrays["y"][box]
             rows = self._rows(dy)
-            for tap, cells in self._taps(dy.shape[2:]):
-                by_tap[tap] += rows @ self._rows(patch[:, :, *cells]).mT
+            for tap, region in self._taps(dy.shape[2:]):
+                by_tap[tap] += rows @ self._rows(patch[:, :, *region]).mT
         return sums
 
     def _by_tap(self, w: Array) -> Array:
@@ -80,7 +80,7 @@ class TapwiseGradient(TiledConv):
         return rows.reshape(self._problem.geometry.groups, -1, math.prod(rows.shape[1:]))
 
     def _taps(self, outputs: Shape) -> Iterator[tuple[Shape, list[slice]]]:
-        """Yield each tap, and the cells of the padded input that it reads for so many outputs."""
+        """Yield each tap, and the slices of the padded input that it reads for these outputs."""
         geometry = self._problem.geometry
         for tap in np.ndindex(self._problem.w.shape[2:]):
             axes = zip(tap, geometry.dilation, geometry.stride, outputs, strict=True)

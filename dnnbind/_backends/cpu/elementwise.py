@@ -74,12 +74,12 @@ def _value(
 
 
 def _without_repeats(values: Array) -> Array:
-    """Give broadcast axes size 1 again, so that work on a vector alone is done once."""
+    """Shrink broadcast axes back to size 1, so that work on a broadcast input is done once."""
     return values[*(slice(None if stride else 1) for stride in values.strides), ...]
 
 
 def _boxes(spec: Spec) -> Iterator[Any]:
-    """Yield indices that cover an array, each a run of its memory."""
+    """Yield indices that cover an array in small boxes, innermost axes first."""
     cuts, room = [[slice(None)] for _ in spec.shape], _VALUES_AT_ONCE
     for axis in reversed(spec.order):
         size, step = spec.shape[axis], max(room, 1)

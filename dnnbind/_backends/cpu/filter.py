@@ -41,7 +41,7 @@ class ShiftedFilter(TiledConv):
 
 
 def _correlate(patch: Array, taps: Array) -> Array:
-    """Each plane is one long row here. The sums that run over a row's end are cut off at last."""
+    """Treat each plane as one long row, and finally crop the sums that wrap past a row's end."""
     (channels, height, width), (_, rows, columns) = patch.shape, taps.shape
     planes = patch.reshape(channels, -1)
     sums = np.zeros((channels, height - rows + 1, width), FLOAT32)

@@ -45,7 +45,7 @@ _FUNCTIONS: dict[type[Problem], Callable[[Any, Sequence[View], Scalars], None]] 
 
 
 def lower(problem: Problem, unowned: Buffer) -> Executable:
-    """Return the CPU's one executable for a problem. Its views of addresses get that buffer."""
+    """Return the CPU's only executable for a problem. Raw addresses become views of `unowned`."""
     specs, has_work = tuple(problem.operands.values()), any(spec.size for spec in problem.results)
     conv = _convolution(problem) if isinstance(problem, ConvProblem) else None
 

@@ -1,4 +1,4 @@
-"""Pooling, one axis at a time: a window's maximum or sum is that of its rows'."""
+"""Pooling, one axis at a time: a window's maximum and sum are separable."""
 
 from __future__ import annotations
 
@@ -57,11 +57,11 @@ def _winners(x: Array, pooling: Pooling) -> Array:
 
 
 def _fold(values: Array, pooling: Pooling, merge: np.ufunc, identity: np.generic) -> Array:
-    """Merge the cells of each window, in the dtype of `identity`."""
+    """Reduce the elements of each window, in the dtype of `identity`."""
     for axis, slide in enumerate(pooling.slides, 2):
         merged = _resized(values, axis, slide.outputs, identity)
-        for windows, cells in _pairs(slide, axis):
-            target, source = merged[windows], values[cells]
+        for windows, elements in _pairs(slide, axis):
+            target, source = merged[windows], values[elements]
             if source.shape != target.shape:
                 source = merge.reduce(source, axis, merged.dtype, keepdims=True)
             merge(target, source, out=target)
@@ -70,17 +70,17 @@ def _fold(values: Array, pooling: Pooling, merge: np.ufunc, identity: np.generic
 
 
 def _spread(values: Array, pooling: Pooling) -> Array:
-    """Add each window's value to all its cells."""
+    """Add each window's value to all the elements that the window covers."""
     for axis, slide in enumerate(pooling.slides, 2):
         sums = _resized(values, axis, slide.inputs, np.float64(0))
-        for windows, cells in _pairs(slide, axis):
-            sums[cells] += values[windows]
+        for windows, elements in _pairs(slide, axis):
+            sums[elements] += values[windows]
         values = sums
     return values
 
 
 def _pairs(slide: Slide, axis: int) -> Iterator[tuple[_Box, _Box]]:
-    """Yield each tap's windows and their cells; or, if they are fewer, each window and its own."""
+    """Yield (windows, their elements): a pair per tap, or per window if there are fewer windows."""
     inputs, outputs, taps, stride, padding = slide
     before = (slice(None),) * axis
     if outputs < taps:
@@ -91,8 +91,8 @@ def _pairs(slide: Slide, axis: int) -> Iterator[tuple[_Box, _Box]]:
     for start in range(-padding, taps - padding):
         first, end = max(-(start // stride), 0), min(-((start - inputs) // stride), outputs)
         if first < end:
-            cells = slice(start + first * stride, start + (end - 1) * stride + 1, stride)
-            yield (*before, slice(first, end)), (*before, cells)
+            elements = slice(start + first * stride, start + (end - 1) * stride + 1, stride)
+            yield (*before, slice(first, end)), (*before, elements)
 
 
 def _resized(like: Array, axis: int, size: int, value: np.generic) -> Array:
@@ -101,7 +101,7 @@ def _resized(like: Array, axis: int, size: int, value: np.generic) -> Array:
 
 
 def _divisors(pooling: Pooling) -> Array:
-    """Return how many cells count in each window."""
+    """Return how many elements count in each window's mean."""
     counts = []
     for inputs, outputs, taps, stride, padding in pooling.slides:
         margin = padding if pooling.counts_padding else 0

@@ -1,4 +1,4 @@
-"""Copies and picks."""
+"""Copies and gathers."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ def copy_pieces(problem: CopyProblem, views: Sequence[View], scalars: Scalars) -
 
 
 def take(problem: TakeProblem, views: Sequence[View], scalars: Scalars) -> None:
-    """Pick entries along an axis."""
+    """Gather entries along an axis."""
     a, indices, result = (view.numpy() for view in views)
     size = a.shape[problem.axis]
     picks = np.clip(convert(indices, INT64), -size if problem.wraps else 0, size - 1)

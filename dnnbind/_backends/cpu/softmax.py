@@ -19,7 +19,7 @@ def softmax(problem: SoftmaxProblem, views: Sequence[View], scalars: Scalars) ->
 
 
 def _forward(problem: SoftmaxProblem, inputs: list[Array], result: Array) -> None:
-    """Subtracting the maximum makes NaN of just the slices that must be NaN."""
+    """Subtracting the maximum yields NaN in exactly the slices whose result must be NaN."""
     (a,) = inputs
     shifted = a - a.max(problem.axis, keepdims=True)
     weights = np.exp(shifted, out=None if problem.log else shifted)

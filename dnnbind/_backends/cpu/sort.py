@@ -20,7 +20,7 @@ def sort(problem: SortProblem, views: Sequence[View], scalars: Scalars) -> None:
 
 
 def stable_order(a: Array, descending: bool) -> Array:
-    """Return the indices that sort the last axis. Mirroring the keys leaves ties and NaN alone."""
+    """Return the indices that sort the last axis. Negating the keys keeps ties and NaN in place."""
     keys = widen(a)
     if descending:
         keys = -keys if keys.dtype.kind == "f" else ~keys

@@ -18,12 +18,12 @@ from dnnbind._core.view import View
 #: Images, all channels, then a range along each spatial axis.
 Box = tuple[slice, ...]
 
-#: With fewer adjacent channels than this, NumPy's loops are longer along rows.
+#: With fewer contiguous channels than this, NumPy's inner loop is better run along the rows.
 ENOUGH_CHANNELS = 16
 
 
 class Tiles:
-    """The boxes that cover a tensor. `fits` judges a size of (images, *spatial)."""
+    """The boxes that cover a tensor. `fits` accepts or rejects a size of (images, *spatial)."""
 
     def __init__(self, shape: Shape, fits: Callable[[Shape], bool]) -> None:
         self._positions = (shape[0], *shape[2:])
@@ -62,7 +62,7 @@ class TiledConv(abc.ABC):
 
     @abc.abstractmethod
     def _sums(self, arrays: Mapping[str, Array]) -> Iterator[tuple[Box, Array]]:
-        """Yield each box of the result with its sums, for the operands of those names."""
+        """Yield each box of the result with its sums. `arrays` holds the operands by name."""
 
 
 def padded_patch(problem: ConvProblem, x: Array, box: Box, channels_last: bool = False) -> Array:
@@ -81,17 +81,17 @@ def padded_patch(problem: ConvProblem, x: Array, box: Box, channels_last: bool =
 
 
 def _fill_border(problem: ConvProblem, x: Array, box: Box, patch: Array) -> None:
-    """Give the cells of an image's patch that lie outside it the values of those they stand for."""
+    """Fill the pixels of a patch that lie outside the image, as the border mode says."""
     axes = zip(box[2:], problem.geometry.padding, patch.shape[2:], strict=True)
     wanted = [np.arange(size) + cut.start - before for cut, (before, _), size in axes]
     rows, columns = (
-        _fold(at, n, problem.border) for at, n in zip(wanted, x.shape[2:], strict=True)
+        _map_border(at, n, problem.border) for at, n in zip(wanted, x.shape[2:], strict=True)
     )
     patch[:, :, rows != wanted[0]] = x[:, :, rows[rows != wanted[0], None], columns]
     patch[..., columns != wanted[1]] = x[:, :, rows[:, None], columns[columns != wanted[1]]]
 
 
-def _fold(at: Array, size: int, border: str) -> Array:
+def _map_border(at: Array, size: int, border: str) -> Array:
     if border == "replicate" or size == 1:
         return np.asarray(at.clip(0, size - 1))
     period = {"wrap": size, "reflect": 2 * size, "reflect101": 2 * size - 2}[border]

@@ -27,7 +27,7 @@ class Problem:
 
     @property
     def operands(self) -> dict[str, Spec]:
-        """Its tensors by name, in the order of an executable's pointers."""
+        """The problem's tensors by name, in the order of an executable's pointers."""
         named = {}
         for name, value in self._fields().items():
             if isinstance(value, Spec):
@@ -47,7 +47,7 @@ class Problem:
 
     @property
     def terms(self) -> int:
-        """How many products are summed into one value of the result, on average."""
+        """The multiply-adds per element of the result, on average."""
         return 1
 
     @property
@@ -57,12 +57,12 @@ class Problem:
 
     @property
     def settings(self) -> tuple[object, ...]:
-        """What a person needs besides `str` to tell it from a similar problem."""
+        """What a reader needs, besides `str`, to tell this problem from a similar one."""
         return ()
 
     @property
     def signature(self) -> str:
-        """All that tells it from another problem, in the same words for any process and device."""
+        """A key that identifies the problem, and is the same in any process and on any device."""
         specs = [
             (name, str(spec), spec.strides, spec.alignment, spec.channels_last)
             for name, spec in self.operands.items()

@@ -19,7 +19,7 @@ BORDERS = ("constant", "replicate", "reflect", "reflect101", "wrap")
 
 
 class Direction(enum.Enum):
-    """Which tensor of ``y = conv(x, w)`` is computed, or its gradient, and from which two."""
+    """Which tensor of ``y = conv(x, w)``, or its gradient, is computed from the other two."""
 
     #: fprop.
     FORWARD = ("x", "w", "y")
@@ -37,8 +37,8 @@ class Direction(enum.Enum):
 class ConvProblem(Problem):
     """``result = activation(sums + bias + residual)``, or ``result = sums + beta * result``.
 
-    The result is the direction's target. A transposed convolution's `x` may go on further than the
-    windows of `y` reach.
+    The result is the direction's target. A transposed convolution's `x` may extend past the last
+    window of `y`.
     """
 
     direction: Direction
@@ -50,9 +50,9 @@ class ConvProblem(Problem):
     residual: Spec | None = None
     activation: str | None = None
     has_beta: bool = False
-    #: Whether it serves training, where speed counts for more than the last bits do.
+    #: Whether this is a gradient for training, where speed matters more than the last bits do.
     is_gradient: bool = False
-    #: What the padding holds. Only an `ImageProblem` has other than zeros.
+    #: The border mode. Only an `ImageProblem` pads with anything but zeros.
     border: str = "constant"
 
     def __str__(self) -> str:
@@ -60,7 +60,7 @@ class ConvProblem(Problem):
 
     @property
     def operands(self) -> dict[str, Spec]:
-        """The tensors that it has, in the order of an executable's pointers."""
+        """The tensors that are present, in the order of an executable's pointers."""
         names = *self.direction.inputs, "bias", "residual", self.direction.target
         return {name: spec for name in names if (spec := getattr(self, name))}
 
@@ -95,7 +95,7 @@ class ConvProblem(Problem):
 
     @property
     def multiply_adds(self) -> int:
-        """How many it takes, those with padding included."""
+        """The total, counting taps that fall in the padding."""
         return self.y.size * math.prod(self.w.shape[1:])
 
     @property
@@ -128,7 +128,7 @@ class ConvProblem(Problem):
 class ImageProblem(ConvProblem):
     """A forward pass over one image, in float32 whatever the three dtypes are.
 
-    Its operands have the shapes that `filter2d` takes, and begin where the specs here do.
+    The arrays have the shapes that `filter2d` takes; the specs are 4-D views at the same addresses.
     """
 
     #: Whether the result is (H, W), and not (H, W, K).

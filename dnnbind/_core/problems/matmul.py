@@ -25,7 +25,7 @@ class MatmulProblem(Problem):
 
     @property
     def has_product(self) -> bool:
-        """Whether `a` and `b` count. As in BLAS, they do not where alpha is 0."""
+        """Whether `a` and `b` are read. As in BLAS, they are not if alpha is 0."""
         return self.has_alpha and self.a.shape[-1] > 0
 
     @property

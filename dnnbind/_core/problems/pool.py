@@ -12,13 +12,13 @@ from dnnbind._core.problems.base import Problem
 from dnnbind._core.spec import Spec
 
 # Positions within a window, and within the padded input, must fit 64 bits.
-_MOST_TAPS = 2**60
+_MAX_TAPS = 2**60
 
 
 class Slide(NamedTuple):
-    """One spatial axis: window `i` covers `taps` cells from ``i * stride - padding`` on.
+    """One spatial axis: window `i` covers `taps` elements from ``i * stride - padding`` on.
 
-    Each window covers at least one input. The last may stick out beyond the padding.
+    Each window covers at least one input. The last window may overhang the padding.
     """
 
     inputs: int
@@ -60,7 +60,7 @@ class PoolProblem(Problem):
 
 @dataclass(frozen=True)
 class PoolGradientProblem(Problem):
-    """Only a maximum has `x`. Its window's last NaN wins, or else its first maximum."""
+    """Only max pooling has `x`. A window's last NaN wins, or else its first maximum."""
 
     dy: Spec
     x: Spec | None
@@ -71,13 +71,13 @@ class PoolGradientProblem(Problem):
 def slides_over(
     size: Shape, kernel_size: Any, stride: Any, padding: Any, ceil_mode: bool
 ) -> tuple[Slide, ...]:
-    """Check a user's arguments against the input's spatial size, and spell them out."""
+    """Check a user's arguments against the input's spatial size, and expand them per axis."""
     if 0 in size:
         raise ValueError(f"x has the spatial size {size}, so its windows would hold nothing")
     taps = integers_per_axis("kernel_size", kernel_size, len(size), 1)
     pads = integers_per_axis("padding", padding, len(size), 0)
     strides = taps if stride is None else integers_per_axis("stride", stride, len(size), 1)
-    if math.prod(taps) > _MOST_TAPS:
+    if math.prod(taps) > _MAX_TAPS:
         raise ValueError(f"kernel_size {taps} is over the limit of 2**60 cells")
     if any(2 * pad > k for pad, k in zip(pads, taps, strict=True)):
         raise ValueError(f"padding {pads} must be at most half of kernel_size {taps}")
@@ -93,6 +93,6 @@ def slides_over(
 def _slide(inputs: int, taps: int, stride: int, padding: int, ceil_mode: bool) -> Slide:
     room = inputs + 2 * padding - taps
     last = -(-room // stride) if ceil_mode else room // stride
-    last = min(last, (inputs + padding - 1) // stride)  # none begins past the input's end
+    last = min(last, (inputs + padding - 1) // stride)  # no window begins past the input's end
     # A single window's stride means nothing, and may be of any size.
     return Slide(inputs, last + 1, taps, stride if last else taps, padding)

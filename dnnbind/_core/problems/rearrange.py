@@ -1,4 +1,4 @@
-"""Joining, cutting, repeating and picking."""
+"""Concatenating, splitting, tiling and gathering."""
 
 from __future__ import annotations
 

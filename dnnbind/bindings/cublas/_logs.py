@@ -37,6 +37,6 @@ def forward(level: int) -> None:
     _log.level = level
     lib.cublasLoggerConfigure(level <= logging.INFO, False, False, None)
     lib.cublasSetLoggerCallback(_CALLBACK if level <= logging.INFO else None)
-    lt.cublasLtLoggerOpenFile(os.fsencode(os.devnull))  # it would print them as well
+    lt.cublasLtLoggerOpenFile(os.fsencode(os.devnull))  # or cuBLASLt would print the messages too
     lt.cublasLtLoggerSetCallback(_LT_CALLBACK)
     lt.cublasLtLoggerSetLevel(max((k for k, own in _LT_LEVELS.items() if own >= level), default=0))

@@ -24,7 +24,7 @@ class Op(enum.IntEnum):
 
 
 class Batch(NamedTuple):
-    """How many products a call makes, and the elements from one's matrices to the next's."""
+    """The batch count of a strided batched gemm, and each operand's batch stride in elements."""
 
     size: int = 1
     a: int = 0
@@ -36,9 +36,9 @@ _DATA_TYPES = dict(
     zip(FLOATS, (c.CUDA_R_16F, c.CUDA_R_16BF, c.CUDA_R_32F, c.CUDA_R_64F), strict=True)
 )
 _LARGEST = 2**63 - 1
-# Once a result with gaps spans 2**31 elements, cuBLAS 13.1's transposed gemv writes to wrong
-# addresses. Given any size past that, it also sums hundreds of times more slowly.
-_LONGEST_SPAN = 2**30
+# Once a strided result spans 2**31 elements, cuBLAS 13.1's transposed gemv writes to wrong
+# addresses. With any size past that, it also sums hundreds of times more slowly.
+_MAX_SPAN = 2**30
 
 
 def gemv(
@@ -65,13 +65,13 @@ def gemv(
     op, element, (m, n) = member(Op, op), _element(dtype), _sizes(m=m, n=n)
     factors = real("alpha", alpha), real("beta", beta)
     x_length, y_length = (n, m) if op is Op.N else (m, n)
-    pointers, steps = zip(
+    pointers, strides = zip(
         _matrix("a", a, m, n, lda, element),
         _vector("x", x, x_length, incx, element),
         _vector("y", y, y_length, incy, element),
         strict=True,
     )
-    _checked(handle)._launch(run_gemv, op, (m, n), pointers, steps, *factors, element)
+    _checked(handle)._launch(run_gemv, op, (m, n), pointers, strides, *factors, element)
 
 
 def gemm(
@@ -114,13 +114,13 @@ def run_gemv(
     op: Op,
     sizes: Sequence[int],
     pointers: Sequence[int],
-    steps: Sequence[int],
+    strides: Sequence[int],
     alpha: float,
     beta: float,
     dtype: DType,
 ) -> None:
-    """Call gemv on the current GPU. `pointers` and `steps` are those of a, x and y."""
-    (a, x, y), (lda, incx, incy), width = pointers, steps, dtype.itemsize
+    """Call gemv on the current GPU. `pointers` and `strides` are those of a, x and y."""
+    (a, x, y), (lda, incx, incy), width = pointers, strides, dtype.itemsize
     order = -1 if op is Op.T else 1  # from the stored matrix's axes to those of op(A), and back
     (rows, terms), (down, across) = sizes[::order], (1, lda)[::order]
     for (i, height), (j, length) in itertools.product(_runs(rows, incy), _runs(terms, 1)):
@@ -132,7 +132,7 @@ def run_gemv(
         if width > 2:
             plain = lib.cublasSgemv_v2_64 if dtype == FLOAT32 else lib.cublasDgemv_v2_64
             plain(*head, *matrix, *source, *target)
-        else:  # half types have only the batched form
+        else:  # half types have only a batched gemv
             half = dtype.kind == "f"
             batched = (
                 lib.cublasHSHgemvStridedBatched_64 if half else lib.cublasTSTgemvStridedBatched_64
@@ -173,15 +173,15 @@ def run_gemm(
             lib.cublasGemmStridedBatchedEx_64(*head, *operands, compute, c.CUBLAS_GEMM_DEFAULT)
 
 
-def _runs(length: int, step: int) -> list[tuple[int, int]]:
-    """Cut a vector into at least one run, as (first, count), that cuBLAS can be trusted with."""
-    most = max(_LONGEST_SPAN // abs(step), 1)
+def _runs(length: int, stride: int) -> list[tuple[int, int]]:
+    """Split a vector into one or more runs, as (first, count), each within `_MAX_SPAN`."""
+    most = max(_MAX_SPAN // abs(stride), 1)
     return [(first, min(most, length - first)) for first in range(0, length or 1, most)]
 
 
-def _lowest(first: int, count: int, length: int, step: int) -> int:
+def _lowest(first: int, count: int, length: int, stride: int) -> int:
     """Return how far a run's lowest address is from its vector's, in elements."""
-    return (first if step > 0 else length - first - count) * abs(step)
+    return (first if stride > 0 else length - first - count) * abs(stride)
 
 
 def _checked(handle: Any) -> Handle:
@@ -210,8 +210,8 @@ def _matrix(
 
 
 def _vector(name: str, memory: Any, length: int, inc: Any, dtype: DType) -> tuple[int, int]:
-    step = integer(f"inc{name}", inc, -_LARGEST, _LARGEST)
-    if not step:
+    stride = integer(f"inc{name}", inc, -_LARGEST, _LARGEST)
+    if not stride:
         raise ValueError(f"inc{name} must not be 0")
-    span = abs(step) * (length - 1) + 1 if length else 0
-    return gpu_address(name, memory, span * dtype.itemsize, dtype.itemsize), step
+    span = abs(stride) * (length - 1) + 1 if length else 0
+    return gpu_address(name, memory, span * dtype.itemsize, dtype.itemsize), stride
