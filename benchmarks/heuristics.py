@@ -48,9 +48,7 @@ class Layer(NamedTuple):
             (1, pick(3, 4, 9, 31), pick(100, 1000, 16000)),
             (3, pick(3, 3, 5), pick(8, 32, 64)),
         )
-        values = min(
-            2 ** rng.uniform(16, 25), _MAX_MACS / min(inputs, outputs) / taps**rank
-        )
+        values = min(2 ** rng.uniform(16, 25), _MAX_MACS / min(inputs, outputs) / taps**rank)
         positions = values / groups / max(inputs, outputs)
         side = min(side, max(math.ceil(positions ** (1 / rank)), 7))
         x = (max(round(positions / side**rank), 1), groups * inputs, *[side] * rank)

@@ -42,7 +42,7 @@ class Conv2d:
         return db.conv_backward_data(dy, self.w, dx.shape, out=dx, **self.window)
 
     def step(self, rate: float) -> None:
-        """Move the parameters down their gradients, and clear those."""
+        """Move the parameters down their gradients, and clear the gradients."""
         self.w -= rate * self.dw
         self.b -= rate * self.db
         self.dw.fill(0)
@@ -50,7 +50,7 @@ class Conv2d:
 
 
 def main() -> None:
-    """Train two layers, whose product should become the Laplacian."""
+    """Train two layers, whose composition should become the Laplacian."""
     db.configure(allocator=allocator)
     cupy.random.seed(0)
     with cupy.cuda.Stream(non_blocking=True):  # calls on CuPy's arrays follow its current stream

@@ -1,4 +1,4 @@
-"""Compare random convolutions, over all routes, with PyTorch's and SciPy's float64 results.
+"""Compare random convolutions, over all engines, with PyTorch's and SciPy's float64 results.
 
 A case depends on the seed and its number alone, so --only repeats one. The status is 1 if any is
 wrong. It needs the extra "test".
@@ -55,7 +55,7 @@ MAY_TRANSFORM = 1 << 26
 class Outcome(NamedTuple):
     """How one case went."""
 
-    route: str
+    engine: str
     #: The largest error, as a share of what its dtype allows.
     error: float
     details: str
@@ -76,7 +76,7 @@ def random_filter(seed: list[int]) -> Call:
 
 
 def draw(seed: list[int]) -> Call:
-    """Return a call: mostly a small one, as those have the most corners."""
+    """Return a call: mostly a small one, as those have the most edge cases."""
     rng = np.random.default_rng([*seed, 1])
     if rng.random() < 0.04:
         return random_filter(seed)
@@ -85,7 +85,7 @@ def draw(seed: list[int]) -> Call:
 
 
 def place(call: Call) -> dict[str, Any]:
-    """Return the operands and `out` on the device: in one layout, or each lying in its own way."""
+    """Return the operands and `out` on the device: in one layout, or each with its own strides."""
     rng, arrays = call.rng, call.arrays | {"out": call.start}
     kinds = VIEW_KINDS if rng.random() < 0.4 else [rng.choice(["NCHW", "NHWC"])]
     return {name: awkward_view(rng, array, rng.choice(kinds)) for name, array in arrays.items()}
@@ -119,8 +119,8 @@ def compute(call: Call, manner: str, arrays: dict[str, Any]) -> tuple[db.Tensor,
     return run(), plan
 
 
-def route_of(plan: db.Plan) -> str:
-    """Return the kind of route, without the engine's number or the tile's size."""
+def engine_kind(plan: db.Plan) -> str:
+    """Return the kind of engine, without the engine's number or the tile's size."""
     words = re.sub(r" engine \d+|, tiles of \S+", "", plan.engine)
     return words + (", in pieces" if "\nsplit:" in plan.explain() else "")
 
@@ -155,13 +155,13 @@ def run_case(device: str | None, seed: int, number: int) -> Outcome:
                     stack.enter_context(db.options(engine="auto"))
             result, plan = compute(call, manner, arrays)
             error = share_of_tolerance(call, result)
-            return Outcome(route_of(plan), error, f"{details}\n{plan.explain()}")
+            return Outcome(engine_kind(plan), error, f"{details}\n{plan.explain()}")
     except Exception:
         return Outcome("an exception", math.inf, f"{details}\n{traceback.format_exc()}")
 
 
 def main() -> None:
-    """Run the cases, and print each mismatch and a table of the routes."""
+    """Run the cases, and print each mismatch and a table of the engines."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--count", type=int, default=5000)
@@ -175,14 +175,14 @@ def main() -> None:
     with ProcessPoolExecutor(args.processes, multiprocessing.get_context("spawn")) as pool:
         outcomes = tqdm(pool.map(run, numbers), total=len(numbers), disable=None)
         for number, outcome in zip(numbers, outcomes, strict=True):
-            errors[outcome.route].append(outcome.error)
+            errors[outcome.engine].append(outcome.error)
             if outcome.error > 1 or args.only is not None:
                 tqdm.write(
                     f"case {number}: {outcome.error:.3g} of the tolerance: {outcome.details}"
                 )
     print("| Route | Cases | Largest error, as a share of the tolerance |\n| --- | --- | --- |")
-    for route, each in sorted(errors.items()):
-        print(f"| {route} | {len(each)} | {max(each):.2f} |")
+    for engine, each in sorted(errors.items()):
+        print(f"| {engine} | {len(each)} | {max(each):.2f} |")
     wrong = sum(error > 1 for each in errors.values() for error in each)
     seconds = time.perf_counter() - start
     print(f"{len(numbers)} cases of seed {args.seed} in {seconds:.0f} s: {wrong} mismatches")

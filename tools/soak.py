@@ -81,7 +81,7 @@ def work(cases: list[Case], device: db.Device, calls: int, seed: int) -> int:
 
 
 def read(device: db.Device) -> Reading:
-    """Measure, having handed nothing back."""
+    """Measure the memory in use, without releasing any cache first."""
     gc.collect()
     db.synchronize(device)
     free, total = cu.cuMemGetInfo() if device != "cpu" else (0, 0)
@@ -91,7 +91,7 @@ def read(device: db.Device) -> Reading:
 
 
 def has_grown(name: str, middle: float, end: float) -> bool:
-    """Allow for the allocators' granules, and for caches that are nearly full."""
+    """Allow for the allocators' granularity, and for caches that are nearly full."""
     slack = {"used": 0, "handles": 64 + middle / 20}.get(name, 32)
     return end > middle + slack
 

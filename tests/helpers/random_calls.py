@@ -123,7 +123,7 @@ def random_call(kind, seed, sizes=SMALL):
 
 
 def _output_padding(rng, x, w, stride, padding, dilation, **_):
-    """Return any that is allowed, and that leaves the result a cell."""
+    """Return a random valid `output_padding` that leaves the result at least one element."""
     extras = []
     for axis, pair in enumerate(padding_pairs(padding, len(stride))):
         s, d = stride[axis], dilation[axis]

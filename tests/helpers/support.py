@@ -173,7 +173,7 @@ def scipy_edges(path):
 
 
 def awkward_view(rng, values, kind):
-    """Return a tensor with these values, on the default device, lying in memory as `kind` says."""
+    """Return a tensor with these values, on the default device, laid out as `kind` says."""
     rank, shape = values.ndim, values.shape
     order = list(range(rank))
     if kind == "permuted":
@@ -203,13 +203,13 @@ VIEW_KINDS = ("NCHW", "NHWC", "cropped", "stepped", "reversed", "permuted", "mis
 
 
 def any_view(rng, values):
-    """Return a tensor with these values that lies in memory in a randomly chosen way."""
+    """Return a tensor with these values and a randomly chosen layout."""
     values = np.asarray(values)
     return awkward_view(rng, values, rng.choice(VIEW_KINDS)) if values.ndim else db.asarray(values)
 
 
 def any_out(rng, shape, dtype):
-    """Return such a tensor to write to. It is full of NaN, or of 7 where there is no NaN."""
+    """Return an `out` with a random layout, full of NaN, or of 7 for a dtype without NaN."""
     return any_view(
         rng, np.full(shape, np.nan if dtype in FLOATS else 7).astype(numpy_dtype(dtype))
     )
@@ -307,14 +307,14 @@ def problem_of(operation, *args, **keywords):
 
 
 def no_kernel(file, name, generated=""):
-    """Stand for the compiler where there is no GPU to load a kernel."""
+    """A mock compiler, for where there is no GPU to load a kernel."""
     launcher = types.SimpleNamespace(run=None)
     return types.SimpleNamespace(_spilled_bytes=0, _launcher=lambda *_: launcher)
 
 
 @functools.cache
 def described_h100(compiler=no_kernel):
-    """Return what planning needs of an H100 that need not be there. Its cuDNN is the real one."""
+    """Return what planning needs of an H100, without the GPU. Its cuDNN is the real library."""
 
     @functools.cache
     def cudnn():

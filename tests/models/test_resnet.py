@@ -17,7 +17,7 @@ from examples import resnet
 from tests.helpers.support import ROOT, as_float64, numpy_dtype, run_python, script_output
 
 SCRIPT, SMALL = ROOT / "examples" / "resnet.py", "timm/resnet18.a1_in1k"
-# Of the largest logit.
+# Relative to the largest logit.
 TOLERANCE = {"float32": 1e-5, "float16": 5e-3, "bfloat16": 4e-2}
 ALONE = {"HF_HUB_OFFLINE": "1", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -63,7 +63,7 @@ def test_seeded_resnet50_matches_pytorch(dtype, device):
     assert_logits(seeded(), np.moveaxis(images, 3, 1), dtype)
 
 
-def test_the_peer_is_the_same_network():
+def test_the_pytorch_baseline_is_the_same_network():
     x = torch.randn(1, 3, 64, 64, generator=torch.manual_seed(0))
     folded = torch_resnet.folded(seeded(), "cpu", torch.float32)
     torch.testing.assert_close(
@@ -71,7 +71,7 @@ def test_the_peer_is_the_same_network():
     )
 
 
-def test_it_names_the_cat_without_a_framework(pretrained, device):
+def test_the_example_names_the_cat_without_a_framework(pretrained, device):
     code = f"""
         import runpy, sys
         sys.modules.update(dict.fromkeys(["torch", "cupy", "jax", "tensorflow"]))

@@ -64,7 +64,7 @@ def test_nan_stays(name):
 
 
 @pytest.mark.parametrize("name", ["relu", "relu6"])
-def test_a_flat_part_passes_nothing_on(name):
+def test_a_zero_slope_blocks_nan_and_inf_gradients(name):
     assert db.activation_backward([np.inf, np.nan], [-1.0, -np.inf], name).tolist() == [0, 0]
 
 

@@ -60,7 +60,7 @@ def test_half_data_keeps_its_layout_and_may_be_out(dtype, channels, layout):
     assert_same(db.batch_norm(x, **vectors, out=x), y)
 
 
-def test_a_large_mean_costs_no_digits():
+def test_a_large_mean_loses_no_precision():
     y = db.batch_norm([[1e7 + 1]], mean=[1e7], var=[9.0], scale=[0.3], eps=0)
     assert_close(y, [[0.1]], "float32")
 

@@ -66,14 +66,14 @@ def test_random_matmul(seed, device):
 
 
 @pytest.mark.parametrize("leading", [(3, 4), (20, 30)])
-def test_leading_axes_that_make_no_single_stride(leading, device):
+def test_batch_axes_that_do_not_collapse(leading, device):
     rng = np.random.default_rng(0)
     a, b = random_array(rng, (leading[0], 1, 5, 6)), random_array(rng, (leading[1], 6, 7))
     expected, scale = reference(a, b)
     assert_close(db.matmul(a, b), expected, "float32", scale)
 
 
-def test_operands_that_repeat_themselves(device):
+def test_operands_with_zero_strides(device):
     row, one = db.asarray([1.0, 2.0, 3.0]), db.asarray([2.0])
     a = db.Tensor.from_ptr(row.ptr, (4, 3), "float32", device=device, strides=(0, 1), owner=row)
     x = db.Tensor.from_ptr(one.ptr, (3,), "float32", device=device, strides=(0,), owner=one)
@@ -90,7 +90,7 @@ def test_operands_that_repeat_themselves(device):
         lambda t: t.permute(0, 2, 1, 3)[:, :5, :, :4],
     ],
 )
-def test_cublas_gets_these_in_place(arrange):
+def test_cublas_reads_these_views_in_place(arrange):
     a = arrange(db.zeros((3, 4, 64, 64), device="cpu"))
     out = db.empty((*a.shape[:-1], a.shape[-1] + 1), device="cpu")[..., 1:]
     kernels = []

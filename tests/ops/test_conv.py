@@ -101,7 +101,7 @@ def test_misaligned_pointer_after_an_aligned_call():
 
 
 @pytest.mark.parametrize("dtype", FLOATS[::2])
-def test_same_padding_puts_the_odd_cell_last(dtype):
+def test_same_padding_puts_the_odd_element_last(dtype):
     x = row([1, 2, 3, 4], dtype)
     strided = db.conv2d(x, row([1, 10, 100], dtype), stride=(1, 2), padding="same")
     assert strided.tolist() == [[[[321, 43]]]]

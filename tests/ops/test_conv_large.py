@@ -43,7 +43,7 @@ def test_the_gradients_of_one_huge_image(layout, engine):
 
 
 def outer(images, rows, columns):
-    """Return the (N, 1, H, W) tensor that holds the products of three vectors."""
+    """Return the (N, 1, H, W) tensor that is the outer product of three vectors."""
     plane = np.multiply.outer(images, rows)[:, None, :, None]
     return db.multiply(plane.astype("float16"), columns.astype("float16"))
 
@@ -55,8 +55,8 @@ def assert_outer(result, *vectors):
     assert db.max_argmax(difference.reshape(-1), 0)[0].item() == 0
 
 
-def check_every_cell(batch, side):
-    """A product of vectors, convolved with one, is the product of their own convolutions."""
+def check_every_element(batch, side):
+    """The convolution of two outer products is the outer product of 1-D convolutions."""
     rng, (u, v) = np.random.default_rng(0), np.array([[1, 2, -1], [3, 1, -2]])
     n, a, b = (rng.integers(-2, 3, size) for size in (batch, side, side))
     n[-1] = 1
@@ -66,7 +66,7 @@ def check_every_cell(batch, side):
     convolved = np.convolve(a, u, "same"), np.convolve(b, v, "same")
     assert_outer(db.conv_backward_data(x, w, x.shape, padding=1), n, *convolved)
     assert_outer(db.conv_transpose(x, w, padding=1), n, *convolved)
-    # Few enough cells for exact sums: the ends, and both sides of the first cut.
+    # Few enough elements for exact sums: the ends, and both sides of the first cut.
     m, p = (np.isin(np.arange(k), [0, k // 2 - 1, k // 2, k - 1]) * 1 for k in (batch, side))
     taps = (np.correlate(np.pad(each, 1), p) for each in (a, b))
     # For one channel in pieces of 2 GiB, cuDNN may have only its generic engine.
@@ -75,14 +75,14 @@ def check_every_cell(batch, side):
     np.testing.assert_array_equal(dw.numpy()[0, 0], n @ m * np.outer(*taps))
 
 
-def test_every_cell_of_a_small_batch(device):
-    check_every_cell(5, 30)
+def test_every_element_of_a_small_batch(device):
+    check_every_element(5, 30)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("batch", "side"), [(1, 46400), (70000, 176)])
-def test_every_cell_of_more_than_2_to_the_31(batch, side, engine):
-    check_every_cell(batch, side)
+def test_every_element_of_more_than_2_to_the_31(batch, side, engine):
+    check_every_element(batch, side)
 
 
 @pytest.mark.gpu

@@ -175,7 +175,7 @@ def test_a_list_does_not_take_the_images_dtype():
     assert planned.out_shape == (1, 3)
 
 
-def test_the_result_has_the_images_form_and_order():
+def test_the_result_has_the_images_shape_and_order():
     box = np.ones((3, 3))
     assert db.filter2d(db.Mat(4, 5), box).shape == (4, 5, 1)
     assert db.filter2d(np.ones((4, 5), "uint8"), np.ones((2, 1, 3, 3))).shape == (4, 5, 2)
@@ -186,7 +186,7 @@ def test_the_result_has_the_images_form_and_order():
     assert db.filter2d(*nothing).tolist() == [[[0], [0]]]
 
 
-def test_it_can_be_captured():
+def test_filter2d_can_be_captured():
     kernel = db.asarray(sharpener((3, 3)))
     graph = db.capture(lambda image: db.filter2d(image, kernel), np.zeros_like(photo()))
     assert_same(graph(photo()), db.filter2d(photo(), kernel))

@@ -32,7 +32,7 @@ def test_positions_past_32_bits(x):
     assert db.gemv(x[:, -4:], [0, 0, 0, 1])[-3:].tolist() == [1, 3, 1]
     line = x.reshape(1, -1)
     assert db.gemv(line, line[0], alpha=2**-17).item() == pytest.approx(x.size / 2**17, 2e-3)
-    # Results with gaps, over which cuBLAS's own offsets wrap.
+    # Strided results, for which cuBLAS's own offsets overflow.
     a = x[:, -4:].clone()
     assert db.gemv(a, [1, 0, 0, 1], out=x[:, 0])[-3:].tolist() == [2, 4, 2]
     with cublas.Handle() as handle:
@@ -43,7 +43,7 @@ def test_positions_past_32_bits(x):
     assert (x[:3, 1].tolist(), x[-3:, 2].tolist()) == ([8, 12, 8], [12, 18, 12])
 
 
-def test_the_steps_between_layers(x):
+def test_the_operations_between_layers(x):
     def corner(result):
         return result.reshape(x.shape)[-2:, -2:].tolist()
 

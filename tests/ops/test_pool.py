@@ -68,7 +68,7 @@ def test_random_windows_and_views(seed, kind):
         x = random_values(rng, shape, dtype, special=seed % 3 == 0)
     else:
         x, window["count_include_pad"] = random_array(rng, shape, dtype), bool(rng.integers(2))
-    out = {"out": lambda *form: any_out(rng, *form)} if seed % 5 < 2 else {}
+    out = {"out": lambda *spec: any_out(rng, *spec)} if seed % 5 < 2 else {}
     check(rng, kind, x, taps.tolist(), lambda array: any_view(rng, array), **out, **window)
 
 
@@ -110,7 +110,7 @@ def test_every_small_row_has_pytorchs_size_or_error():
 
 
 @pytest.mark.parametrize("taps", [3, 40])
-def test_who_wins_a_window(taps):
+def test_which_element_gets_a_windows_gradient(taps):
     x = np.full((1, 4, taps), -np.inf, "float32")
     x[0, 1, 1:3], x[0, 2, :3], x[0, 3, :3] = 5, [np.nan, np.nan, np.inf], [-0.0, 0.0, -1]
     np.testing.assert_array_equal(db.max_pool(x, taps).numpy().ravel(), [-np.inf, 5, np.nan, 0])

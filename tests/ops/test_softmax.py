@@ -34,7 +34,7 @@ def test_random_views(seed):
     assert_softmax(db.softmax(any_view(rng, values), axis, log=log, out=out), values, axis, log)
 
 
-# Around the most that a thread, a staged row, a warp and a block hold, with and without chunks.
+# Around the most that a thread, a staged row, a warp and a block hold, vectorized and not.
 @pytest.mark.parametrize(
     "length", [1, 21, 32, 33, 255, 257, 1000, 4096, 4100, 32_767, 32_768, 32_772, 300_001]
 )

@@ -42,7 +42,7 @@ def test_random_views(seed):
     )
 
 
-# Around a network's sizes, a small tile, the most tiles that need no summing, and a large tile.
+# Around the bitonic sizes, a small tile, the most tiles without a scan launch, and a large tile.
 @pytest.mark.parametrize(
     "shape",
     [

@@ -40,7 +40,7 @@ def tuning(caplog):
 
 
 def tuned(fast, wrong="nothing", platform="a GPU", fails=None, **options):
-    """Return (the executable, the candidates that ran), where engines with the words `fast` are."""
+    """Return (the executable, the candidates that ran). Engines whose name has `fast` in it win."""
     ran = []
 
     def harness(problem, workspace_bytes):
@@ -74,7 +74,7 @@ class TestTheChoice:
         assert "remembered" in "\n".join(again.explain())
 
     @pytest.mark.parametrize("change", [{"platform": "another"}, {"workspace_limit": 1 << 29}])
-    def test_it_holds_only_where_it_was_made(self, change):
+    def test_a_choice_holds_only_for_its_platform_and_options(self, change):
         tuned("direct")
         assert "NCHW" in tuned("NCHW", **change)[0].engine
 
@@ -87,7 +87,7 @@ class TestTheChoice:
         assert tuned("direct", wrong=usual)[0].engine.startswith("direct")
 
     @pytest.mark.parametrize("trouble", [{"wrong": ""}, {"fails": MemoryError("full")}])
-    def test_without_an_answer_it_takes_the_usual_route_and_remembers_nothing(self, trouble):
+    def test_failed_tuning_falls_back_on_the_heuristic_and_remembers_nothing(self, trouble):
         assert tuned("NCHW", **trouble)[0].engine.endswith("NHWC fused")
         assert "choice" not in {entry.kind for entry in disk_cache.entries()}
 
@@ -95,7 +95,7 @@ class TestTheChoice:
         with pytest.raises(db.LibraryNotFoundError):
             tuned("NCHW", fails=db.LibraryNotFoundError("no NVRTC"))
 
-    def test_it_keeps_to_the_engine_and_the_workspace(self):
+    def test_tuning_respects_the_engine_and_the_workspace_limit(self):
         _, ran = tuned("NCHW", engine="cudnn", workspace_limit=1 << 20)
         assert max(built.workspace_bytes for built in ran) <= 1 << 20
         assert all(built.engine.startswith("cudnn") for built in ran)
@@ -113,7 +113,7 @@ def test_results_agree_only_up_to_rounding(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["bool", "int64", "float64"])
-def test_a_large_kernels_noise_gives_pixels_that_tell_routes_apart(dtype):
+def test_a_large_kernels_noise_gives_pixels_that_tell_candidates_apart(dtype):
     image, kernel = (
         packed_spec(s, np.dtype(d), None) for s, d in (((4000,), "uint8"), ((961,), dtype))
     )
@@ -124,7 +124,7 @@ def test_a_large_kernels_noise_gives_pixels_that_tell_routes_apart(dtype):
     assert len(np.unique(result.numpy())) > 30
 
 
-def test_the_cpu_ignores_it():
+def test_the_cpu_ignores_autotune():
     with db.options(device="cpu", autotune=True):
         assert db.conv1d([[[1.0, 2.0]]], [[[1.0, 10.0]]]).item() == 21
 
@@ -132,7 +132,7 @@ def test_the_cpu_ignores_it():
 @gpu
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(3000, 3012))
-def test_random_problems_are_right_and_their_routes_agree(seed, kind, tuning):
+def test_random_problems_are_right_and_their_candidates_agree(seed, kind, tuning):
     call = random_call(kind, seed)
     arrays = {name: any_view(call.rng, array) for name, array in call.arrays.items()}
     call.check(call.operation(**arrays, **call.keywords, out=any_view(call.rng, call.start)))
@@ -149,7 +149,7 @@ def test_a_filter_is_tuned_among_tiles(tuning, empty_cache):
 
 @gpu
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
-def test_the_workspace_limit_holds_and_the_allocator_gives_all(layout, tuning, empty_cache):
+def test_the_workspace_limit_holds_and_all_memory_is_the_allocators(layout, tuning, empty_cache):
     rng, sizes = np.random.default_rng(0), []
     x, w = (random_array(rng, s, "float16") for s in ((8, 64, 56, 56), (64, 64, 3, 3)))
     views = [db.asarray(array).to(layout=layout) for array in (x, w)]
@@ -169,7 +169,7 @@ def test_the_workspace_limit_holds_and_the_allocator_gives_all(layout, tuning, e
 
 
 @gpu
-def test_deterministic_ignores_it(tuning, empty_cache):
+def test_deterministic_ignores_autotune(tuning, empty_cache):
     x, w = db.zeros((2, 32, 20, 20)), db.zeros((32, 32, 3, 3))
     db.conv2d(x, w)
     tuning.clear()
@@ -179,7 +179,7 @@ def test_deterministic_ignores_it(tuning, empty_cache):
 
 
 @gpu
-def test_it_works_inside_a_capture(tuning, empty_cache):
+def test_tuning_works_inside_a_capture(tuning, empty_cache):
     w = db.full((4, 4, 3, 3), 1)
     graph = db.capture(lambda x: db.conv2d(x, w), db.zeros((1, 4, 9, 11)))
     assert "agrees with" in tuning.text

@@ -79,7 +79,7 @@ def test_any_engine_may_be_collected_on_a_thread_without_a_context(plans):
         assert (y.numpy() == 64).all()
 
 
-def test_a_1x1_layer_loses_no_engine_to_the_rule_on_transforms():
+def test_no_1x1_engine_is_refused_as_winograd_or_fft():
     x, w = (db.TensorSpec(shape, "float16") for shape in ((8, 64, 56, 56), (64, 64, 1, 1)))
     with db.options(device="cuda"):
         for p in (db.plan(db.conv2d, x, w), db.plan(db.conv_backward_filter, x, x, w.shape)):

@@ -90,7 +90,7 @@ def sample_copies():
 
 
 def sample_epilogues(dtype):
-    """These get the kernels that follow cuDNN's and cuBLAS's."""
+    """Yield problems that need an epilogue kernel after cuDNN or cuBLAS."""
     x, w, bias = (db.TensorSpec(s, dtype) for s in ((1, 32, 5, 5), (32, 32, 1, 1), (32,)))
     for activation in ACTIVATIONS:
         yield problem_of(db.conv_transpose, x, w, bias=bias, activation=activation)
@@ -130,7 +130,7 @@ def sample_convolutions():
         x, w = (db.TensorSpec(shape, dtype, layout) for shape in ((1, 16, 9, 9), (16, 1, 2, 2)))
         epilogue = {"bias": db.TensorSpec((16,), dtype), "residual": x, "activation": "gelu"}
         yield problem_of(db.conv2d, x, w, padding="same", groups=16, **epilogue)
-    # Its last pass is short, and it has more conditions than there are registers for them.
+    # This filter's last pass is short, and it has more predicates than predicate registers.
     x, w = (db.TensorSpec(shape, "float16") for shape in ((1, 3, 20, 20), (3, 3, 11, 11)))
     yield problem_of(db.conv2d, x, w)
     x, w = (db.TensorSpec(shape, "float32") for shape in ((1, 8, 4, 4, 50), (2, 8, 2, 1, 37)))

@@ -41,7 +41,7 @@ def cudnn_candidates(problem):
     return described_h100().cudnn().candidates(problem, Report())
 
 
-def route(*args, **keywords):
+def first_line(*args, **keywords):
     return explain(*args, **keywords).splitlines()[0]
 
 
@@ -69,7 +69,7 @@ def test_every_random_problem_has_a_plan(seed, kind):
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_a_packed_layer_runs_as_it_is(dtype, layout):
-    line = route(spec(X, dtype, layout), spec(W, dtype, layout))
+    line = first_line(spec(X, dtype, layout), spec(W, dtype, layout))
     assert line.endswith(layout)
     assert "then" not in line
 
@@ -90,7 +90,7 @@ def test_a_packed_layers_gradients_run_as_they_are(dtype, layout):
 @pytest.mark.parametrize("residual", [None, spec(X)])
 @pytest.mark.parametrize("activation", [None, "relu"])
 def test_bias_residual_and_relu_are_fused(activation, residual):
-    line = route(spec(X), spec(W), bias=spec((64,)), residual=residual, activation=activation)
+    line = first_line(spec(X), spec(W), bias=spec((64,)), residual=residual, activation=activation)
     assert line.endswith("fused")
     assert "engine 0," not in line
 
@@ -101,7 +101,7 @@ def test_a_small_layer_with_long_sums_gets_a_cluster_engine():
 
 
 @pytest.mark.parametrize("policy", [{}, {"tf32": True}, {"deterministic": True}])
-def test_a_large_float32_filters_gradient_gets_what_the_options_allow(policy):
+def test_a_large_float32_wgrad_gets_what_the_options_allow(policy):
     x, dy = (db.TensorSpec((32, n, 56, 56), "float32") for n in (64, 256))
     problem, policy = problem_of(db.conv_backward_filter, x, dy, (256, 64, 1, 1)), Policy(**policy)
     candidates = cudnn_candidates(problem)
@@ -121,15 +121,15 @@ def test_a_float32_layers_tile_fits_its_result(tf32, batch, tile):
 
 
 def test_a_bare_relu_is_fused_with_a_zero_bias():
-    line = route(spec(X), spec(W), activation="relu")
+    line = first_line(spec(X), spec(W), activation="relu")
     assert "zero bias" in line
     assert line.endswith("fused")
 
 
 def test_other_activations_and_depthwise_layers_get_an_epilogue():
     fused = {"groups": 64, "bias": spec((64,)), "activation": "relu"}
-    depthwise = route(spec(X), spec((64, 1, 3, 3)), {"engine": "cudnn"}, **fused)
-    for line in (depthwise, route(spec(X), spec(W), activation="gelu")):
+    depthwise = first_line(spec(X), spec((64, 1, 3, 3)), {"engine": "cudnn"}, **fused)
+    for line in (depthwise, first_line(spec(X), spec(W), activation="gelu")):
         assert line.endswith("epilogue kernel")
         assert "engine 0," not in line
 
@@ -154,13 +154,13 @@ def test_what_cudnn_cannot_take_is_repacked():
     x, w = spec(X), spec(W)
     misaligned = make_spec(X, x.strides, x.dtype, x.device, 2)
     backwards = make_spec(X, tuple(-s for s in x.strides), x.dtype, x.device)
-    assert "repack x" in route(misaligned, w)
-    assert "repack x" in route(backwards, w)
-    assert "repack w" in route(x, spec(W, layout="NCHW"))
+    assert "repack x" in first_line(misaligned, w)
+    assert "repack x" in first_line(backwards, w)
+    assert "repack w" in first_line(x, spec(W, layout="NCHW"))
 
 
 @pytest.mark.parametrize(("padding", "padded"), [([1, (0, 2)], True), ([(1, 0), 1], False)])
-def test_a_filters_gradient_hides_uneven_padding_from_cudnn(padding, padded):
+def test_wgrad_hides_asymmetric_padding_from_cudnn(padding, padded):
     x, dy = (db.TensorSpec((2, 8, n, n), "float32") for n in (8, 4))
     problem = problem_of(db.conv_backward_filter, x, dy, (8, 8, 3, 3), stride=2, padding=padding)
     assert h100_executable(problem, Policy()).engine.endswith("padded") == padded
@@ -168,7 +168,7 @@ def test_a_filters_gradient_hides_uneven_padding_from_cudnn(padding, padded):
 
 def test_a_crop_is_read_in_place():
     crop, _ = spec(X).part((32, 64, 40, 40), 0)
-    assert route(crop, spec(W)).endswith("NHWC pitched")
+    assert first_line(crop, spec(W)).endswith("NHWC pitched")
 
 
 def test_explain_says_what_would_be_faster():
@@ -214,7 +214,7 @@ def test_a_forced_engine_says_why_it_cannot():
 def test_the_direct_kernel_spares_a_copy_that_is_over_the_limit():
     x = spec((1, 4, 20, 20))
     misaligned = make_spec(x.shape, x.strides, x.dtype, x.device, 2)
-    assert "cudnn" in route(misaligned, spec((4, 4, 3, 3)))
+    assert "cudnn" in first_line(misaligned, spec((4, 4, 3, 3)))
     lines = explain(misaligned, spec((4, 4, 3, 3)), {"workspace_limit": 0})
     assert lines.startswith("route: direct")
     assert "larger workspace_limit" in lines
@@ -222,7 +222,7 @@ def test_the_direct_kernel_spares_a_copy_that_is_over_the_limit():
 
 def test_the_direct_kernel_takes_a_window_that_is_too_large_for_cudnn():
     x, w = spec((1, 1, 8, 8), "float32"), spec((1, 1, 3, 3), "float32")
-    assert "direct" in route(x, w, dilation=20000, padding=20000)
+    assert "direct" in first_line(x, w, dilation=20000, padding=20000)
 
 
 @pytest.mark.parametrize("engine", ["auto", "cudnn", "direct"])

@@ -73,12 +73,12 @@ def test_random_layers(seed, forced):
 
 @gpu
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
-@pytest.mark.parametrize("route", range(4))
-def test_blocks_that_take_several_tiles(route, layout, forced):
-    rng = np.random.default_rng(route)
+@pytest.mark.parametrize("candidate", range(4))
+def test_blocks_that_take_several_tiles(candidate, layout, forced):
+    rng = np.random.default_rng(candidate)
     x, w = (random_array(rng, shape, "float16") for shape in ((40, 3, 66, 72), (72, 3, 7, 7)))
     window = {"stride": 2, "padding": 3, "residual": random_array(rng, (40, 72, 33, 36), "float16")}
-    with forced(route):
+    with forced(candidate):
         x_view, residual = (db.asarray(a).to(layout=layout) for a in (x, window["residual"]))
         y = db.conv2d(x_view, w, **window | {"residual": residual})
     assert_conv(y, x, w, **window)
@@ -86,7 +86,7 @@ def test_blocks_that_take_several_tiles(route, layout, forced):
 
 @gpu
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_what_is_not_finite_reaches_only_its_own_windows(value, forced):
+def test_nan_and_inf_reach_only_their_own_windows(value, forced):
     x, w = np.ones((1, 3, 40, 40), "float16"), np.ones((32, 3, 3, 3), "float16")
     x[0, 2, 20, 17] = value
     expected = np.full((1, 32, 38, 38), 27, "float16")
@@ -96,11 +96,11 @@ def test_what_is_not_finite_reaches_only_its_own_windows(value, forced):
 
 
 @gpu
-def test_every_route_gives_the_same_bits(forced):
+def test_every_candidate_gives_the_same_bits(forced):
     rng, results = np.random.default_rng(0), []
     x, w = (random_array(rng, shape, "float16") for shape in ((2, 3, 40, 50), (64, 3, 5, 5)))
-    for route in range(4):
-        with forced(route):
+    for candidate in range(4):
+        with forced(candidate):
             results.append(db.conv2d(x, w).numpy())
         assert_same(results[-1], results[0])
 
@@ -135,12 +135,12 @@ def first_layer(x, w, dtype="float16", **keywords):
         ((512, 3, 4, 4), (64, 3, 3, 3), {}, False),
     ],
 )
-def test_where_auto_takes_it(x, w, keywords, taken):
+def test_where_auto_takes_the_stem_kernel(x, w, keywords, taken):
     executable = h100_executable(first_layer(x, w, **keywords), Policy())
     assert ("tensor cores" in executable.engine) == taken
 
 
-def test_an_older_gpu_is_not_offered_it():
+def test_the_stem_kernel_needs_sm_80():
     (work,) = correlations(first_layer((1, 3, 224, 224), (64, 3, 7, 7)))
     assert stem.candidates(work, stem.DeviceProperties("A100", 80, 108))
     assert not stem.candidates(work, stem.DeviceProperties("T4", 75, 40))
