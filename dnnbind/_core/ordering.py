@@ -23,7 +23,8 @@ class Epoch:
     """Lets a launch find out, without the lock, that no buffer changed streams while it ran."""
 
     def __init__(self) -> None:
-        #: Replaced by each `order_before`, and ``None`` during one.
+        #: Replaced by each `order_before`. It is ``None`` during one, or after an interrupted one,
+        #: which sends the next launch to `order_before`.
         self.token: object = object()
 
 
@@ -33,23 +34,21 @@ epoch = Epoch()
 def order_before(stream: DeviceStream, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
     """Make `stream` wait for the work that must precede these accesses, and record them."""
     with _lock:
-        try:
-            epoch.token = None
-            newly_read = [buffer for buffer in reads if stream not in buffer.users]
-            newly_written = [buffer for buffer in writes if buffer.users != (stream,)]
-            earlier = [buffer.users[0] for buffer in newly_read]
-            for buffer in newly_written:
-                earlier += buffer.users
-            for buffer in (*reads, *writes):
-                earlier += buffer.shared
-            _wait(stream, earlier)
-            for buffer in set(newly_read):
-                readers = _adding(stream, buffer.users[1:])
-                buffer.set_streams(buffer.users[:1] + readers, buffer.shared)
-            for buffer in newly_written:
-                buffer.set_streams((stream,), buffer.shared)
-        finally:
-            epoch.token = object()
+        epoch.token = None
+        newly_read = [buffer for buffer in reads if stream not in buffer.users]
+        newly_written = [buffer for buffer in writes if buffer.users != (stream,)]
+        earlier = [buffer.users[0] for buffer in newly_read]
+        for buffer in newly_written:
+            earlier += buffer.users
+        for buffer in (*reads, *writes):
+            earlier += buffer.shared
+        _wait(stream, earlier)
+        for buffer in set(newly_read):
+            readers = _adding(stream, buffer.users[1:])
+            buffer.set_streams(buffer.users[:1] + readers, buffer.shared)
+        for buffer in newly_written:
+            buffer.set_streams((stream,), buffer.shared)
+        epoch.token = object()
 
 
 def order_after(stream: DeviceStream, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:

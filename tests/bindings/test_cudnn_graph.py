@@ -57,10 +57,11 @@ def first_plan(graph):
 
 
 @pytest.mark.parametrize(("make", "tensors"), [(two_outputs, 5), (row_sums, 4)])
-def test_cudnn_offers_engines(make, tensors):
+def test_cudnn_accepts_the_description(make, tensors):
+    """Its engines compile at run time, and are offered only where there is a driver."""
     graph, _ = make(described_h100().cudnn().target)
+    assert graph.descriptor.ptr
     assert graph.real_tensors == tensors
-    assert next(engines(graph)).index >= 0
 
 
 @pytest.mark.gpu

@@ -4,6 +4,7 @@
 a missing event that a GPU would usually get away with. It prints how many lines it tried.
 """
 
+import faulthandler
 import itertools
 import linecache
 import random
@@ -18,6 +19,7 @@ from dnnbind._runtime import transfer
 from tests.helpers import mock_driver
 from tests.helpers.races import RaceDetectingDriver
 
+# Of the lines of a scenario, a seeded sample of this size is tried. The warm path is tried whole.
 _MAX_LINES = {"cold": 300}
 
 
@@ -58,9 +60,8 @@ class Work:
 
     def on(self, stream, operation, *args, **keywords):
         result = operation(*args, **keywords, stream=stream)
-        mine = [on for _, on in self.mock.launches if on in [each.ptr for each in self.streams]]
-        assert mine[-1] == stream.ptr
-        self.mock.launches.clear()
+        own = [each.ptr for each in self.streams]
+        assert next(on for _, on in reversed(self.mock.launches) if on in own) == stream.ptr
         return result
 
 
@@ -109,10 +110,10 @@ def main(name, interruption):
     lines = random.Random(0).sample(lines, min(len(lines), _MAX_LINES.get(name, len(lines))))
     with ThreadPoolExecutor(1) as thread:
         for line in lines:
+            faulthandler.dump_traceback_later(20, exit=True)
             run_with(action, line, scenario)
             assert (settings(), mock.capturing) == (before, set()), line
-            # Another thread finds any lock that is still held.
-            thread.submit(work.warm).result(timeout=20)
+            thread.submit(work.warm).result()  # which hangs on any lock that is still held
             scenario()
             assert not mock.races, line
     print(len(lines))

@@ -174,6 +174,8 @@ def test_a_kernel_of_the_users_is_captured_or_refused():
         from tests.helpers import injection
         _, is_real = injection.start()
         negate = db.bindings.cuda.Kernel("__global__ void f(float* p) { *p = -*p; }", "f")
+        if not is_real:
+            negate._parameter_sizes = None  # the mock driver cannot tell them
         def function(x, named):
             with db.options() as settings:
                 negate(1, 1, y := x * 2, stream=settings["stream"] if named else None)
