@@ -132,7 +132,7 @@ def test_bad_arguments(changes, error, words, handle):
 @pytest.mark.parametrize("op", ["N", "T"])
 @pytest.mark.parametrize("inc", [2, -2])
 def test_products_that_are_cut_into_runs(inc, op, handle, monkeypatch):
-    monkeypatch.setattr(cublas._products, "_LONGEST_SPAN", 4)
+    monkeypatch.setattr(cublas._products, "_MAX_SPAN", 4)
     a, x, y = np.arange(35).reshape(5, 7) - 9, np.arange(7), np.arange(5)
     kept, backwards = a.T if op == "T" else a, slice(None, None, np.sign(inc))
     source, target = (on_gpu(np.repeat(vector, 2)[backwards]) for vector in (x, y))
