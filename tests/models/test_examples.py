@@ -3,7 +3,6 @@
 import re
 import runpy
 
-import distributed
 import numpy as np
 import pytest
 from PIL import Image

@@ -119,8 +119,8 @@ def test_a_stream_may_be_collected_in_one_cycle_with_its_tensor(w):
     cycle += [cycle, db.zeros(1 << 25, stream=cycle[0])]
     del cycle
     gc.collect()
-    _, _, (revived,) = x.stream._backend._pool._released[-1]
-    assert not revived.anchored
+    pool = x.stream._backend._pool
+    assert not pool._blocks[pool._released[-1]].home.handle_is_valid
     assert values(db.conv2d(x, w)) == {4}
     db.release_memory()
 
@@ -139,7 +139,7 @@ def test_a_stream_lent_to_pytorch_may_be_destroyed(w, theirs):
     with cuda.Stream() as stream, torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)):
         hold_up(stream)
         y = db.conv2d(theirs.fill_(1), w)
-    assert not y.stream._queue.anchored
+    assert not y.stream._stream.handle_is_valid
     assert set(y.numpy().flat) == {4}
 
 

@@ -1,5 +1,7 @@
 """Calls that repeat, and so find their plans, blocks and variant packs cached."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -45,6 +47,19 @@ def test_like_layers_share_a_plan_but_not_their_operands(device):
         for w in filters:
             x = db.conv2d(x, w, residual=x)
         assert np.unique(x).tolist() == [3 * 2 * 4]
+
+
+def test_different_plans_may_run_on_the_same_addresses(device):
+    """cuDNN's engines give wrong values with a variant pack that another plan has run."""
+    x, w, out = (db.empty(64, dtype="float64") for _ in range(3))
+    for width, dtype in itertools.product(range(3, 9), ("float64", "float32", "float16")):
+        image, taps, y = (
+            db.Tensor.from_ptr(each.ptr, (1, 1, 1, n), dtype, device=device)
+            for each, n in ((x, width), (w, 2), (out, width - 1))
+        )
+        with db.options(engine="cudnn"):
+            db.conv2d(image.fill(width), taps.fill(2), out=y)
+        assert set(y.numpy().flat) == {4 * width}
 
 
 def test_every_operation_reads_fresh_values(device):

@@ -46,7 +46,8 @@ class Executor:
     def __init__(self) -> None:
         self._context = current_context()
         self._handle = SharedHandle(Handle)
-        # A pack names no plan, so all plans share them.
+        # By plan and addresses. Plans must not share a pack: in cuDNN 9.19 the second one to run
+        # it can then give wrong values, as if scaled by garbage.
         self._packs: BoundedCache[VariantPack] = BoundedCache(MAX_VARIANT_PACKS)
         self._execute = lib.unchecked("cudnnBackendExecute", keep_gil=False)
 
@@ -59,8 +60,8 @@ class Executor:
         if current[0] != context.handle:
             context.call(self.execute, plan, pointers, stream)
             return
-        key = plan.tensors, pointers
-        pack = self._packs.get(key) or self._packs.add(key, VariantPack(*key))
+        key = plan.serial, pointers
+        pack = self._packs.get(key) or self._packs.add(key, VariantPack(plan.tensors, pointers))
         handle = self._handle
         while handle.is_locked_here():
             handle = handle.spare
