@@ -6,8 +6,10 @@ first and updates a buffer afterwards, so an interrupt can only cause a needless
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import ParamSpec, TypeVar
 
 from dnnbind._core.buffer import Buffer, Streams
 from dnnbind._core.stream import DeviceStream
@@ -17,6 +19,7 @@ _MAX_USERS = 16
 
 # Reentrant, like all of dnnbind's locks, because a signal handler may call dnnbind.
 _lock = threading.RLock()
+_P, _T = ParamSpec("_P"), TypeVar("_T")
 
 
 class Epoch:
@@ -31,24 +34,39 @@ class Epoch:
 epoch = Epoch()
 
 
+def locked(function: Callable[_P, _T]) -> Callable[_P, _T]:
+    """Run a function under the lock that guards all buffers' streams.
+
+    No loop may stand in a ``with`` block on a lock: CPython 3.12 leaves some backward jumps outside
+    the block's handler, so an interrupt there would keep the lock for good.
+    """
+
+    @functools.wraps(function)
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _T:
+        with _lock:
+            return function(*args, **kwargs)
+
+    return call
+
+
+@locked
 def order_before(stream: DeviceStream, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
     """Make `stream` wait for the work that must precede these accesses, and record them."""
-    with _lock:
-        epoch.token = None
-        newly_read = [buffer for buffer in reads if stream not in buffer.users]
-        newly_written = [buffer for buffer in writes if buffer.users != (stream,)]
-        earlier = [buffer.users[0] for buffer in newly_read]
-        for buffer in newly_written:
-            earlier += buffer.users
-        for buffer in (*reads, *writes):
-            earlier += buffer.shared
-        _wait(stream, earlier)
-        for buffer in set(newly_read):
-            readers = _adding(stream, buffer.users[1:])
-            buffer.set_streams(buffer.users[:1] + readers, buffer.shared)
-        for buffer in newly_written:
-            buffer.set_streams((stream,), buffer.shared)
-        epoch.token = object()
+    epoch.token = None
+    newly_read = [buffer for buffer in reads if stream not in buffer.users]
+    newly_written = [buffer for buffer in writes if buffer.users != (stream,)]
+    earlier = [buffer.users[0] for buffer in newly_read]
+    for buffer in newly_written:
+        earlier += buffer.users
+    for buffer in (*reads, *writes):
+        earlier += buffer.shared
+    _wait(stream, earlier)
+    for buffer in set(newly_read):
+        readers = _adding(stream, buffer.users[1:])
+        buffer.set_streams(buffer.users[:1] + readers, buffer.shared)
+    for buffer in newly_written:
+        buffer.set_streams((stream,), buffer.shared)
+    epoch.token = object()
 
 
 def order_after(stream: DeviceStream, reads: Sequence[Buffer], writes: Sequence[Buffer]) -> None:
@@ -58,40 +76,46 @@ def order_after(stream: DeviceStream, reads: Sequence[Buffer], writes: Sequence[
     another part of it, between the order check and the launch.
     """
     shared = [buffer for buffer in (*reads, *writes) if buffer.shared]
-    with _lock:
-        later = {buffer.users[0] for buffer in reads if stream not in buffer.users}
-        for buffer in writes:
-            later.update(buffer.users)
-        for buffer in shared:
-            later.update(buffer.shared)
-        later.discard(stream)
-        for other in {other.or_all_streams() for other in later}:
-            other.wait(stream)
+    _hold_others_back(stream, reads, writes, shared)
     if at_risk := [buffer for buffer in shared if _may_be_reused(buffer, stream)]:
         stream.keep_alive(at_risk)
 
 
+@locked
+def _hold_others_back(
+    stream: DeviceStream, reads: Sequence[Buffer], writes: Sequence[Buffer], shared: list[Buffer]
+) -> None:
+    later = {buffer.users[0] for buffer in reads if stream not in buffer.users}
+    for buffer in writes:
+        later.update(buffer.users)
+    for buffer in shared:
+        later.update(buffer.shared)
+    later.discard(stream)
+    for other in {other.or_all_streams() for other in later}:
+        other.wait(stream)
+
+
+@locked
 def share(buffer: Buffer, stream: DeviceStream, *, wait: bool = True) -> None:
     """Let another library read and write a buffer on `stream` from now on."""
-    with _lock:
-        if wait:
-            _wait(stream, buffer.users + buffer.shared)
-        if stream.or_all_streams() not in buffer.shared:
-            buffer.set_streams(buffer.users, _adding(stream.or_all_streams(), buffer.shared))
+    if wait:
+        _wait(stream, buffer.users + buffer.shared)
+    if stream.or_all_streams() not in buffer.shared:
+        buffer.set_streams(buffer.users, _adding(stream.or_all_streams(), buffer.shared))
 
 
+@locked
 def share_until_unshared(buffer: Buffer, stream: DeviceStream) -> None:
     """Like `share`, without a wait, and with that very stream."""
-    with _lock:
-        if stream not in buffer.shared:
-            buffer.set_streams(buffer.users, (*buffer.shared, stream))
+    if stream not in buffer.shared:
+        buffer.set_streams(buffer.users, (*buffer.shared, stream))
 
 
+@locked
 def unshare(buffer: Buffer, stream: DeviceStream) -> None:
     """Record that `stream` has finished with a buffer."""
-    with _lock:
-        if buffer.can_unshare(stream):
-            buffer.set_streams(buffer.users, tuple(s for s in buffer.shared if s is not stream))
+    if buffer.can_unshare(stream):
+        buffer.set_streams(buffer.users, tuple(s for s in buffer.shared if s is not stream))
 
 
 def _may_be_reused(buffer: Buffer, stream: DeviceStream) -> bool:

@@ -90,16 +90,19 @@ class Graph:
         if self._lock._is_owned():  # type: ignore[attr-defined]
             raise RuntimeError("a signal handler cannot call the graph whose call it interrupted")
         with self._lock:
-            executable, reads, writes = self._open()
-            sources, implied = self._sources(arrays)
-            chosen = choose_stream(self._backend, stream, implied)
-            for i, source in enumerate(sources):  # a source may be one of `inputs`, reordered
-                if any(map(source.overlaps, self._views[:i])):
-                    sources[i] = transfer.repack(source, self._views[i].spec, chosen)
-            for view, source in zip(self._views, sources, strict=False):
-                transfer.copy(view, source, chosen)
-            launch(self._backend, executable, chosen, reads, writes)
-            return self._result
+            return self._replay(arrays, stream)
+
+    def _replay(self, arrays: tuple[Any, ...], stream: Any) -> Any:
+        executable, reads, writes = self._open()
+        sources, implied = self._sources(arrays)
+        chosen = choose_stream(self._backend, stream, implied)
+        for i, source in enumerate(sources):  # a source may be one of `inputs`, reordered
+            if any(map(source.overlaps, self._views[:i])):
+                sources[i] = transfer.repack(source, self._views[i].spec, chosen)
+        for view, source in zip(self._views, sources, strict=False):
+            transfer.copy(view, source, chosen)
+        launch(self._backend, executable, chosen, reads, writes)
+        return self._result
 
     def _sources(self, arrays: tuple[Any, ...]) -> tuple[list[View], DeviceStream | None]:
         """Check the arrays, and return their views and the stream that they imply."""

@@ -37,6 +37,7 @@ def test_laplacian_fails_with_one_line(arguments):
 @pytest.mark.parametrize("suffix", [".png", ".npy"])
 def test_the_tiled_filter_equals_the_untiled(suffix, device, tmp_path):
     """The photo goes to a cluster of the example's own, and the floats to one that is running."""
+    distributed = pytest.importorskip("distributed")
     pixels, output = np.asarray(Image.open(EXAMPLES / "cat.png")), tmp_path / f"sharp{suffix}"
     arguments = ["-o", output, "--tile", 149, "--device", device]
     if suffix == ".png":

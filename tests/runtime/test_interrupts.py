@@ -1,10 +1,11 @@
 """Ctrl-C, and signal handlers that call dnnbind."""
 
+import ast
 import sys
 
 import pytest
 
-from tests.helpers.support import needs_cudnn, run_python, script_output
+from tests.helpers.support import ROOT, needs_cudnn, run_python, script_output
 
 
 @needs_cudnn
@@ -40,6 +41,15 @@ def test_the_race_detector_notices_a_missing_event():
         print(len(mock.races))
     """
     assert script_output(code).split() == ["0", "1"]
+
+
+def test_no_loop_stands_directly_under_a_lock():
+    """See `ordering.locked`. Only some versions of Python would show the fault."""
+    loops = ast.For, ast.While, ast.comprehension, ast.Try
+    for file in (ROOT / "dnnbind").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_bytes())):
+            if isinstance(node, ast.With) and ast.unparse(node.items[0]).endswith("lock"):
+                assert not any(isinstance(each, loops) for each in ast.walk(node)), file
 
 
 SIGNALLED = """

@@ -148,7 +148,6 @@ class Captures:
         self._source = source
         self._own: dict[int, _CudaCapture] = {}
         self.foreign: dict[int, tuple[_CudaCapture, GraphWatch]] = {}
-        self._lock = threading.RLock()
 
     def make(self, stream: DeviceStream, record: Callable[[DeviceStream], object]) -> CapturedGraph:
         """Capture what `record` sends to `stream`."""
@@ -191,15 +190,19 @@ class Captures:
 
     def drop_gone(self) -> None:
         """Release the buffers and plans of foreign graphs that have been destroyed."""
-        gone = []  # freed outside the lock, since freeing runs other libraries' code
-        with self._lock:
-            for key, (capture, watch) in self.foreign.copy().items():
-                if watch.is_gone() and self.foreign.pop(key, None) is not None:
-                    gone.append(capture)
-            if gone:
-                live = [capture.kept for capture, _ in self.foreign.copy().values()]
-                for buffer in set().union(*(each.kept for each in gone)).difference(*live):
-                    ordering.unshare(buffer, self._streams.graph_launcher)
+        self._pop_gone()  # whose result is freed outside the lock, as that runs others' code
+
+    @ordering.locked
+    def _pop_gone(self) -> list[_CudaCapture]:
+        gone = []
+        for key, (capture, watch) in self.foreign.copy().items():
+            if watch.is_gone() and self.foreign.pop(key, None) is not None:
+                gone.append(capture)
+        if gone:
+            live = [capture.kept for capture, _ in self.foreign.copy().values()]
+            for buffer in set().union(*(each.kept for each in gone)).difference(*live):
+                ordering.unshare(buffer, self._streams.graph_launcher)
+        return gone
 
 
 def _identify(stream: int) -> tuple[int, Any]:
