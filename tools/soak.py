@@ -22,10 +22,12 @@ import psutil
 import dnnbind as db
 from dnnbind.bindings._owner import live_handles
 from dnnbind.bindings.cuda._api import cu
+from dnnbind.bindings.cudnn._executor import MAX_VARIANT_PACKS
 
 ROUNDS = 10
 CHECK_EVERY = 100
 MIB = 1 << 20
+PACK_BYTES = 4096
 
 
 class Case(NamedTuple):
@@ -37,14 +39,16 @@ class Case(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """What the process holds between two rounds. All but `handles` are MiB."""
+    """What the process holds between two rounds. All but the last two are MiB."""
 
     host: float
     #: On the device: in tensors; in dnnbind's pool; and in all, as the driver counts.
     used: float
     reserved: float
     driver: float
+    #: The native handles but for cuDNN's variant packs, whose cache takes long to fill.
     handles: int
+    packs: int
 
 
 def make_case(number: int, device: db.Device) -> Case:
@@ -86,14 +90,18 @@ def read(device: db.Device) -> Reading:
     db.synchronize(device)
     free, total = cu.cuMemGetInfo() if device != "cpu" else (0, 0)
     sizes = psutil.Process().memory_info().rss, *db.memory_info(device), total - free
-    handles = sum(live_handles().values())
-    return Reading(*(round(size / MIB, 1) for size in sizes), handles)
+    handles = live_handles()
+    packs = handles.pop("cudnn.VariantPack", 0)
+    return Reading(*(round(size / MIB, 1) for size in sizes), sum(handles.values()), packs)
 
 
-def has_grown(name: str, middle: float, end: float) -> bool:
-    """Allow for the allocators' granularity, and for caches that are nearly full."""
-    slack = {"used": 0, "handles": 64 + middle / 20}.get(name, 32)
-    return end > middle + slack
+def limits(middle: Reading, end: Reading) -> Reading:
+    """Return the most that the end may hold, given the allocators' granularity."""
+    host = middle.host + 32 + max(end.packs - middle.packs, 0) * PACK_BYTES / MIB
+    handles = middle.handles + 64 + middle.handles // 20
+    return Reading(
+        host, middle.used, middle.reserved + 32, middle.driver + 32, handles, MAX_VARIANT_PACKS
+    )
 
 
 def main() -> None:
@@ -113,16 +121,18 @@ def main() -> None:
         db.bindings.cuda.set_device(device.index)
     each = -(-args.calls // (ROUNDS * args.threads))
     readings, wrong = [], 0
-    print("| Calls | Host, MiB | Tensors | Pool | GPU in all | Handles |\n" + "| --- " * 6 + "|")
+    print("| Calls | Host, MiB | Tensors | Pool | GPU in all | Handles | Variant packs |")
+    print("| --- " * 7 + "|")
     for done in range(1, ROUNDS + 1):
         seeds = range(done * args.threads, (done + 1) * args.threads)
         with ThreadPoolExecutor(args.threads) as threads:
             wrong += sum(threads.map(functools.partial(work, cases, device, each), seeds))
         readings.append(read(device))
         print(f"| {done * each * args.threads:,}", *readings[-1], sep=" | ", end=" |\n", flush=True)
-    pairs = zip(Reading._fields, readings[ROUNDS // 2 - 1], readings[-1], strict=True)
+    end = readings[-1]
+    pairs = zip(Reading._fields, end, limits(readings[ROUNDS // 2 - 1], end), strict=True)
     ignored = "driver" if args.shared else None
-    grown = [name for name, *ends in pairs if name != ignored and has_grown(name, *ends)]
+    grown = [name for name, held, most in pairs if name != ignored and held > most]
     verdict = f"grew: {', '.join(grown)}" if grown else "memory is flat"
     print(f"{time.perf_counter() - start:.0f} s on {device}: {wrong} wrong results; {verdict}")
     sys.exit(bool(wrong or grown))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from dnnbind._core.finalizer import Finalizer
-from dnnbind._core.stream import DeviceStream
 
-Streams = tuple[DeviceStream, ...]
+if TYPE_CHECKING:
+    from dnnbind._core.stream import DeviceStream
+
+Streams = tuple["DeviceStream", ...]
 #: Takes a buffer's `lease` and all the streams that may use its memory, the writer first.
 ReleaseHook = Callable[[Finalizer, Streams], None]
 
@@ -19,7 +21,7 @@ class Buffer:
     #: The stream that last wrote it, then those that have read it since.
     users: Streams
     #: The streams on which another library may touch it at any time.
-    shared: Streams = ()
+    shared: Streams
     #: Keeps another library's memory alive.
     owner: Any = None
     #: The address and size of another library's GPU memory.
@@ -42,7 +44,7 @@ class Buffer:
         readonly: bool = False,
         pinned: bool = False,
     ) -> None:
-        self.users = (stream,)
+        self.users, self.shared = (stream,), ()
         self.owner = owner
         self.readonly = readonly
         self.pinned = pinned
@@ -57,9 +59,32 @@ class Buffer:
         self.users, self.shared = users, shared
         self.on_handover(self.lease, users + shared)
 
+    def is_private_to(self, stream: DeviceStream) -> bool:
+        """Tell whether `stream` may write the buffer with no event before or after."""
+        alone = (stream,)
+        return self.users == alone and self.shared in ((), alone) and not self.needs_keepalive
+
     def can_unshare(self, stream: DeviceStream) -> bool:
         """Tell whether `stream` may be taken off `shared`."""
         return True
+
+    def owning(self) -> Buffer:
+        """Return a buffer that may be changed, or kept after the call. It is usually this one."""
+        return self
+
+
+class PooledBuffer(Finalizer, Buffer):
+    """A block of a GPU's pool. It is its own `lease`, whose last argument is the address.
+
+    It is made like a `Finalizer`, with no Python code. Whoever makes it then sets the three slots.
+    """
+
+    __slots__ = ("on_handover", "shared", "users")
+    __init__ = object.__init__
+
+    @property
+    def lease(self) -> Finalizer:  # type: ignore[override]
+        return self
 
 
 def borrowed(

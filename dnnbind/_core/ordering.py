@@ -19,7 +19,8 @@ _MAX_USERS = 16
 
 # Reentrant, like all of dnnbind's locks, because a signal handler may call dnnbind.
 _lock = threading.RLock()
-_P, _T = ParamSpec("_P"), TypeVar("_T")
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 class Epoch:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dnnbind._core.arguments import Shape
@@ -42,22 +42,16 @@ class Spec:
     device: Device | None  # None: a host array that follows the other operands
     alignment: int
     channels_last: bool
+    size: int = field(init=False)
+    nbytes: int = field(init=False)
+    #: The size of the pool's block for it.
+    block_bytes: int = field(init=False)
 
-    @functools.cached_property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @functools.cached_property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
-
-    @functools.cached_property
-    def block_bytes(self) -> int:
-        """The size of the pool's block for it. Sizes share blocks, within 1/8 of their bytes."""
-        if self.nbytes > LARGEST_SIZE_CLASS:
-            return -(-self.nbytes // GRANULE) * GRANULE
-        step = max((1 << self.nbytes.bit_length()) // (2 * _SIZE_CLASSES_PER_OCTAVE), GRANULE)
-        return -(-self.nbytes // step) * step
+    def __post_init__(self) -> None:
+        # The launch path reads plain attributes faster than cached properties.
+        object.__setattr__(self, "size", math.prod(self.shape))
+        object.__setattr__(self, "nbytes", self.size * self.dtype.itemsize)
+        object.__setattr__(self, "block_bytes", _block_bytes(self.nbytes))
 
     @functools.cached_property
     def on_gpu(self) -> bool:
@@ -182,6 +176,14 @@ def packed_spec(
 ) -> Spec:
     """Return the spec of a fresh array in one of the two layouts."""
     return make_spec(shape, layout_strides(shape, channels_last), dtype, device, 0, channels_last)
+
+
+def _block_bytes(nbytes: int) -> int:
+    """Round up to a size class, so that sizes within 1/8 of each other share blocks."""
+    step = GRANULE
+    if nbytes <= LARGEST_SIZE_CLASS:
+        step = max((1 << nbytes.bit_length()) // (2 * _SIZE_CLASSES_PER_OCTAVE), GRANULE)
+    return -(-nbytes // step) * step
 
 
 def aligned(nbytes: int) -> int:

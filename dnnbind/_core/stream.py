@@ -5,24 +5,24 @@ from __future__ import annotations
 import abc
 import functools
 import heapq
+from itertools import repeat
 from typing import TYPE_CHECKING
 
-from dnnbind._core.finalizer import Finalizer
+from dnnbind._core.buffer import Buffer, PooledBuffer, ReleaseHook
 
 if TYPE_CHECKING:
-    from dnnbind._core.buffer import Buffer, ReleaseHook
     from dnnbind._core.capture import Capture
 
 
 class FreeList:
     """The free blocks of one size that only one stream has used. It needs no lock.
 
-    ``next(leases)`` takes the lowest address, so each round of a loop gets the blocks, and the
-    variant packs, of the last round. It returns a `Finalizer` whose last argument is the address
-    and which puts it back. No Python runs in between, so an interrupt cannot lose a block.
+    ``next(buffers)`` takes the lowest address, so each round of a loop gets the blocks, and the
+    variant packs, of the last round. It returns a `PooledBuffer`, which puts the address back. No
+    Python runs in between, so an interrupt cannot lose a block.
     """
 
-    __slots__ = ("addresses", "leases", "on_handover", "put", "requested_bytes", "take")
+    __slots__ = ("addresses", "buffers", "on_handover", "put", "requested_bytes", "take")
 
     def __init__(self, on_handover: ReleaseHook, requested_bytes: dict[int, int]) -> None:
         self.on_handover = on_handover
@@ -31,7 +31,8 @@ class FreeList:
         self.addresses: list[int] = []
         self.put = functools.partial(heapq.heappush, self.addresses)
         self.take = functools.partial(heapq.heappop, self.addresses)
-        self.leases = map(functools.partial(Finalizer, self.put), iter(self.take, None))
+        heap = repeat(self.addresses)
+        self.buffers = map(PooledBuffer, repeat(heapq.heappush), heap, map(heapq.heappop, heap))
 
 
 class DeviceStream(abc.ABC):

@@ -15,19 +15,17 @@ from dnnbind._core.layout import Layout, is_channels_last
 from dnnbind._core.spec import Spec, packed_spec
 from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
-from dnnbind._dispatch.schema import BIAS, INDEX, OWN, STATISTIC, DTypeRule, Operation
+from dnnbind._dispatch.cache import Key
+from dnnbind._dispatch.schema import BIAS, INDEX, OWN, STATISTIC, DTypeRule
 from dnnbind._runtime.devices import default_device
 from dnnbind._tensor.foreign import Imported
+from dnnbind._tensor.frameworks import GPU_IMPORTERS
 from dnnbind._tensor.literals import index_array, is_literal, literal_dtype
-from dnnbind._tensor.tensor import as_operand, as_output
+from dnnbind._tensor.tensor import Tensor, as_operand, as_output
 
-#: What a plan depends on in a call's arrays: the spec of each operand (``None`` if it is absent),
-#: those of `out`, and where the work runs if no operand says so.
-Signature = tuple[tuple[Spec | None, ...], tuple[Spec, ...], Device | None]
-
-#: A call's signature; the views of its inputs, then of its outputs; the current stream of the first
-#: framework whose arrays it has; and the outputs that are written through a copy.
-Gathered = tuple[Signature, list[View], DeviceStream | None, tuple[Imported, ...]]
+#: A call's key; the views of its inputs; those of `out`; the current stream of the first framework
+#: whose arrays it has; and the outputs that are written through a copy.
+Gathered = tuple[Key, list[View], Sequence[View], DeviceStream | None, Sequence[Imported]]
 
 
 @dataclass(frozen=True)
@@ -49,15 +47,48 @@ class TensorSpec:
         return Imported(View(Buffer(HOST.default_stream), 0, spec))
 
 
+def gather(key: list[Any], arrays: Sequence[Any], out: Any, home: Device | None) -> Gathered:
+    """View a call's arrays, and complete its `key`, which comes with all but the specs.
+
+    Any arrays but `Tensor`s and frameworks' GPU arrays need `gather_any`.
+    """
+    views, current = [], None
+    for array in arrays:
+        if type(array) is Tensor:
+            view = array._view
+        elif array is None:
+            key.append(None)
+            continue
+        elif view := (importer := GPU_IMPORTERS.get(type(array))) and importer(array):
+            current = current or view.buffer.users[0]
+        if view is None:
+            return gather_any(key[:3], arrays, out, home)
+        views.append(view)
+        key.append(view.spec)
+    if out is None:
+        return tuple(key), views, (), current, ()
+    if type(out) is Tensor:
+        view = out._view
+    elif view := (importer := GPU_IMPORTERS.get(type(out))) and importer(out):
+        current = current or view.buffer.users[0]
+    if view is None or view.buffer.readonly or view.spec.overlaps_itself:
+        return gather_any(key[:3], arrays, out, home)
+    key[3] = (view.spec,)
+    return tuple(key), views, (view,), current, ()
+
+
 def gather_any(
-    operation: Operation,
+    head: Sequence[Any],
     arrays: Sequence[Any],
     out: Any = None,
     home: Device | None = None,
     planning: bool = False,
 ) -> Gathered:
-    """View arrays of any kind, and lists. Host arrays alone run on `home`, or by default."""
-    rules = operation.rules(len(arrays))
+    """View arrays of any kind, and lists. `head` is the key's schema, arguments and policy.
+
+    Host arrays alone run on `home`, or on the default device.
+    """
+    rules = head[0].rules(len(arrays))
     given = {name: array for name, array in zip(rules, arrays, strict=True) if array is not None}
     targets = () if out is None else out if isinstance(out, tuple) else (out,)
     outs = {f"out[{i}]" if i else "out": array for i, array in enumerate(targets)}
@@ -88,9 +119,10 @@ def gather_any(
 
     specs = tuple([imported[name].view.spec if name in given else None for name in rules])
     follows = not any(spec and spec.device for spec in specs)
-    signature = specs, tuple([imported[n].view.spec for n in outs]), device if follows else None
-    views = [imported[name].view for name in (*given, *outs)]
-    return signature, views, current, tuple([imported[n] for n in outs if imported[n].raw])
+    out_specs = tuple([imported[name].view.spec for name in outs])
+    key = *head, out_specs, device if follows else None, *specs
+    inputs, outputs = ([imported[name].view for name in names] for names in (given, outs))
+    return key, inputs, outputs, current, [imported[n] for n in outs if imported[n].raw]
 
 
 def _import_literals(

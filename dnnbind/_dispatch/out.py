@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -14,28 +14,20 @@ from dnnbind._core.view import View
 from dnnbind._dispatch.schema import Operation
 from dnnbind._tensor.output import check_matches
 
-
-class Hazard(NamedTuple):
-    """An output and an input. They overlap if the difference of their addresses is in range."""
-
-    written: int
-    read: int
-    #: The range's bounds, both exclusive.
-    low: int
-    high: int
-    #: Whether the two may be the same memory.
-    may_coincide: bool
+#: The positions of an output and an input; the range, both ends exclusive, in which the difference
+#: of their addresses means overlap; and whether the two may be the same memory. It is a plain tuple
+#: because that unpacks faster.
+Hazard = tuple[int, int, int, int, bool]
 
 
-def hazards(specs: Sequence[Spec], inputs: int, works_in_place: bool) -> list[Hazard]:
-    """Return the pairs to check among a call's arrays, of which the first so many are inputs."""
+def hazards(inputs: Sequence[Spec], outputs: Sequence[Spec], works_in_place: bool) -> list[Hazard]:
+    """Return the pairs to check among a call's arrays."""
     found = []
-    for i, j in itertools.product(range(inputs, len(specs)), range(inputs)):
-        out, source = specs[i], specs[j]
+    for (i, out), (j, source) in itertools.product(enumerate(outputs), enumerate(inputs)):
         alike = (out.shape, out.dtype) == (source.shape, source.dtype)
         may_coincide = works_in_place and alike and out.has_strides(source.strides)
         low, high = source.reach[0] - out.reach[1], source.reach[1] - out.reach[0]
-        found.append(Hazard(i, j, low, high, may_coincide))
+        found.append((i, j, low, high, may_coincide))
     return found
 
 

@@ -3,118 +3,140 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn, ParamSpec
+from collections.abc import Hashable, Sequence
+from typing import Any, NoReturn
 
-from dnnbind._backends import backend_for
-from dnnbind._backends.base import Executable
 from dnnbind._core.arguments import Shape
 from dnnbind._core.bounded_cache import BoundedCache
-from dnnbind._core.device import Device
-from dnnbind._core.options import Allocator, Options, current_options, peek_options
+from dnnbind._core.options import Allocator, current_options, peek_options
 from dnnbind._core.problems.base import Scalars
 from dnnbind._core.spec import Spec
-from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
 from dnnbind._dispatch import out as outs
-from dnnbind._dispatch.cache import Key, plan_cache
-from dnnbind._dispatch.operands import Gathered, bind_arrays, gather_any, place, planned_inputs
-from dnnbind._dispatch.schema import Call, Operation
+from dnnbind._dispatch.bound import BoundCall
+from dnnbind._dispatch.cache import PLANS, Key, plan_cache
+from dnnbind._dispatch.operands import bind_arrays, gather, gather_any, planned_inputs
+from dnnbind._dispatch.schema import Operation
 from dnnbind._dispatch.workspace import Workspace, borrow_workspace, room_for_temporary
-from dnnbind._runtime import transfer
-from dnnbind._runtime.launch import allocate, as_device_stream, choose_stream, launch
-from dnnbind._runtime.streams import Stream
-from dnnbind._tensor.frameworks import GPU_IMPORTERS
+from dnnbind._runtime.launch import as_device_stream, choose_stream, launch
 from dnnbind._tensor.pytorch import note_write
 from dnnbind._tensor.tensor import Tensor
 from dnnbind.bindings._owner import release_dropped
 
-_P = ParamSpec("_P")
 _MAX_VARIANTS = 32
-
-#: Each operation's public function, and the body that returns its `Call`.
-BINDERS: dict[Callable[..., Any], Callable[..., Call]] = {}
+_new, _cached_plan = object.__new__, PLANS.get
 
 
-def dispatched(bind: Callable[_P, Call]) -> Callable[_P, Any]:
-    """Make an operation's public function, which runs the `Call` that its body returns."""
+def dispatch(
+    operation: Operation,
+    arrays: Sequence[Any],
+    arguments: tuple[Hashable, ...],
+    scalars: Scalars,
+    out: Any,
+    named: Any,
+    plan: Plan | None = None,
+    workspace: Any = None,
+) -> Any:
+    """Run an operation on one array per operand, on the stream `named`, if any.
 
-    @functools.wraps(bind)
-    def dispatch(*args: _P.args, **kwargs: _P.kwargs) -> Any:
-        operation, arrays, arguments, scalars, out, stream = bind(*args, **kwargs)
-        options = peek_options()
-        if options.defaults.replaced:
-            options = current_options()
-        gathered = gather(operation, arrays, out, None)
-        key, plans = (operation, arguments, options.policy, gathered[0]), plan_cache()
-        if plan := plans.get(key):
-            plans.hits += 1
+    Every public operation ends in this call, and so does the call of a `plan`. The `arguments` are
+    part of the plan's key, so they may be equal only if they mean the same.
+    """
+    options = peek_options()
+    if options.defaults.replaced:
+        options = current_options()
+    allocator, lent = options.allocator, None
+    if plan is None:
+        head = [operation, arguments, options.policy, (), None]
+        key, inputs, outputs, current, copies = gather(head, arrays, out, None)
+        if (cached := _cached_plan(key)) is None:
+            cached = plan_for(key)
         else:
-            plan = plan_for(key)
-        return plan._run(gathered, out, stream, options, scalars, options.allocator, None)
+            PLANS.hits += 1
+        bound = cached._bound
+    else:
+        head = [operation, None, None, (), None]
+        key, inputs, outputs, current, copies = gather(head, arrays, out, plan._bound.device)
+        bound = plan._variants.get(key) or plan._new_variant(key)
+        allocator = allocator if plan._allocator is None else plan._allocator
+        if workspace is not None:
+            lent = plan._borrow(workspace, inputs, outputs)
 
-    bind.__annotations__["return"] = "Any"  # which is what help() is to show
-    BINDERS[dispatch] = bind
-    return dispatch
+    if not bound.results:
+        return bound.finish(inputs, ())
+    implied, backend = current, bound.backend
+    if current is None:
+        if bound.resident is not None:
+            implied = inputs[bound.resident].buffer.users[0]
+        elif outputs:
+            implied = next((view.buffer.users[0] for view in outputs if view.spec.on_gpu), None)
+    stream = choose_stream(backend, named, implied, options, current is not None)
 
-
-def gather(operation: Operation, arrays: Sequence[Any], out: Any, home: Device | None) -> Gathered:
-    """View a call's arrays. Any but `Tensor`s and frameworks' GPU arrays need `gather_any`."""
-    views: list[View] = []
-    specs: list[Spec | None] = []
-    current = None
-    for array in arrays if out is None else (*arrays, out):
-        if type(array) is Tensor:
-            view = array._view
-        elif array is None:
-            specs.append(None)
-            continue
-        elif view := (importer := GPU_IMPORTERS.get(type(array))) and importer(array):
-            current = current or view.buffer.users[0]
-        if view is None:
-            return gather_any(operation, arrays, out, home)
-        views.append(view)
-        specs.append(view.spec)
     if out is None:
-        return (tuple(specs), (), None), views, current, ()
-    if views[-1].buffer.readonly or views[-1].spec.overlaps_itself:
-        return gather_any(operation, arrays, out, home)
-    del specs[-1]
-    return (tuple(specs), (views[-1].spec,), None), views, current, ()
+        if lent is None and bound.is_plain:
+            tensor = _new(Tensor)
+            (tensor._view,) = launch(
+                backend, bound.executable, stream, inputs, None, scalars, allocator
+            )
+            return tensor
+        return bound.finish(
+            inputs, bound.launch_staged(stream, inputs, None, scalars, allocator, lent)
+        )
+    if type(out) is not Tensor and isinstance(out, tuple):
+        outs.check_form(len(bound.results), out)
+        outs.check_apart([*outputs, *(copied.raw for copied in copies if copied.raw)])
+    if bound.is_plain and not bound.needs_temporaries(inputs, outputs):
+        workspace = lent and lent.view
+        launch(backend, bound.executable, stream, inputs, outputs, scalars, allocator, workspace)
+    else:
+        bound.launch_staged(stream, inputs, outputs, scalars, allocator, lent)
+    if type(out) is not Tensor:
+        for copied in copies:
+            copied.write_back(stream)
+        note_write(out)
+    return out
 
 
-def plan_for(key: Key, relative: Plan | None = None) -> Plan:
+def prepare(
+    operation: Operation,
+    arrays: Sequence[Any],
+    arguments: tuple[Hashable, ...],
+    scalars: Scalars,
+    out: Any,
+    named: Any,
+) -> Plan:
+    """Return the plan that `dispatch` would run, with the scalars, stream and allocator frozen."""
+    options = current_options()
+    head = [operation, arguments, options.policy]
+    key, inputs, outputs, _, _ = gather_any(head, arrays, out, None, planning=True)
+    plan = plan_for(key)
+    bound, stream, temporary_bytes = plan._bound, options.stream if named is None else named, 0
+    if stream is not None:
+        as_device_stream(bound.backend, stream)  # raises if it is another device's
+    if out is not None:
+        outs.check_form(len(bound.results), out)
+        # A `TensorSpec` has no address, and so overlaps nothing.
+        if outputs[-1].ptr and plan._result.on_gpu and bound.needs_temporaries(inputs, outputs):
+            bound = bound.without_out()
+            temporary_bytes = room_for_temporary(bound.executable, options.policy)
+    if bound is plan._bound and not scalars and stream is None and options.allocator is None:
+        return plan
+    return Plan(bound, scalars, stream, options.allocator, temporary_bytes)
+
+
+def plan_for(key: Key, relative: BoundCall | None = None) -> Plan:
     """Return the cached plan, or a new one, which may share the executable of a `relative`."""
     plans: BoundedCache[Plan] = plan_cache()
     if plan := plans.get(key):
         plans.hits += 1
         return plan
-    plan = plans.add(key, Plan(key, relative))
+    plan = plans.add(key, Plan(BoundCall(key, relative, _bound_for)))
     release_dropped()  # what was evicted, and the candidates that lost
     return plan
 
 
-def plan_call(call: Call) -> Plan:
-    """Return the plan of a call, with its scalars and the stream and allocator frozen into it."""
-    operation, arrays, arguments, scalars, out, stream = call
-    options = current_options()
-    signature, views, _, _ = gather_any(operation, arrays, out, None, planning=True)
-    plan = plan_for((operation, arguments, options.policy, signature))
-    frozen = {
-        "_scalars": scalars,
-        "_stream": options.stream if stream is None else stream,
-        "_allocator": options.allocator,
-    }
-    if frozen["_stream"] is not None:
-        as_device_stream(plan._backend, frozen["_stream"])  # raises if it is another device's
-    if out is not None:
-        outs.check_form(len(plan._results), out)
-        # A `TensorSpec` has no address, and so overlaps nothing.
-        if views[-1].ptr and plan._result.on_gpu and plan._needs_temporaries(views):
-            plan = plan._allocating()
-            frozen["_temporary_bytes"] = room_for_temporary(plan._executable, options.policy)
-    return plan if all(getattr(plan, n) is v for n, v in frozen.items()) else plan._with(frozen)
+def _bound_for(key: Key, relative: BoundCall) -> BoundCall:
+    return plan_for(key, relative)._bound
 
 
 class Plan:
@@ -123,56 +145,32 @@ class Plan:
     It is safe to call from any thread and on any stream.
     """
 
-    def __init__(self, key: Key, relative: Plan | None = None) -> None:
-        operation, arguments, policy, (specs, out_specs, home) = self._key = key
-        rules = operation.rules(len(specs))
-        self._inputs = {name: spec for name, spec in zip(rules, specs, strict=True) if spec}
-        self._device, placed = place(self._inputs, home)
-        self._backend = backend_for(self._device)
-        problem = operation.infer([placed.get(name) for name in rules], arguments)
-        self._problem = problem = outs.writing_to(operation, problem, out_specs)
-        self._results = problem.results
-        if relative and relative._problem == problem:
-            self._executable: Executable = relative._executable
-        else:
-            self._executable = self._backend.prepare(problem, policy, current_options().allocator)
-
-        # All that `_run` would otherwise work out at each call.
-        given = [*self._inputs.values(), *out_specs]
-        self._resident = next((i for i, spec in enumerate(given) if spec.on_gpu), None)
-        self._uploads = [
-            (i, placed[name])
-            for i, (name, spec) in enumerate(self._inputs.items())
-            if placed[name].on_gpu and not spec.on_gpu
-        ]
-        self._downloads = any(spec.on_gpu != self._result.on_gpu for spec in out_specs)
-        self._hazards = outs.hazards(given, len(self._inputs), problem.works_in_place)
-        self._accumulates = problem.accumulates
-        self._check = operation.check
-        self._finish = operation.finish or (_as_tensors if len(self._results) > 1 else None)
-
-        # Likewise for `__call__`, which takes only the operands that are there.
-        present = {name: rules[name] for name in self._inputs}
+    def __init__(
+        self,
+        bound: BoundCall,
+        scalars: Scalars = (),
+        stream: Any = None,
+        allocator: Allocator | None = None,
+        temporary_bytes: int = 0,
+    ) -> None:
+        self._bound, self._scalars, self._stream = bound, scalars, stream
+        self._allocator, self._temporary_bytes = allocator, temporary_bytes
+        # A plan's call takes only the operands that are there.
+        operation, rules = bound.key[0], bound.key[0].rules(len(bound.key[5:]))
+        present = {name: rules[name] for name in bound.inputs}
         self._schema = dataclasses.replace(operation, operands=present, variadic=False)
         self._arity = -1 if operation.variadic else len(present)
-        self._signature = tuple(self._inputs.values()), out_specs, home
-        self._variants: BoundedCache[Plan] = BoundedCache(_MAX_VARIANTS)
-
-        # What `plan` freezes into a copy.
-        self._scalars: Scalars = ()
-        self._stream: Any = None
-        self._allocator: Allocator | None = None
-        self._temporary_bytes = 0
+        self._variants: BoundedCache[BoundCall] = BoundedCache(_MAX_VARIANTS)
 
     @property
     def engine(self) -> str:
         """What runs it. Starts with ``"cudnn"``, ``"cublas"``, ``"direct"`` or ``"host"``."""
-        return self._executable.engine
+        return self._bound.executable.engine
 
     @property
     def workspace_bytes(self) -> int:
         """The scratch memory that a call needs."""
-        executable = self._executable
+        executable = self._bound.executable
         return executable.workspace_bytes - executable.excess_bytes + self._temporary_bytes
 
     @property
@@ -182,23 +180,23 @@ class Plan:
 
     @property
     def _result(self) -> Spec:
-        return self._results[0] if self._results else next(iter(self._inputs.values()))
+        return (self._bound.results or list(self._bound.inputs.values()))[0]
 
     def explain(self) -> str:
         """Say what runs, which candidates were refused and why, and what would be faster."""
-        scalars = zip(self._schema.scalars, self._scalars, strict=False)
-        lines = [f"{name}: {value}" for name, value in (*self._inputs.items(), *scalars)]
-        lines += [f"result: {result} on {self._device}" for result in self._results]
+        bound, scalars = self._bound, zip(self._schema.scalars, self._scalars, strict=False)
+        lines = [f"{name}: {value}" for name, value in (*bound.inputs.items(), *scalars)]
+        lines += [f"result: {result} on {bound.device}" for result in bound.results]
         lines += [f"engine: {self.engine}", f"workspace: {self.workspace_bytes:,} bytes"]
-        lines += self._executable.explain()
-        uploaded = (list(self._inputs)[i] for i, _ in self._uploads)
+        lines += bound.executable.explain()
+        uploaded = (list(bound.inputs)[i] for i, _ in bound.uploads)
         lines += (
             f"faster: {name} is uploaded at every call; use asarray once" for name in uploaded
         )
         return "\n".join(lines)
 
     def __repr__(self) -> str:
-        return f"<Plan for {self._result} on {self._device}: {self.engine}>"
+        return f"<Plan for {self._result} on {self._bound.device}: {self.engine}>"
 
     def __reduce__(self) -> NoReturn:
         raise TypeError("a Plan cannot be copied; plan again in each process")
@@ -211,139 +209,24 @@ class Plan:
         Nothing is allocated or searched for, given a `workspace` of `workspace_bytes` that is
         aligned to 256 bytes, and an `out` that lies in memory as planned.
         """
-        options = peek_options()
-        if options.defaults.replaced:
-            options = current_options()
         if named or len(arrays) != self._arity:
-            arrays = bind_arrays(list(self._inputs), self._arity < 0, arrays, named)
-        gathered = gather(self._schema, arrays, out, self._device)
-        signature, plan, lent = gathered[0], self, None
-        if signature != self._signature:
-            plan = self._variants.get(signature) or self._variants.add(
-                signature, self._variant(*signature)
-            )
-        if workspace is not None and (nbytes := self.workspace_bytes):
-            lent = borrow_workspace(
-                workspace, nbytes, self._temporary_bytes, self._device, gathered[1]
-            )
+            arrays = bind_arrays(list(self._bound.inputs), self._arity < 0, arrays, named)
         stream = self._stream if stream is None else stream
-        allocator = options.allocator if self._allocator is None else self._allocator
-        return plan._run(gathered, out, stream, options, self._scalars, allocator, lent)
+        return dispatch(self._schema, arrays, (), self._scalars, out, stream, self, workspace)
 
-    def _run(
-        self,
-        gathered: Gathered,
-        out: Any,
-        named: Any,
-        options: Options,
-        scalars: Scalars,
-        allocator: Allocator | None,
-        lent: Workspace | None,
-    ) -> Any:
-        _, views, current, copies = gathered
-        if not self._results:
-            return self._finish and self._finish(self._problem, views, ())
-        implied = current
-        if current is None and self._resident is not None:
-            implied = views[self._resident].buffer.users[0]
-        backend = self._backend
-        stream = choose_stream(backend, named, implied, options, current is not None)
-        if self._check:
-            self._check(self._problem, views, Stream._of(backend, stream))
-        if out is None:
-            if self._accumulates:
-                raise ValueError(outs.missing_out(self._schema, scalars))
-            if self._uploads:
-                views = self._uploaded(views, stream, allocator)
-            workspace = lent and lent.view
-            results = launch(
-                backend, self._executable, stream, views, None, scalars, allocator, workspace
-            )
-            if self._finish:
-                return self._finish(self._problem, views, results)
-            tensor = object.__new__(Tensor)
-            tensor._view = results[0]
-            return tensor
-        inputs, outputs = views[: len(self._inputs)], views[len(self._inputs) :]
-        if type(out) is not Tensor and isinstance(out, tuple):
-            outs.check_form(len(self._results), out)
-            outs.check_apart(outputs + [copied.raw for copied in copies if copied.raw])
-        if self._uploads:
-            inputs = self._uploaded(inputs, stream, allocator)
-        if self._needs_temporaries(views):
-            self._allocating()._run_and_copy(inputs, outputs, stream, scalars, allocator, lent)
-        else:
-            workspace = lent and lent.view
-            launch(
-                backend, self._executable, stream, inputs, outputs, scalars, allocator, workspace
-            )
-        if type(out) is not Tensor:
-            for copied in copies:
-                copied.write_back(stream)
-            note_write(out)
-        return out
+    def _new_variant(self, key: Key) -> BoundCall:
+        """Return the call for these operands: another `out`, alignment or place may be allowed."""
+        bound, (_, _, _, out_specs, home, *given) = self._bound, key
+        if home not in (None, bound.device):  # which `out` has brought
+            raise ValueError(f"out is on {home}, but the plan is for {bound.device}")
+        inputs = iter(planned_inputs(bound.inputs, given, bound.device))
+        wanted = *bound.key[:3], out_specs, home, *(spec and next(inputs) for spec in bound.key[5:])
+        return self._variants.add(key, bound if wanted == bound.key else _bound_for(wanted, bound))
 
-    def _uploaded(
-        self, inputs: list[View], stream: DeviceStream, allocator: Allocator | None
-    ) -> list[View]:
-        resident = inputs.copy()
-        for i, spec in self._uploads:
-            resident[i] = allocate(self._backend, spec, stream, stream.capture(), allocator)
-            transfer.copy(resident[i], inputs[i], stream)
-        return resident
-
-    def _needs_temporaries(self, views: list[View]) -> bool:
-        """Tell whether an output is on the host, or overlaps an input other than in place."""
-        for written, read, low, high, may_coincide in self._hazards:
-            distance = views[written].ptr - views[read].ptr
-            if low < distance < high and (distance or not may_coincide):
-                return True
-        return self._downloads
-
-    def _run_and_copy(
-        self,
-        inputs: list[View],
-        outputs: list[View],
-        stream: DeviceStream,
-        scalars: Scalars,
-        allocator: Allocator | None,
-        lent: Workspace | None,
-    ) -> None:
-        """Compute into temporaries, and copy those to `outputs`."""
-        backend, workspace = self._backend, lent and lent.view
-        if lent and lent.temporary and len(self._results) == 1:
-            results = [lent.temporary.seen_as(self._result)]
-        else:
-            capture = stream.capture()
-            results = [allocate(backend, s, stream, capture, allocator) for s in self._results]
-        if self._accumulates:
-            transfer.copy(results[0], outputs[0], stream)
-        launch(backend, self._executable, stream, inputs, results, scalars, allocator, workspace)
-        for output, result in zip(outputs, results, strict=True):
-            transfer.copy(output, result, stream)
-
-    def _allocating(self) -> Plan:
-        """Return the plan for the same inputs that writes new results."""
-        operation, arguments, policy, (specs, _, home) = self._key
-        return plan_for((operation, arguments, policy, (specs, (), home)), self)
-
-    def _variant(
-        self, given: tuple[Spec | None, ...], out_specs: tuple[Spec, ...], home: Device | None
-    ) -> Plan:
-        """Return the plan for another `out`, or for inputs of another alignment or on the host."""
-        operation, arguments, policy, (specs, _, _) = self._key
-        if home not in (None, self._device):  # which `out` has brought
-            raise ValueError(f"out is on {home}, but the plan is for {self._device}")
-        inputs = iter(planned_inputs(self._inputs, given, self._device))
-        signature = tuple(spec and next(inputs) for spec in specs), out_specs, home
-        return plan_for((operation, arguments, policy, signature), self)
-
-    def _with(self, frozen: dict[str, Any]) -> Plan:
-        copy = object.__new__(Plan)
-        for name, value in (vars(self) | frozen).items():
-            setattr(copy, name, value)
-        return copy
-
-
-def _as_tensors(problem: Any, inputs: Sequence[View], results: Sequence[View]) -> Any:
-    return tuple(map(Tensor, results))
+    def _borrow(
+        self, workspace: Any, inputs: Sequence[View], outputs: Sequence[View] | None
+    ) -> Workspace | None:
+        if not (nbytes := self.workspace_bytes):
+            return None
+        device, operands = self._bound.device, [*inputs, *(outputs or ())]
+        return borrow_workspace(workspace, nbytes, self._temporary_bytes, device, operands)

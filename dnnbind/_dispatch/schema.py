@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dnnbind._core.dtypes import FLOAT32, FLOATS, is_half
-from dnnbind._core.problems.base import Problem, Scalars
+from dnnbind._core.problems.base import Problem
 from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
 
@@ -91,12 +91,6 @@ class Operation:
                         f"{name} is {spec.dtype}, but {self.name} takes {', '.join(FLOATS)}; "
                         f"convert it with asarray({name}, dtype='float32')"
                     )
-
-
-#: What the body of an operation's public function returns: the schema, one array per operand,
-#: the arguments, the scalars, `out` and `stream`. Each new value of the arguments makes a new plan,
-#: so they are hashable, and equal only if they mean the same.
-Call = tuple[Operation, Sequence[Any], tuple[Hashable, ...], Scalars, Any, Any]
 
 
 def _check_follows(name: str, rule: DTypeRule, spec: Spec, first: str, data: Spec) -> None:

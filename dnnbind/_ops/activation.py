@@ -9,13 +9,12 @@ from dnnbind._core.elementwise.expression import apply, inputs_for
 from dnnbind._core.problems.conv import ACTIVATIONS
 from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.spec import Spec
-from dnnbind._dispatch.plan import dispatched
-from dnnbind._dispatch.schema import FLOAT, Call, Operation
+from dnnbind._dispatch.plan import dispatch
+from dnnbind._dispatch.schema import FLOAT, Operation
 from dnnbind._ops.checks import check_gradient
 
 
-@dispatched
-def activation(x: Any, name: str, *, out: Any = None, stream: Any = None) -> Call:
+def activation(x: Any, name: str, *, out: Any = None, stream: Any = None) -> Any:
     """Apply a function to each value. NaN stays NaN, and `out` may be `x`.
 
     `x` is float16, bfloat16, float32 or float64, and the result has its dtype and memory order.
@@ -25,11 +24,10 @@ def activation(x: Any, name: str, *, out: Any = None, stream: Any = None) -> Cal
     >>> db.activation([-1.0, 2.0, 7.0], "relu6").tolist()
     [0.0, 2.0, 6.0]
     """
-    return _FORWARD, (x,), (choice("name", name, ACTIVATIONS),), (), out, stream
+    return dispatch(_FORWARD, (x,), (choice("name", name, ACTIVATIONS),), (), out, stream)
 
 
-@dispatched
-def activation_backward(dy: Any, x: Any, name: str, *, out: Any = None, stream: Any = None) -> Call:
+def activation_backward(dy: Any, x: Any, name: str, *, out: Any = None, stream: Any = None) -> Any:
     """Return the gradient of ``activation(x, name)``, given its result's, in the order of `dy`.
 
     `x` is the activation's input. At a kink the smaller slope counts, as in PyTorch. So the result
@@ -38,7 +36,7 @@ def activation_backward(dy: Any, x: Any, name: str, *, out: Any = None, stream: 
     >>> db.activation_backward([5.0, 5.0, 5.0], [-1.0, 0.0, 2.0], "relu").tolist()
     [0.0, 0.0, 5.0]
     """
-    return _BACKWARD, (dy, x), (choice("name", name, ACTIVATIONS),), (), out, stream
+    return dispatch(_BACKWARD, (dy, x), (choice("name", name, ACTIVATIONS),), (), out, stream)
 
 
 def _describe(x: Spec, name: str) -> ElementwiseProblem:

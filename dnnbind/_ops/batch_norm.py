@@ -9,11 +9,10 @@ from dnnbind._core.arguments import real
 from dnnbind._core.elementwise.expression import Constant, Scalar, apply, inputs_for
 from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.spec import Spec
-from dnnbind._dispatch.plan import dispatched
-from dnnbind._dispatch.schema import BIAS, FLOAT, STATISTIC, Call, Operation
+from dnnbind._dispatch.plan import dispatch
+from dnnbind._dispatch.schema import BIAS, FLOAT, STATISTIC, Operation
 
 
-@dispatched
 def batch_norm(
     x: Any,
     *,
@@ -24,7 +23,7 @@ def batch_norm(
     eps: float = 1e-5,
     out: Any = None,
     stream: Any = None,
-) -> Call:
+) -> Any:
     """Return ``(x - mean) / sqrt(var + eps) * scale + bias``, as in inference.
 
     `x` is (N, C, ...) in either layout, and float16, bfloat16, float32 or float64. The result has
@@ -38,7 +37,7 @@ def batch_norm(
         raise ValueError(f"eps must be finite and at least 0, not {eps}")
     if mean is None or var is None:
         raise TypeError("batch_norm is for inference, and needs both mean and var, not None")
-    return _BATCH_NORM, (x, mean, var, scale, bias), (), (epsilon,), out, stream
+    return dispatch(_BATCH_NORM, (x, mean, var, scale, bias), (), (epsilon,), out, stream)
 
 
 def _describe(x: Spec, *vectors: Spec | None) -> ElementwiseProblem:

@@ -7,12 +7,11 @@ from typing import Any
 from dnnbind._core.arguments import flag, real
 from dnnbind._core.problems.matmul import MatmulProblem
 from dnnbind._core.spec import Spec
-from dnnbind._dispatch.plan import dispatched
-from dnnbind._dispatch.schema import BIAS, FLOAT, Call, Operation
+from dnnbind._dispatch.plan import dispatch
+from dnnbind._dispatch.schema import BIAS, FLOAT, Operation
 from dnnbind._ops.checks import common_shape, result_spec
 
 
-@dispatched
 def gemv(
     a: Any,
     x: Any,
@@ -22,7 +21,7 @@ def gemv(
     beta: float = 0,
     out: Any = None,
     stream: Any = None,
-) -> Call:
+) -> Any:
     """Return ``alpha * a @ x + beta * out``; with `trans`, the transpose of `a` takes its place.
 
     `a` is (M, N) with any strides, and `x` is (N,), or (M,) with `trans`. On a GPU cuBLAS reads
@@ -34,10 +33,11 @@ def gemv(
     [4.0, 6.0]
     """
     alpha, beta = scalars = real("alpha", alpha), real("beta", beta)
-    return _GEMV, (a, x), (flag("trans", trans), alpha != 0, beta != 0), scalars, out, stream
+    return dispatch(
+        _GEMV, (a, x), (flag("trans", trans), alpha != 0, beta != 0), scalars, out, stream
+    )
 
 
-@dispatched
 def matmul(
     a: Any,
     b: Any,
@@ -47,7 +47,7 @@ def matmul(
     beta: float = 0,
     out: Any = None,
     stream: Any = None,
-) -> Call:
+) -> Any:
     """Return ``alpha * a @ b + bias + beta * out``.
 
     `a` is (..., M, K) and `b` is (..., K, N); the leading axes broadcast. `bias` is (N,), or any
@@ -58,7 +58,7 @@ def matmul(
     [[11.5]]
     """
     alpha, beta = scalars = real("alpha", alpha), real("beta", beta)
-    return _MATMUL, (a, b, bias), (alpha != 0, beta != 0), scalars, out, stream
+    return dispatch(_MATMUL, (a, b, bias), (alpha != 0, beta != 0), scalars, out, stream)
 
 
 def _describe_gemv(a: Spec, x: Spec, trans: bool, has_alpha: bool, has_beta: bool) -> MatmulProblem:

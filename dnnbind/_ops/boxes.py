@@ -15,8 +15,8 @@ from dnnbind._core.problems.boxes import DecodeProblem, IouProblem, NmsProblem
 from dnnbind._core.spec import Spec, packed_spec
 from dnnbind._core.view import View
 from dnnbind._dispatch.operands import common_device, gather_any
-from dnnbind._dispatch.plan import dispatched
-from dnnbind._dispatch.schema import FLOAT, INDEX, Call, Operation
+from dnnbind._dispatch.plan import dispatch
+from dnnbind._dispatch.schema import FLOAT, INDEX, Operation
 from dnnbind._ops.checks import result_spec
 from dnnbind._tensor.tensor import Tensor
 
@@ -24,7 +24,6 @@ from dnnbind._tensor.tensor import Tensor
 DETECTION_DTYPE = np.dtype([("bbox", "f4", (4,)), ("class_id", "i4"), ("prob", "f4")])
 
 
-@dispatched
 def decode(
     delta: Any,
     anchors: Any,
@@ -34,7 +33,7 @@ def decode(
     shift: Sequence[float] = (0, 0),
     out: Any = None,
     stream: Any = None,
-) -> Call:
+) -> Any:
     """Return the corners (x1, y1, x2, y2) that SqueezeDet's deltas stand for, shaped as `delta`.
 
     A box's centre is ``(cx + dx * w) * scale + shift`` and its width is ``w * g(dw) * scale``, with
@@ -57,11 +56,10 @@ def decode(
     network, image = _pair("input_size", input_size, 1), _pair("image_size", image_size, 1)
     scale = image[0] / network[0], image[1] / network[1]
     scalars = *scale, *_pair("shift", shift, -math.inf), image[0] - 1, image[1] - 1
-    return _DECODE, (delta, anchors), (), scalars, out, stream
+    return dispatch(_DECODE, (delta, anchors), (), scalars, out, stream)
 
 
-@dispatched
-def iou(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Call:
+def iou(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
     """Return the (N, M) intersections over union of (N, 4) and (M, 4) corners (x1, y1, x2, y2).
 
     A width is ``x2 - x1``. A box without a positive and finite area gives 0.
@@ -69,13 +67,12 @@ def iou(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Call:
     >>> db.boxes.iou([[0.0, 0.0, 2.0, 2.0]], [[0.0, 0.0, 2.0, 1.0], [1.0, 1.0, 1.0, 1.0]]).tolist()
     [[0.5, 0.0]]
     """
-    return _IOU, (a, b), (), (), out, stream
+    return dispatch(_IOU, (a, b), (), (), out, stream)
 
 
-@dispatched
 def nms(
     corners: Any, scores: Any, iou_threshold: float, *, classes: Any = None, stream: Any = None
-) -> Call:
+) -> Any:
     """Return the int64 indices of the boxes that greedy non-maximum suppression keeps, best first.
 
     A box is dropped if its `iou` with a better, kept box is above `iou_threshold`. Of equal scores
@@ -91,7 +88,7 @@ def nms(
     threshold = real("iou_threshold", iou_threshold)
     if not 0 <= threshold <= 1:
         raise ValueError(f"iou_threshold must be from 0 to 1, not {iou_threshold}")
-    return _NMS, (corners, scores, classes), (), (threshold,), None, stream
+    return dispatch(_NMS, (corners, scores, classes), (), (threshold,), None, stream)
 
 
 def detections(corners: Any, classes: Any, scores: Any, *, stream: Any = None) -> Array:
@@ -102,8 +99,8 @@ def detections(corners: Any, classes: Any, scores: Any, *, stream: Any = None) -
     ([[2.0, 1.0, 4.0, 2.0]], [7], [0.5])
     """
     refuse_in_capture("detections, which downloads,")
-    (specs, _, _), views, _, _ = gather_any(_DETECTIONS, (corners, scores, classes))
-    _DETECTIONS.infer(specs, ())
+    views = gather_any([_DETECTIONS], (corners, scores, classes))[1]
+    _DETECTIONS.infer([view.spec for view in views], ())
     common_device({name: view.spec for name, view in zip(_DETECTIONS.operands, views, strict=True)})
     edges, probabilities, ids = (
         Tensor(view).numpy(stream=stream) if view.spec.on_gpu else view.numpy() for view in views

@@ -13,8 +13,8 @@ from dnnbind._core.dtypes import as_dtype, convert
 from dnnbind._core.geometry import Conv2dParam, Window
 from dnnbind._core.problems.conv import ACTIVATIONS, ConvProblem, Direction
 from dnnbind._core.spec import Spec
-from dnnbind._dispatch.plan import dispatched
-from dnnbind._dispatch.schema import BIAS, FLOAT, Call, Operation
+from dnnbind._dispatch.plan import dispatch
+from dnnbind._dispatch.schema import BIAS, FLOAT, Operation
 from dnnbind._ops.checks import layout_spec
 from dnnbind._ops.conv_arguments import Padding, PerAxis, check_ranks, nested
 from dnnbind._tensor.tensor import Tensor
@@ -28,7 +28,6 @@ ZERO, ONE = _Default(0), _Default(1)
 _PLAIN = frozenset((int, _Default))
 
 
-@dispatched
 def conv2d(
     x: Any,
     w: Any,
@@ -44,7 +43,7 @@ def conv2d(
     activation: str | None = None,
     out: Any = None,
     stream: Any = None,
-) -> Call:
+) -> Any:
     """Return ``activation(conv(x, w) + bias + residual)``, in the memory order of `x`.
 
     On a GPU the work is queued and the call returns. Operands are read in place, with any strides.
@@ -75,10 +74,9 @@ def conv2d(
         window,
         None if activation is None else choice("activation", activation, ACTIVATIONS),
     )
-    return _CONV2D, (x, w, bias, residual), arguments, (), out, stream
+    return dispatch(_CONV2D, (x, w, bias, residual), arguments, (), out, stream)
 
 
-@dispatched
 def conv1d(
     x: Any,
     w: Any,
@@ -93,7 +91,7 @@ def conv1d(
     activation: str | None = None,
     out: Any = None,
     stream: Any = None,
-) -> Call:
+) -> Any:
     """Like `conv2d`, for `x` of (N, C, W) and `w` of (K, C / groups, S).
 
     >>> db.conv1d([[[1.0, 2.0, 3.0]]], [[[1.0, 10.0]]], padding=[(0, 1)]).tolist()
@@ -104,10 +102,9 @@ def conv1d(
         window,
         None if activation is None else choice("activation", activation, ACTIVATIONS),
     )
-    return _CONV1D, (x, w, bias, residual), arguments, (), out, stream
+    return dispatch(_CONV1D, (x, w, bias, residual), arguments, (), out, stream)
 
 
-@dispatched
 def conv3d(
     x: Any,
     w: Any,
@@ -122,17 +119,16 @@ def conv3d(
     activation: str | None = None,
     out: Any = None,
     stream: Any = None,
-) -> Call:
+) -> Any:
     """Like `conv2d`, for `x` of (N, C, D, H, W) and `w` of (K, C / groups, T, R, S)."""
     window = window_fields(None, stride, padding, dilation, groups, flip)
     arguments = (
         window,
         None if activation is None else choice("activation", activation, ACTIVATIONS),
     )
-    return _CONV3D, (x, w, bias, residual), arguments, (), out, stream
+    return dispatch(_CONV3D, (x, w, bias, residual), arguments, (), out, stream)
 
 
-@dispatched
 def conv_transpose(
     x: Any,
     w: Any,
@@ -148,7 +144,7 @@ def conv_transpose(
     activation: str | None = None,
     out: Any = None,
     stream: Any = None,
-) -> Call:
+) -> Any:
     """Return the transposed convolution: each input adds its multiple of the filter to the result.
 
     `x` is (N, C, ...) with one to three spatial axes, and `w` is (C, K / groups, ...). Along each
@@ -162,7 +158,7 @@ def conv_transpose(
     window = window_fields(param, stride, padding, dilation, groups, flip)
     activation = None if activation is None else choice("activation", activation, ACTIVATIONS)
     arguments = window, nested("output_padding", output_padding), activation
-    return _TRANSPOSE, (x, w, bias), arguments, (), out, stream
+    return dispatch(_TRANSPOSE, (x, w, bias), arguments, (), out, stream)
 
 
 def laplacian_filter(

@@ -9,14 +9,13 @@ from dnnbind._core.arguments import Shape, integers, real
 from dnnbind._core.geometry import Conv2dParam, Window
 from dnnbind._core.problems.conv import ConvProblem, Direction
 from dnnbind._core.spec import Spec
-from dnnbind._dispatch.plan import dispatched
-from dnnbind._dispatch.schema import FLOAT, Call, Operation
+from dnnbind._dispatch.plan import dispatch
+from dnnbind._dispatch.schema import FLOAT, Operation
 from dnnbind._ops.checks import check_gradient, layout_spec
 from dnnbind._ops.conv import ONE, ZERO, window_fields
 from dnnbind._ops.conv_arguments import Padding, PerAxis, check_ranks
 
 
-@dispatched
 def conv_backward_data(
     dy: Any,
     w: Any,
@@ -31,7 +30,7 @@ def conv_backward_data(
     beta: float = 0,
     out: Any = None,
     stream: Any = None,
-) -> Call:
+) -> Any:
     """Return the gradient of a convolution's input, plus ``beta * out``, in the layout of `dy`.
 
     `dy` is the gradient of the result, with one to three spatial axes. The other arguments are
@@ -43,10 +42,11 @@ def conv_backward_data(
     """
     window = window_fields(param, stride, padding, dilation, groups, flip)
     beta, shape = real("beta", beta), integers("x_shape", x_shape, 0)
-    return _DGRAD, (dy, w), (shape, window, beta != 0), (beta,) if beta else (), out, stream
+    return dispatch(
+        _DGRAD, (dy, w), (shape, window, beta != 0), (beta,) if beta else (), out, stream
+    )
 
 
-@dispatched
 def conv_backward_filter(
     x: Any,
     dy: Any,
@@ -61,7 +61,7 @@ def conv_backward_filter(
     beta: float = 0,
     out: Any = None,
     stream: Any = None,
-) -> Call:
+) -> Any:
     """Return the gradient of a convolution's filter, plus ``beta * out``, in the layout of `x`.
 
     The arguments are as for `conv_backward_data`. On a GPU the last bits may differ from run to
@@ -72,7 +72,9 @@ def conv_backward_filter(
     """
     window = window_fields(param, stride, padding, dilation, groups, flip)
     beta, shape = real("beta", beta), integers("w_shape", w_shape, 0)
-    return _WGRAD, (x, dy), (shape, window, beta != 0), (beta,) if beta else (), out, stream
+    return dispatch(
+        _WGRAD, (x, dy), (shape, window, beta != 0), (beta,) if beta else (), out, stream
+    )
 
 
 def _describe_dgrad(dy: Spec, w: Spec, shape: Shape, *rest: Any) -> ConvProblem:

@@ -13,16 +13,16 @@ from dnnbind._core.elementwise.expression import Scalar, apply, inputs_for
 from dnnbind._core.elementwise.table import TABLE
 from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.spec import Spec
-from dnnbind._dispatch.plan import dispatched
-from dnnbind._dispatch.schema import ANY, FLOAT, Call, Operation
+from dnnbind._dispatch.plan import dispatch
+from dnnbind._dispatch.schema import ANY, FLOAT, Operation
 from dnnbind._ops.checks import common_shape, result_spec
 from dnnbind._tensor.literals import is_literal, literal_array
+from dnnbind._tensor.tensor import Tensor
 
 _ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}
 
 
-@dispatched
-def add(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Call:
+def add(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
     """Return ``a + b``, with NumPy's broadcasting.
 
     The arrays share one dtype: float16, bfloat16, float32 or float64. Either operand may be a
@@ -33,42 +33,42 @@ def add(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Call:
     >>> db.add([[1.0, 2.0], [3.0, 4.0]], [10.0, 20.0]).tolist()
     [[11.0, 22.0], [13.0, 24.0]]
     """
-    return _ADD.bind(a, b, out, stream)
+    operation, arrays, arguments, scalars = _ADD.bind(a, b, out)
+    return dispatch(operation, arrays, arguments, scalars, out, stream)
 
 
-@dispatched
-def subtract(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Call:
+def subtract(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
     """Return ``a - b``, by the rules of `add`.
 
     >>> db.subtract(1, [0.25, 2.0]).tolist()
     [0.75, -1.0]
     """
-    return _SUBTRACT.bind(a, b, out, stream)
+    operation, arrays, arguments, scalars = _SUBTRACT.bind(a, b, out)
+    return dispatch(operation, arrays, arguments, scalars, out, stream)
 
 
-@dispatched
-def multiply(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Call:
+def multiply(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
     """Return ``a * b``, by the rules of `add`.
 
     >>> per_row = db.asarray([2.0, 10.0])[:, None]
     >>> db.multiply([[1.0, 2.0], [3.0, 4.0]], per_row).tolist()
     [[2.0, 4.0], [30.0, 40.0]]
     """
-    return _MULTIPLY.bind(a, b, out, stream)
+    operation, arrays, arguments, scalars = _MULTIPLY.bind(a, b, out)
+    return dispatch(operation, arrays, arguments, scalars, out, stream)
 
 
-@dispatched
-def divide(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Call:
+def divide(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
     """Return ``a / b``, by the rules of `add`. Dividing by zero gives an infinity or NaN.
 
     >>> db.divide([1.0, 1.0], [4.0, 0.0]).tolist()
     [0.25, inf]
     """
-    return _DIVIDE.bind(a, b, out, stream)
+    operation, arrays, arguments, scalars = _DIVIDE.bind(a, b, out)
+    return dispatch(operation, arrays, arguments, scalars, out, stream)
 
 
-@dispatched
-def power(a: Any, exponent: Any, *, out: Any = None, stream: Any = None) -> Call:
+def power(a: Any, exponent: Any, *, out: Any = None, stream: Any = None) -> Any:
     """Return ``a ** exponent``, by the rules of `add`.
 
     As in PyTorch, the numbers 0.5 and -0.5 take a square root, so they give NaN for -inf.
@@ -76,13 +76,13 @@ def power(a: Any, exponent: Any, *, out: Any = None, stream: Any = None) -> Call
     >>> db.power([4.0, 9.0], 0.5).tolist()
     [2.0, 3.0]
     """
-    return _POWER.bind(a, exponent, out, stream)
+    operation, arrays, arguments, scalars = _POWER.bind(a, exponent, out)
+    return dispatch(operation, arrays, arguments, scalars, out, stream)
 
 
-@dispatched
-def differs(a: Any, b: Any) -> Call:
+def differs(a: Any, b: Any) -> Any:
     """Return ``a != b`` for arrays of one shape and of any one dtype."""
-    return _DIFFERS, (a, b), (), (), None, None
+    return dispatch(_DIFFERS, (a, b), (), (), None, None)
 
 
 class _Binary:
@@ -93,23 +93,26 @@ class _Binary:
             scalars = {scalar: float} if scalar else {}
             return Operation(name, _describe, dict.fromkeys(arrays, FLOAT), scalars=scalars)
 
-        self._name = name
+        self._name, self._arguments = name, (name, None)
         self._arrays = schema(("a", second), None)
         self._number_first, self._number_second = schema((second,), "a"), schema(("a",), second)
 
-    def bind(self, a: Any, b: Any, out: Any, stream: Any) -> Call:
+    def bind(self, a: Any, b: Any, out: Any) -> tuple[Operation, Any, Any, Any]:
+        """Return the schema for these operands, and its arrays, arguments and scalars."""
+        if type(a) is Tensor is type(b):
+            return self._arrays, (a, b), self._arguments, ()
         name, is_first, is_second = self._name, is_number_type(type(a)), is_number_type(type(b))
         if is_second and not (is_first and _array_priority(a) < _array_priority(b)):
             operation, array, position, number = self._number_second, a, 1, b
         elif is_first:
             operation, array, position, number = self._number_first, b, 0, a
         else:
-            return self._arrays, (a, b), (name, None), (), out, stream
+            return self._arrays, (a, b), self._arguments, ()
         scalar = real("a number", number)
         if out is None and is_literal(array) and _array_priority(number):
             array = literal_array(array, FLOAT32)  # integers too, as in one list with the number
         function = _ROOTS.get(scalar, "power_by_scalar") if name == "power" and position else name
-        return operation, (array,), (function, position), (scalar,), out, stream
+        return operation, (array,), (function, position), (scalar,)
 
 
 def _array_priority(number: Any) -> int:

@@ -9,13 +9,12 @@ from dnnbind._core.dtypes import BOOL, DType, as_dtype
 from dnnbind._core.geometry import Geometry
 from dnnbind._core.problems.conv import BORDERS, Direction, ImageProblem, as_batch
 from dnnbind._core.spec import Spec, check_size, packed_spec
-from dnnbind._dispatch.plan import dispatched
-from dnnbind._dispatch.schema import OWN, Call, Operation
+from dnnbind._dispatch.plan import dispatch
+from dnnbind._dispatch.schema import OWN, Operation
 
 _PIXELS = ("uint8", "uint16", "int16", "float32")
 
 
-@dispatched
 def filter2d(
     image: Any,
     kernel: Any,
@@ -24,7 +23,7 @@ def filter2d(
     dtype: Any = None,
     out: Any = None,
     stream: Any = None,
-) -> Call:
+) -> Any:
     """Correlate an image with a kernel in one pass, and return a `Tensor` of the image's size.
 
     The sums are taken in float32, with the kernel anchored at ``(R // 2, S // 2)``. On a GPU the
@@ -44,7 +43,7 @@ def filter2d(
     [[210, 110, 25]]
     """
     arguments = choice("border", border, BORDERS), None if dtype is None else as_dtype(dtype)
-    return _FILTER2D, (image, kernel), arguments, (), out, stream
+    return dispatch(_FILTER2D, (image, kernel), arguments, (), out, stream)
 
 
 def _describe(image: Spec, kernel: Spec, border: str, wanted: DType | None) -> ImageProblem:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from types import FunctionType
+from typing import Any, TypeGuard, cast
 
-from dnnbind._dispatch.plan import BINDERS, Plan, plan_call
+from dnnbind._dispatch.plan import Plan, dispatch, prepare
 
 
 def plan(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
@@ -20,8 +21,20 @@ def plan(operation: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Plan:
     >>> db.plan(db.conv2d, x, w, padding=1).out_shape
     (8, 32, 32, 32)
     """
-    bind = next((each for function, each in BINDERS.items() if function is operation), None)
-    if bind is None:
+    if not is_operation(operation):
         name = getattr(operation, "__name__", type(operation).__name__)
         raise TypeError(f"plan takes an operation first, such as conv2d or matmul, not {name}")
-    return plan_call(bind(*args, **kwargs))
+    # A copy of the function that checks the same arguments, and ends in `prepare` instead.
+    names = operation.__globals__ | {"dispatch": prepare}
+    planner = FunctionType(operation.__code__, names, argdefs=operation.__defaults__)
+    planner.__kwdefaults__ = operation.__kwdefaults__
+    return cast(Plan, planner(*args, **kwargs))
+
+
+def is_operation(function: Any) -> TypeGuard[FunctionType]:
+    """Tell whether a function ends in ``return dispatch(...)``."""
+    return (
+        type(function) is FunctionType
+        and "dispatch" in function.__code__.co_names
+        and function.__globals__.get("dispatch") is dispatch
+    )

@@ -8,13 +8,12 @@ from typing import Any
 from dnnbind._core.arguments import Shape, flag, integers
 from dnnbind._core.problems.pool import PoolGradientProblem, Pooling, PoolProblem, slides_over
 from dnnbind._core.spec import Spec
-from dnnbind._dispatch.plan import dispatched
-from dnnbind._dispatch.schema import FLOAT, Call, Operation
+from dnnbind._dispatch.plan import dispatch
+from dnnbind._dispatch.schema import FLOAT, Operation
 from dnnbind._ops.checks import check_gradient, layout_spec
 from dnnbind._ops.conv_arguments import PerAxis, check_ranks, nested
 
 
-@dispatched
 def max_pool(
     x: Any,
     kernel_size: PerAxis,
@@ -24,7 +23,7 @@ def max_pool(
     ceil_mode: bool = False,
     out: Any = None,
     stream: Any = None,
-) -> Call:
+) -> Any:
     """Return the maximum of each window, in the layout of `x`. A window with a NaN gives NaN.
 
     Args:
@@ -40,10 +39,9 @@ def max_pool(
     [[[5.0, 3.0, 4.0]]]
     """
     window = _window(kernel_size, stride, padding, ceil_mode)
-    return _MAX, (x,), (window, None), (), out, stream
+    return dispatch(_MAX, (x,), (window, None), (), out, stream)
 
 
-@dispatched
 def avg_pool(
     x: Any,
     kernel_size: PerAxis,
@@ -54,7 +52,7 @@ def avg_pool(
     count_include_pad: bool = True,
     out: Any = None,
     stream: Any = None,
-) -> Call:
+) -> Any:
     """Return the mean of each window, by the rules of `max_pool`.
 
     The padding holds zeros, which count only with `count_include_pad`. What `ceil_mode` adds
@@ -65,10 +63,9 @@ def avg_pool(
     """
     window = _window(kernel_size, stride, padding, ceil_mode)
     arguments = window, flag("count_include_pad", count_include_pad)
-    return _AVG, (x,), arguments, (), out, stream
+    return dispatch(_AVG, (x,), arguments, (), out, stream)
 
 
-@dispatched
 def max_pool_backward(
     dy: Any,
     x: Any,
@@ -79,7 +76,7 @@ def max_pool_backward(
     ceil_mode: bool = False,
     out: Any = None,
     stream: Any = None,
-) -> Call:
+) -> Any:
     """Return the gradient of `max_pool`, given its result's, in the layout of `dy`.
 
     The other arguments are those of the forward call. As in PyTorch, all of a window's gradient
@@ -89,10 +86,9 @@ def max_pool_backward(
     [[[0.0, 7.0, 8.0, 0.0]]]
     """
     window = _window(kernel_size, stride, padding, ceil_mode)
-    return _MAX_BACKWARD, (dy, x), (window,), (), out, stream
+    return dispatch(_MAX_BACKWARD, (dy, x), (window,), (), out, stream)
 
 
-@dispatched
 def avg_pool_backward(
     dy: Any,
     x_shape: Sequence[int],
@@ -104,7 +100,7 @@ def avg_pool_backward(
     count_include_pad: bool = True,
     out: Any = None,
     stream: Any = None,
-) -> Call:
+) -> Any:
     """Return the gradient of `avg_pool`, given its result's, in the layout of `dy`.
 
     The other arguments are those of the forward call. The result is deterministic.
@@ -114,7 +110,7 @@ def avg_pool_backward(
     """
     window = _window(kernel_size, stride, padding, ceil_mode)
     shape, counts = integers("x_shape", x_shape, 0), flag("count_include_pad", count_include_pad)
-    return _AVG_BACKWARD, (dy,), (shape, window, counts), (), out, stream
+    return dispatch(_AVG_BACKWARD, (dy,), (shape, window, counts), (), out, stream)
 
 
 def _window(kernel_size: Any, stride: Any, padding: Any, ceil_mode: Any) -> tuple[Any, ...]:

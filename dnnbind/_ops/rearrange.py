@@ -11,8 +11,8 @@ from dnnbind._core.problems.rearrange import ConcatProblem, SplitProblem, TakePr
 from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
 from dnnbind._dispatch.operands import TensorSpec
-from dnnbind._dispatch.plan import dispatched
-from dnnbind._dispatch.schema import ANY, INDEX, Call, Operation
+from dnnbind._dispatch.plan import dispatch
+from dnnbind._dispatch.schema import ANY, INDEX, Operation
 from dnnbind._ops.checks import resolve_axis, result_spec
 from dnnbind._ops.reduce import farthest_index
 from dnnbind._tensor.conversion import converted
@@ -21,8 +21,7 @@ from dnnbind._tensor.foreign import Imported
 from dnnbind._tensor.tensor import Tensor
 
 
-@dispatched
-def concat(arrays: Iterable[Any], axis: int = 0, *, out: Any = None, stream: Any = None) -> Call:
+def concat(arrays: Iterable[Any], axis: int = 0, *, out: Any = None, stream: Any = None) -> Any:
     """Join arrays of one dtype along an axis, in the memory order of the first.
 
     >>> db.concat([[[1], [2]], [[3, 4], [5, 6]]], axis=1).tolist()
@@ -30,11 +29,10 @@ def concat(arrays: Iterable[Any], axis: int = 0, *, out: Any = None, stream: Any
     """
     if not (operands := tuple(arrays)):
         raise ValueError("concat needs at least one array")
-    return _CONCAT, operands, (integer("axis", axis),), (), out, stream
+    return dispatch(_CONCAT, operands, (integer("axis", axis),), (), out, stream)
 
 
-@dispatched
-def split(a: Any, *, sizes: Sequence[int], axis: int = 0, stream: Any = None) -> Call:
+def split(a: Any, *, sizes: Sequence[int], axis: int = 0, stream: Any = None) -> Any:
     """Cut an array along an axis into views of these `sizes`, which must add up to its length.
 
     They are views of ``asarray(a)``, so host data goes to the default device first.
@@ -44,23 +42,21 @@ def split(a: Any, *, sizes: Sequence[int], axis: int = 0, stream: Any = None) ->
     """
     arguments = integers("sizes", sizes, 0), integer("axis", axis)
     whole = a if isinstance(a, TensorSpec) else asarray(a, stream=stream)
-    return _SPLIT, (whole,), arguments, (), None, stream
+    return dispatch(_SPLIT, (whole,), arguments, (), None, stream)
 
 
-@dispatched
-def tile(a: Any, reps: int | Sequence[int], *, out: Any = None, stream: Any = None) -> Call:
+def tile(a: Any, reps: int | Sequence[int], *, out: Any = None, stream: Any = None) -> Any:
     """Repeat a whole array `reps` times along each axis, as `numpy.tile` does.
 
     >>> db.tile([1, 2], (2, 2)).tolist()
     [[1, 2, 1, 2], [1, 2, 1, 2]]
     """
-    return _TILE, (a,), (integers("reps", reps, 0),), (), out, stream
+    return dispatch(_TILE, (a,), (integers("reps", reps, 0),), (), out, stream)
 
 
-@dispatched
 def take(
     a: Any, indices: Any, *, axis: int = 0, mode: str = "raise", out: Any = None, stream: Any = None
-) -> Call:
+) -> Any:
     """Return the entries of `a` at `indices` along an axis, whose place the indices' axes take.
 
     By default a negative index counts from the end, and one outside [-n, n) is an `IndexError`;
@@ -73,7 +69,7 @@ def take(
     [30, 10]
     """
     arguments = integer("axis", axis), choice("mode", mode, ("raise", "clip")) == "raise"
-    return _TAKE, (a, indices), arguments, (), out, stream
+    return dispatch(_TAKE, (a, indices), arguments, (), out, stream)
 
 
 def _describe_concat(inputs: tuple[Spec, ...], axis: int) -> ConcatProblem:

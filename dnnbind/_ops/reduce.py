@@ -9,17 +9,16 @@ from dnnbind._core.arguments import Shape, flag, integer, integers
 from dnnbind._core.dtypes import INT64
 from dnnbind._core.problems.reduce import ArgmaxProblem, ReduceProblem
 from dnnbind._core.spec import Spec
-from dnnbind._dispatch.plan import dispatched
-from dnnbind._dispatch.schema import ANY, FLOAT, INDEX, Call, Operation
+from dnnbind._dispatch.plan import dispatch
+from dnnbind._dispatch.schema import ANY, FLOAT, INDEX, Operation
 from dnnbind._ops.checks import resolve_axis, result_spec
 
 Axes = int | Sequence[int] | None
 
 
-@dispatched
 def sum(
     a: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None, stream: Any = None
-) -> Call:
+) -> Any:
     """Return the sum over an axis, a tuple of axes, or by default all. A sum of nothing is 0.
 
     `a` is float16, bfloat16, float32 or float64, and the result has its dtype. Half types are
@@ -28,13 +27,12 @@ def sum(
     >>> db.sum([[1.0, 2.0], [3.0, 4.0]], 0).tolist()
     [4.0, 6.0]
     """
-    return _SUM, (a,), _arguments("sum", axis, keepdims), (), out, stream
+    return dispatch(_SUM, (a,), _arguments("sum", axis, keepdims), (), out, stream)
 
 
-@dispatched
 def mean(
     a: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None, stream: Any = None
-) -> Call:
+) -> Any:
     """Return the mean, by the rules of `sum`. A mean of nothing is a `ValueError`.
 
     On a GPU it is infinite where the sum overflows float32, or float64 for float64.
@@ -42,13 +40,12 @@ def mean(
     >>> db.mean([[1.0, 2.0], [3.0, 4.0]]).item()
     2.5
     """
-    return _MEAN, (a,), _arguments("mean", axis, keepdims), (), out, stream
+    return dispatch(_MEAN, (a,), _arguments("mean", axis, keepdims), (), out, stream)
 
 
-@dispatched
 def max_argmax(
     a: Any, axis: int, *, keepdims: bool = False, out: Any = None, stream: Any = None
-) -> Call:
+) -> Any:
     """Return the maxima along an axis, and their int64 positions. `out` is a pair too.
 
     `a` has any dtype. The first maximum wins, and the first NaN beats all. An empty axis is a
@@ -59,13 +56,12 @@ def max_argmax(
     ([7, 9], [1, 0])
     """
     arguments = integer("axis", axis), flag("keepdims", keepdims)
-    return _ARGMAX, (a,), arguments, (), out, stream
+    return dispatch(_ARGMAX, (a,), arguments, (), out, stream)
 
 
-@dispatched
-def farthest_index(indices: Any, stream: Any) -> Call:
+def farthest_index(indices: Any, stream: Any) -> Any:
     """Return the index that needs the longest axis, for a bounds check."""
-    return _FARTHEST, (indices,), (), (), None, stream
+    return dispatch(_FARTHEST, (indices,), (), (), None, stream)
 
 
 def _arguments(operation: str, axis: Axes, keepdims: Any) -> tuple[str, Shape | None, bool]:

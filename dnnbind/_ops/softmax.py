@@ -7,15 +7,14 @@ from typing import Any
 from dnnbind._core.arguments import flag, integer
 from dnnbind._core.problems.reduce import SoftmaxProblem
 from dnnbind._core.spec import Spec
-from dnnbind._dispatch.plan import dispatched
-from dnnbind._dispatch.schema import FLOAT, Call, Operation
+from dnnbind._dispatch.plan import dispatch
+from dnnbind._dispatch.schema import FLOAT, Operation
 from dnnbind._ops.checks import check_gradient, resolve_axis
 
 
-@dispatched
 def softmax(
     a: Any, axis: int = -1, *, log: bool = False, out: Any = None, stream: Any = None
-) -> Call:
+) -> Any:
     """Return ``exp(a) / sum(exp(a))`` along an axis, or with `log` its logarithm.
 
     Large values do not overflow. A slice that holds NaN or +inf, or only -inf, is all NaN. `a` is
@@ -24,13 +23,12 @@ def softmax(
     >>> db.softmax([1000.0, -np.inf, 1000.0]).tolist()
     [0.5, 0.0, 0.5]
     """
-    return _FORWARD, (a,), (integer("axis", axis), flag("log", log)), (), out, stream
+    return dispatch(_FORWARD, (a,), (integer("axis", axis), flag("log", log)), (), out, stream)
 
 
-@dispatched
 def softmax_backward(
     dy: Any, y: Any, axis: int = -1, *, log: bool = False, out: Any = None, stream: Any = None
-) -> Call:
+) -> Any:
     """Return the gradient of `softmax`, given its result `y` and the gradient of that.
 
     `axis` and `log` are those of the forward call. The result has the memory order of `dy`.
@@ -38,7 +36,7 @@ def softmax_backward(
     >>> db.softmax_backward([1.0, 0.0], [0.5, 0.5]).tolist()
     [0.25, -0.25]
     """
-    return _BACKWARD, (dy, y), (integer("axis", axis), flag("log", log)), (), out, stream
+    return dispatch(_BACKWARD, (dy, y), (integer("axis", axis), flag("log", log)), (), out, stream)
 
 
 def _describe(a: Spec, axis: int, log: bool) -> SoftmaxProblem:

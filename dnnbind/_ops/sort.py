@@ -8,12 +8,11 @@ from dnnbind._core.arguments import flag
 from dnnbind._core.dtypes import INT64
 from dnnbind._core.problems.reduce import SortProblem
 from dnnbind._core.spec import Spec
-from dnnbind._dispatch.plan import dispatched
-from dnnbind._dispatch.schema import ANY, Call, Operation
+from dnnbind._dispatch.plan import dispatch
+from dnnbind._dispatch.schema import ANY, Operation
 
 
-@dispatched
-def sort(a: Any, *, descending: bool = False, out: Any = None, stream: Any = None) -> Call:
+def sort(a: Any, *, descending: bool = False, out: Any = None, stream: Any = None) -> Any:
     """Sort along the last axis; return the values and their old int64 positions. `out` is a pair.
 
     `a` has any dtype. In both directions equal values keep their order, -0.0 equals 0.0, and NaN
@@ -23,7 +22,7 @@ def sort(a: Any, *, descending: bool = False, out: Any = None, stream: Any = Non
     >>> values.tolist(), indices.tolist()
     ([5.0, 2.0, 2.0, nan], [2, 0, 3, 1])
     """
-    return _SORT, (a,), (flag("descending", descending),), (), out, stream
+    return dispatch(_SORT, (a,), (flag("descending", descending),), (), out, stream)
 
 
 def _describe(a: Spec, descending: bool) -> SortProblem:

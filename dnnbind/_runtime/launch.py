@@ -48,7 +48,8 @@ def choose_stream(
     Work goes into a capture instead if that would miss it: one of `capture`, one that this thread
     has added to, or with `join_implied` one that `implied` is in.
     """
-    options = options or current_options()
+    if options is None:
+        options = current_options()
     if named is None or options.capturing:
         named = options.stream
     if named is None:
@@ -90,20 +91,18 @@ def allocate(
     allocator: Allocator | None,
 ) -> View:
     """Return uninitialised memory for a dense spec. `capture` is the one that `stream` is in."""
-    if capture:
+    if capture is not None:
         return capture.allocate(spec, stream, allocator)
     free = stream.free_lists.get(spec.block_bytes)
     if free is None or allocator is not None:
         return backend.allocate(spec, stream, allocator)
     try:
-        lease = next(free.leases)
+        buffer = next(free.buffers)
     except IndexError:
         return backend.allocate(spec, stream, allocator)
-    # Calling the constructors would add a tenth to a small operation's time in Python.
-    view = _new(View)
-    view.buffer = buffer = _new(Buffer)
-    buffer.users, buffer.lease, buffer.on_handover = (stream,), lease, free.on_handover
-    view.ptr, view.spec = lease.args[-1], spec
+    buffer.users, buffer.shared, buffer.on_handover = (stream,), (), free.on_handover
+    view = _new(View)  # which takes half as long as the constructor
+    view.buffer, view.ptr, view.spec = buffer, buffer.args[-1], spec
     free.requested_bytes[view.ptr] = spec.nbytes
     return view
 
@@ -123,33 +122,39 @@ def launch(
     What it lacks of `outputs` and a large enough `workspace` is allocated. Returns the outputs.
     """
     capture = stream.capture() if stream.capturable else None
-    # It stays the epoch's token if this launch needs no event.
-    token, alone, pointers = epoch.token, (stream,), []
+    # `token` stays the epoch's if this launch needs no event to order it. New memory needs none.
+    token, pointers, at_risk = epoch.token, [], False
     for view in inputs:
         pointers.append(view.ptr)
         buffer = view.buffer
-        if stream not in buffer.users or (
-            buffer.shared and (buffer.needs_keepalive or buffer.shared != alone)
-        ):
+        if stream not in buffer.users:
             token = None
+        if buffer.shared:
+            token = token if buffer.shared == (stream,) else None
+            at_risk |= buffer.needs_keepalive
     if outputs is None:
-        outputs = written = []
+        outputs = []
         for spec in executable.results:
-            written.append(allocate(backend, spec, stream, capture, allocator))
+            outputs.append(view := allocate(backend, spec, stream, capture, allocator))
+            pointers.append(view.ptr)
     else:
-        written = [*outputs]
-    if executable.workspace:
+        for view in outputs:
+            pointers.append(view.ptr)
+            buffer = view.buffer
+            if buffer.users != (stream,):
+                token = None
+            if buffer.shared:
+                token = token if buffer.shared == (stream,) else None
+                at_risk |= buffer.needs_keepalive
+    written = outputs
+    if executable.workspace is not None:
         if workspace is None or workspace.spec.nbytes < executable.workspace_bytes:
             workspace = allocate(backend, executable.workspace, stream, capture, allocator)
-        written = [*written, workspace]
-    for view in written:
-        pointers.append(view.ptr)
-        buffer = view.buffer
-        if buffer.users != alone or (
-            buffer.shared and (buffer.needs_keepalive or buffer.shared != alone)
-        ):
+        elif not workspace.buffer.is_private_to(stream):
             token = None
-    if capture:
+        written = [*outputs, workspace]
+        pointers.append(workspace.ptr)
+    if capture is not None:
         work = functools.partial(executable.run, tuple(pointers), stream.handle, scalars)
         capture.add(stream, _buffers(inputs), _buffers(written), work)
         return outputs
@@ -159,6 +164,8 @@ def launch(
         executable.run(tuple(pointers), stream.handle, scalars)
         if token is None or token is not epoch.token:
             order_after(stream, _buffers(inputs), _buffers(written))
+        elif at_risk:
+            stream.keep_alive([v.buffer for v in (*inputs, *written) if v.buffer.needs_keepalive])
     except BaseException:  # the work may be queued, and other streams must still wait for it
         order_after(stream, _buffers(inputs), _buffers(written))
         raise
@@ -166,4 +173,4 @@ def launch(
 
 
 def _buffers(views: Sequence[View]) -> list[Buffer]:
-    return [view.buffer for view in views]
+    return [view.buffer.owning() for view in views]

@@ -12,7 +12,8 @@ from dnnbind._core.view import View
 from dnnbind._runtime.launch import as_device_stream
 
 #: By the type of a framework's array, once one has been seen on a GPU: the function that views one
-#: on the framework's current stream. It gives ``None`` for an array that needs `import_array`.
+#: on the framework's current stream, for one call. It gives ``None`` for an array that needs
+#: `import_array`.
 GPU_IMPORTERS: dict[type, Callable[[Any], View | None]] = {}
 
 #: PyTorch's own streams, which it never destroys.

@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 from dnnbind._backends import HOST, backend_for
 from dnnbind._core.buffer import Buffer, borrowed
@@ -18,36 +19,53 @@ from dnnbind._core.dtypes import DType, as_dtype
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec, make_spec
 from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
-from dnnbind._tensor.frameworks import GPU_IMPORTERS, is_instance, torch_stream, torch_streams
+from dnnbind._tensor.frameworks import GPU_IMPORTERS, torch_stream, torch_streams
 
-# The attribute of a storage that holds the `_Placement`s of its tensors. They end with the storage,
-# as does what ``record_stream`` told its allocator.
-_PLACEMENTS = "_dnnbind_placements"
-_MAX_PLACEMENTS = 1024
+_MAX_VIEWS = 1024
 
 
-class _Placement(NamedTuple):
-    """What dnnbind works out about a GPU tensor, on one current stream."""
+class _Views(dict[tuple[Any, ...], View]):
+    """The views of a storage's tensors, by current stream, address, shape, strides and dtype.
 
-    spec: Spec
-    stream: DeviceStream
-    extent: tuple[int, int]
-    needs_keepalive: bool
+    They are an attribute of the storage, and end with it, as does what ``record_stream`` has told.
+    """
+
+    __slots__ = ("device_index", "storage")
+
+    def __init__(self, storage: Any, device_index: int) -> None:
+        self.storage, self.device_index = weakref.ref(storage), device_index
+
+
+class _StorageBuffer(Buffer):
+    """A buffer that its storage holds, and which therefore must not hold the storage.
+
+    It serves any number of calls, during each of which the caller's tensor keeps the memory.
+    """
+
+    def __init__(self, storage: Any, stream: DeviceStream, extent: tuple[int, int]) -> None:
+        super().__init__(stream)
+        self.shared, self.extent, self.needs_keepalive = (stream,), extent, False
+        self._storage = weakref.ref(storage)
+
+    def owning(self) -> Buffer:
+        return borrowed(self._storage(), self.users[0], self.extent, needs_keepalive=False)
 
 
 def view_tensor(tensor: Any) -> View:
     """View a tensor whose negation is not pending. A GPU's is shared with the current stream."""
     spec = _checked_spec(tensor)
     if spec.on_gpu:
-        return cast(View, _gpu_importer()(tensor))
+        view = cast(View, _gpu_importer()(tensor))
+        return View(view.buffer.owning(), view.ptr, spec)
     # The storage is the owner, as assigning to `.data` points the tensor at another.
     return View(Buffer(HOST.default_stream, tensor.untyped_storage()), tensor.data_ptr(), spec)
 
 
 def note_write(out: Any) -> None:
     """Tell autograd that `out` was written to, if that is a tensor or a tuple with some."""
-    if is_instance(out, "torch", "Tensor"):
-        sys.modules["torch"].autograd.graph.increment_version(out)
+    torch = sys.modules.get("torch")
+    if isinstance(out, getattr(torch, "Tensor", ())):
+        torch.autograd.graph.increment_version(out)  # type: ignore[union-attr]
     elif isinstance(out, tuple):
         for each in out:
             note_write(each)
@@ -59,34 +77,39 @@ def _gpu_importer() -> Callable[[Any], View | None]:
     current_stream, is_grad_enabled = torch._C._cuda_getCurrentRawStream, torch.is_grad_enabled
 
     def view_gpu_tensor(tensor: Any) -> View | None:
-        index = tensor.get_device()
-        if index < 0 or tensor.is_neg() or (tensor.requires_grad and is_grad_enabled()):
+        if tensor.is_neg() or (tensor.requires_grad and is_grad_enabled()):
             return None
         try:
-            ptr, storage = tensor.data_ptr(), tensor.untyped_storage()
-            key = current_stream(index), ptr, tensor.shape, tensor.stride(), tensor.dtype
-        except RuntimeError:
-            return None
-        known = getattr(storage, _PLACEMENTS, None)
-        spec, stream, extent, keep = (known and known.get(key)) or _place(tensor, storage, key)
-        return View(borrowed(storage, stream, extent, keep), ptr, spec)
+            storage = tensor.untyped_storage()
+            views = storage._dnnbind_views
+            stream = current_stream(views.device_index)
+            view: View = views[
+                stream, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+            ]
+            if views.storage() is storage:
+                return view
+        except (AttributeError, KeyError, RuntimeError):
+            pass
+        return _new_view(tensor) if tensor.is_cuda else None
 
     GPU_IMPORTERS.update(dict.fromkeys((torch.Tensor, torch.nn.Parameter), view_gpu_tensor))
     return view_gpu_tensor
 
 
-def _place(tensor: Any, storage: Any, key: tuple[Any, ...]) -> _Placement:
-    spec = _checked_spec(tensor)
-    stream, extent = torch_stream(backend_for(spec.device)), (tensor.data_ptr(), spec.nbytes)
+def _new_view(tensor: Any) -> View:
+    """View a GPU tensor, and keep that view for later calls if PyTorch's allocator can be told."""
+    spec, storage, ptr = _checked_spec(tensor), tensor.untyped_storage(), tensor.data_ptr()
+    stream, extent = torch_stream(backend_for(spec.device)), (ptr, spec.nbytes)
     # Memory that PyTorch has from elsewhere cannot be resized.
     if not (_has_caching_allocator() and stream in torch_streams and storage.resizable()):
-        return _Placement(spec, stream, extent, needs_keepalive=True)
+        return View(borrowed(storage, stream, extent), ptr, spec)
     tensor.record_stream(torch_streams[stream])
-    known = getattr(storage, _PLACEMENTS, None)
-    if known is None or len(known) >= _MAX_PLACEMENTS:
-        setattr(storage, _PLACEMENTS, known := {})
-    known[key] = placement = _Placement(spec, stream, extent, needs_keepalive=False)
-    return placement
+    views = getattr(storage, "_dnnbind_views", None)
+    if views is None or len(views) >= _MAX_VIEWS or views.storage() is not storage:
+        storage._dnnbind_views = views = _Views(storage, tensor.get_device())
+    key = stream.handle, ptr, tensor.shape, tensor.stride(), tensor.dtype
+    views[key] = view = View(_StorageBuffer(storage, stream, extent), ptr, spec)
+    return view
 
 
 def _checked_spec(tensor: Any) -> Spec:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 from dnnbind._core.arguments import integer, stream_handle
 from dnnbind._core.options import current_options
-from dnnbind.bindings._library import create_handle
+from dnnbind.bindings._library import answer_slot, create_handle, pointer_argument
 from dnnbind.bindings._owner import Owner, release_deferred
 from dnnbind.bindings.cuda._capture import check_captured
 from dnnbind.bindings.cuda._context import current_context
 from dnnbind.bindings.cuda._driver import require_cuda
+
+HELD, _WANTED = "held", "wanted"
+# A change of threads takes tens of microseconds.
+_TURN_SECONDS = 300e-6
 
 
 class HandleCalls(NamedTuple):
@@ -68,23 +72,42 @@ class LibraryHandle(Owner):
 
 
 class SharedHandle:
-    """The handle on which all threads run a GPU's work for one library. Use it under `lock`.
+    """The handle on which all threads run a GPU's work for one library.
 
-    A signal handler may interrupt a thread that holds the lock, between the setting of the stream
-    and the launch. So while `is_locked_here`, use the `spare`.
+    To use it: if it has a `claim`, take what `wait_for_turn` returns. Then, under its `lock`, set
+    `claim` to `HELD`, launch, and clear a claim that is still `HELD`. A claim that an interrupt has
+    left behind costs the next launch one wait.
     """
 
     def __init__(self, kind: type[LibraryHandle]) -> None:
         self._handle = kind()
         self.ptr = self._handle.ptr
-        self.argument = ctypes.c_void_p(self.ptr)
+        self.argument = pointer_argument(self.ptr)
         self.lock = threading.RLock()
-        self.is_locked_here: Callable[[], bool] = self.lock._is_owned  # type: ignore[attr-defined]
+        self.claim: str | None = None
+        #: For `cuCtxGetCurrent`, under the lock.
+        self.context_slot, self.context = answer_slot()
         #: Stands for the stream and whatever else is set on the handle; ``None`` if it is unknown.
         self.state: object = None
+        self._turnstile = threading.RLock()
+
+    def wait_for_turn(self) -> SharedHandle:
+        """Return the handle to use, at a time when its lock is worth waiting for.
+
+        A launch releases the GIL, so threads that simply blocked on the lock would wake each other
+        at every call, which takes several times as long as the launch. Instead they queue here, and
+        the running thread keeps the handle for a turn.
+        """
+        # A signal handler must not change the stream between its own thread's setting and launch.
+        if self.lock._is_owned():  # type: ignore[attr-defined]
+            return self._spare.wait_for_turn() if self._spare.claim else self._spare
+        with self._turnstile:
+            time.sleep(_TURN_SECONDS)
+            self.claim = _WANTED
+        return self
 
     @functools.cached_property
-    def spare(self) -> SharedHandle:
+    def _spare(self) -> SharedHandle:
         return SharedHandle(type(self._handle))
 
     def set_state(self, state: object, setter: Callable[..., Any], *args: Any) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -92,3 +92,14 @@ def create_handle(create: Callable[..., Any], *args: Any) -> int:
     handle = ctypes.c_void_p()
     create(*args, ctypes.byref(handle))
     return handle.value or 0
+
+
+def pointer_argument(address: int) -> Any:
+    """Return an address as the object that an unchecked function takes fastest."""
+    return ctypes.byref(ctypes.c_char.from_address(address))
+
+
+def answer_slot() -> tuple[Any, Sequence[int]]:
+    """Return an argument that receives a handle, and the one-element sequence that shows it."""
+    slot = ctypes.c_void_p()
+    return ctypes.byref(slot), memoryview(slot).cast("B").cast("P")

@@ -95,6 +95,10 @@ def _unchecked(library, real, name, *, keep_gil):
     return lambda *args: int(result[0] if isinstance(result := function(*args), tuple) else result)
 
 
+def _address(argument):
+    return ctypes.cast(argument, ctypes.c_void_p).value
+
+
 class MockDriver:
     """Its methods that are named after native functions stand for those."""
 
@@ -129,11 +133,11 @@ class MockDriver:
 
     def cuCtxGetCurrent(self, answer=None):
         if answer is not None:
-            answer[0] = 1
+            ctypes.c_void_p.from_address(_address(answer)).value = 1
         return OK, 1
 
     def cuLaunchKernelEx(self, config, function, parameters, extra):
-        self.launches.append(("cuLaunchKernelEx", int.from_bytes(config[32:40], "little")))
+        self.launches.append(("cuLaunchKernelEx", int.from_bytes(config._obj[32:40], "little")))
         return (OK,)
 
     # ---- Captures
@@ -153,7 +157,7 @@ class MockDriver:
 
     def cuStreamIsCapturing(self, stream, answer=None):
         if answer is not None:
-            answer[0] = stream.value in self.capturing
+            answer[0] = _address(stream) in self.capturing
             return (OK,)
         return OK, int(stream in self.capturing)
 
@@ -244,7 +248,7 @@ class MockDriver:
     cublasGetStream_v2 = cudnnGetStream
 
     def cudnnBackendExecute(self, handle, plan, pack):
-        self.launches.append(("cudnnBackendExecute", self._stream_of_handle[handle.value]))
+        self.launches.append(("cudnnBackendExecute", self._stream_of_handle[_address(handle)]))
         return 0
 
     def cublasGemmEx_64(self, *args):

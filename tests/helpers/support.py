@@ -303,7 +303,7 @@ def every_operation(x, picks):
 def problem_of(operation, *args, **keywords):
     """Return what an operation asks of a back end. A TensorSpec may stand for an array."""
     with db.options(device="cpu"):
-        return db.plan(operation, *args, **keywords)._problem
+        return db.plan(operation, *args, **keywords)._bound.problem
 
 
 def no_kernel(file, name, generated=""):

@@ -10,7 +10,7 @@ from dnnbind._backends.cuda.jit.compile import machine_code
 from dnnbind._core.dtypes import as_dtype
 from dnnbind._core.elementwise.expression import Input, Scalar, apply, evaluation_order, inputs_for
 from dnnbind._core.problems.elementwise import ElementwiseProblem
-from dnnbind._dispatch.plan import dispatched
+from dnnbind._dispatch.plan import dispatch
 from dnnbind._dispatch.schema import OWN, Operation
 from tests.helpers.support import (
     any_view,
@@ -43,9 +43,8 @@ def describe(a, b, c, tree):
 TREE = Operation("tree", describe, dict.fromkeys("abc", OWN))
 
 
-@dispatched
 def evaluate(a, b, c, tree, scalars):
-    return TREE, (a, b, c), (tree,), tuple(scalars), None, None
+    return dispatch(TREE, (a, b, c), (tree,), tuple(scalars), None, None)
 
 
 def build(tree, leaves):
@@ -120,8 +119,7 @@ def test_wide_integers_keep_every_bit(dtype, device):
         return ElementwiseProblem.of(total, [a], a.packed(a.device))
 
     operation, largest = Operation("add", describe, {"a": OWN}), int(np.iinfo(dtype).max)
-    add = dispatched(lambda a, number: (operation, (a,), (), (number,), None, None))
-    result = add(db.asarray([1, 3], dtype=dtype), largest - 2)
+    result = dispatch(operation, [db.asarray([1, 3], dtype=dtype)], (), (largest - 2,), None, None)
     assert result.tolist() == [largest - 1, np.iinfo(dtype).min]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dnnbind as db
-from dnnbind._dispatch.plan import BINDERS
+from dnnbind._ops.plan import is_operation
 from dnnbind.bindings import cuda
 from tests.helpers.support import (
     assert_conv,
@@ -99,7 +99,7 @@ def test_plans_of_a_sequence_and_of_indices(device):
 
 
 def test_no_operation_is_left_untested():
-    public = {each for each in BINDERS if each in (*vars(db).values(), *vars(db.boxes).values())}
+    public = set(filter(is_operation, (*vars(db).values(), *vars(db.boxes).values())))
     assert public == {*CALLS, db.concat, db.take}
 
 
@@ -164,8 +164,8 @@ def test_with_out_and_workspace_nothing_is_allocated(layer, monkeypatch):
         db.empty(p.workspace_bytes, dtype="uint8"),
     )
     with monkeypatch.context() as patch:
-        patch.setattr(p._backend, "allocate", None)
-        patch.setattr(p._backend, "prepare", None)
+        patch.setattr(p._bound.backend, "allocate", None)
+        patch.setattr(p._bound.backend, "prepare", None)
         assert p(x, w, out=y, workspace=workspace, stream=db.Stream()) is y
     assert_conv(y, layer[0][..., ::-1], layer[1])
 

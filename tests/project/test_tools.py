@@ -30,7 +30,7 @@ def test_one_wrong_value_is_a_mismatch(error):
 
 
 def test_memory_stays_flat(device):
-    calls = 4000 if device == "cpu" else 24_000  # whose first half fills the plans' variant packs
+    calls = 4000 if device == "cpu" else 24_000
     done = run_python(SOAK, "--calls", calls, "--shapes", 20, "--device", device, "--shared")
     assert done.returncode == 0, done.stdout + done.stderr
     assert f"| {calls:,} |" in done.stdout

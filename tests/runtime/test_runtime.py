@@ -211,3 +211,25 @@ def test_fork_before_and_after_the_first_use():
         "0.0",
         "2.0",
     ]
+
+
+@pytest.mark.gpu
+def test_work_goes_to_its_own_context_whichever_is_current():
+    """A kernel's launch relies on the driver's refusal to tell that another context is current."""
+    code = """
+        import dnnbind as db
+        from dnnbind.bindings.cuda._api import cu
+        x, w = db.full((1, 8, 4, 4), 1), db.full((8, 8, 1, 1), 1)
+        def work(stream):
+            y = db.add(db.conv2d(x, w, stream=stream), x, stream=stream)
+            return db.matmul(y[0, 0], y[0, 0]).numpy().max()
+        streams = None, db.Stream()
+        print(*map(work, streams))
+        arguments = (0, cu.cuDeviceGet(0))
+        other = cu.cuCtxCreate(*(None, *arguments) if cu.CUDA_VERSION >= 13000 else arguments)
+        for context in (other, cu.CUcontext(0)):
+            cu.cuCtxSetCurrent(context)
+            print(*map(work, streams), int(context) in (0, int(cu.cuCtxGetCurrent())))
+    """
+    output = script_output(code, DNNBIND_DEVICE="cuda")
+    assert output.splitlines() == ["324.0 324.0", *["324.0 324.0 True"] * 2]

@@ -107,7 +107,7 @@ def test_a_warm_call_runs_few_functions_and_no_finalizer(call, most):
         sys.setprofile(None)
     """
     functions = script_output(WARM + code).split()
-    assert functions[0] == "dispatch"
+    assert "dispatch" in functions
     assert functions[-1] in ("execute", "run"), "nothing runs when the result is dropped"
     assert len(functions) <= most, functions
 
@@ -148,3 +148,20 @@ def test_no_capture_breaks_another_threads_wait():
         done = True
     """
     assert script_output(code, DNNBIND_DEVICE="cuda") == ""
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("call", ["db.conv2d(x, w)", "db.add(x, x)"])
+def test_a_launch_that_blocks_on_a_full_queue_lets_a_host_callback_run(call):
+    pytest.importorskip("cupy")
+    code = f"""
+        import time, cupy
+        import dnnbind as db
+        x, w = db.full((1, 32, 8, 8), 1), db.full((32, 32, 1, 1), 1)
+        {call}
+        cupy.cuda.Stream.null.launch_host_func(time.sleep, 0.5)
+        for _ in range(5000):
+            y = {call}
+        print(y.numpy().min() > 1)
+    """
+    assert script_output(code, DNNBIND_DEVICE="cuda") == "True"

@@ -30,10 +30,13 @@ class Context:
         #: Hands cached memory back to the driver, and tells whether there was any.
         self.reclaim: Callable[[], bool] = bool
 
+    def is_current(self) -> bool:
+        self.get_current(current := HandleSlot())
+        return bool(current[0] == self.handle)
+
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function` with this GPU current, and leave the caller's device as it was."""
-        self.get_current(current := HandleSlot())
-        if current[0] == self.handle:
+        if self.is_current():
             return function(*args)
         require_gpu()
         previous, set_current = cu.cuCtxGetCurrent(), cu.cuCtxSetCurrent.__wrapped__

@@ -5,16 +5,20 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
+from dnnbind.bindings._library import pointer_argument
 from dnnbind.bindings._owner import Owner
 from dnnbind.bindings.cuda._api import driver, driver_error
-from dnnbind.bindings.cuda._context import Context, HandleSlot
+from dnnbind.bindings.cuda._context import Context
 from dnnbind.bindings.cuda._driver import require_gpu
 
 # CUlaunchConfig: the grid, the block, dynamic shared memory, the stream, and no attributes.
-_CONFIG = struct.Struct("7IP16x")
+# The kernel's parameter follows it in the same buffer.
+_CONFIG_HEAD, _CONFIG_BYTES = struct.Struct("7I4x"), 56
+#: What fills a buffer in, then the config and the parameters in it.
+_Arguments = tuple[Callable[..., None], Any, Any]
 _IntSlot = ctypes.c_int * 1
 
 
@@ -37,32 +41,45 @@ class KernelLauncher:
     ) -> None:
         self._module = module  # which keeps the function loaded
         self._context = context
-        self._function = ctypes.c_void_p(function)
-        self._config = functools.partial(_CONFIG.pack, blocks, 1, 1, threads, 1, 1, 0)
-        self._pack = struct.Struct(f"={pointers}Q{scalars}{len(constants)}s").pack
+        self._function = pointer_argument(function)
+        # What changes from call to call lies together: the stream, the pointers and the scalars.
+        self._variable = struct.Struct(f"=Q16x{pointers}Q{scalars}")
+        head = _CONFIG_HEAD.pack(blocks, 1, 1, threads, 1, 1, 0)
+        self._image = head + bytes(self._variable.size) + constants
         self._scalars = slice(len(struct.unpack(scalars, bytes(struct.calcsize(scalars)))))
-        self._constants = constants
+        #: A call takes its argument buffer from here, so that threads share none and need no lock.
+        self._idle: list[_Arguments] = []
         # A launch blocks if the queue is full, and must then not starve a host callback of the GIL.
         self._launch = driver.unchecked("cuLaunchKernelEx", keep_gil=False)
 
-    def run(self, pointers: Sequence[int], stream: int, scalars: Sequence[Any]) -> None:
-        """Queue the kernel. Nothing is shared between calls, so there is no lock."""
-        context = self._context
-        context.get_current(current := HandleSlot())
-        if current[0] != context.handle:
-            context.call(self.run, pointers, stream, scalars)
-            return
-        parameter = self._pack(*pointers, *scalars[self._scalars], self._constants)
-        parameters = ctypes.byref(ctypes.c_char_p(parameter))
-        while status := self._launch(self._config(stream), self._function, parameters, None):
-            context.make_room_or_raise(driver_error(status, "cuLaunchKernelEx"))
+    def run(self, pointers: tuple[int, ...], stream: int, scalars: tuple[Any, ...]) -> None:
+        """Queue the kernel."""
+        try:
+            arguments = self._idle.pop()
+        except IndexError:
+            arguments = self._new_arguments()
+        write, config, parameters = arguments
+        write(stream, *pointers + scalars[self._scalars] if scalars else pointers)
+        status = self._launch(config, self._function, parameters, None)
+        self._idle.append(arguments)
+        if status:
+            # A function belongs to its context, so the driver refuses it in any other.
+            if self._context.is_current():
+                self._context.make_room_or_raise(driver_error(status, "cuLaunchKernelEx"))
+            self._context.call(self.run, pointers, stream, scalars)
+
+    def _new_arguments(self) -> _Arguments:
+        memory = ctypes.create_string_buffer(self._image)
+        write = functools.partial(self._variable.pack_into, memory, _CONFIG_HEAD.size)
+        parameter = ctypes.c_void_p(ctypes.addressof(memory) + _CONFIG_BYTES)
+        return write, ctypes.byref(memory), ctypes.byref(parameter)
 
 
 class CaptureProbe:
     """``cuStreamIsCapturing`` for one stream. It knows its context, so none need be current."""
 
     def __init__(self, stream: int) -> None:
-        self._stream = ctypes.c_void_p(stream)
+        self._stream = pointer_argument(stream)
         self._query = driver.unchecked("cuStreamIsCapturing", keep_gil=True)
 
     def is_capturing(self) -> bool:

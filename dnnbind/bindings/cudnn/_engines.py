@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import itertools
 from collections.abc import Iterator
 
+from dnnbind.bindings._library import pointer_argument
 from dnnbind.bindings.cudnn import _generated as c
 from dnnbind.bindings.cudnn._backend import Descriptor
 from dnnbind.bindings.cudnn._generated import NumericalNote
@@ -124,7 +124,7 @@ class ExecutionPlan:
 
     def __init__(self, plan: Descriptor, tensors: int) -> None:
         self._plan = plan
-        self.argument = ctypes.c_void_p(plan.ptr)
+        self.argument = pointer_argument(plan.ptr)
         self.tensors = tensors
         #: No other plan ever has it, as one may get this plan's address.
         self.serial = next(_serials)

@@ -7,8 +7,8 @@ from typing import Any
 
 from dnnbind import errors
 from dnnbind._core.bounded_cache import BoundedCache
-from dnnbind.bindings._handle import SharedHandle
-from dnnbind.bindings._library import create_handle
+from dnnbind.bindings._handle import HELD, SharedHandle
+from dnnbind.bindings._library import create_handle, pointer_argument
 from dnnbind.bindings._owner import Owner
 from dnnbind.bindings.cuda._context import HandleSlot, current_context
 from dnnbind.bindings.cudnn import _generated as c
@@ -37,7 +37,7 @@ class VariantPack(Owner):
         ):
             lib.cudnnBackendSetAttribute(ptr, attribute, element, len(array), array)
         lib.cudnnBackendFinalize(ptr)
-        self.argument = ctypes.c_void_p(ptr)
+        self.argument = pointer_argument(ptr)
 
 
 class Executor:
@@ -55,20 +55,21 @@ class Executor:
         self, plan: ExecutionPlan, pointers: tuple[int, ...], stream: int, scalars: Any = ()
     ) -> None:
         """Queue a plan. `pointers` are its tensors' addresses, then its workspace's, if any."""
-        context = self._context
-        context.get_current(current := HandleSlot())
-        if current[0] != context.handle:
-            context.call(self.execute, plan, pointers, stream)
-            return
         key = plan.serial, pointers
         pack = self._packs.get(key) or self._packs.add(key, VariantPack(plan.tensors, pointers))
-        handle = self._handle
-        while handle.is_locked_here():
-            handle = handle.spare
+        context, handle, status = self._context, self._handle, None
+        if handle.claim:
+            handle = context.call(handle.wait_for_turn)
         with handle.lock:
-            if handle.state != stream:
-                handle.set_state(stream, lib.cudnnSetStream, stream)
-            status = self._execute(handle.argument, plan.argument, pack.argument)
-        if status:
-            context.make_room_or_raise(errors._CUDNN.failure(status, "cudnnBackendExecute"))
-            self.execute(plan, pointers, stream)
+            handle.claim = HELD
+            context.get_current(handle.context_slot)
+            if handle.context[0] == context.handle:
+                if handle.state != stream:
+                    handle.set_state(stream, lib.cudnnSetStream, stream)
+                status = self._execute(handle.argument, plan.argument, pack.argument)
+            if handle.claim is HELD:
+                handle.claim = None
+        if status != 0:  # which is None if another context is current
+            if status:
+                context.make_room_or_raise(errors._CUDNN.failure(status, "cudnnBackendExecute"))
+            context.call(self.execute, plan, pointers, stream)

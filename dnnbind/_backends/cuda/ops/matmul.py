@@ -13,6 +13,7 @@ from dnnbind._core.elementwise.expression import Scalar, apply, inputs_for
 from dnnbind._core.problems.base import Scalars
 from dnnbind._core.problems.matmul import MatmulProblem
 from dnnbind._core.spec import Spec, packed_spec
+from dnnbind.bindings._handle import HELD
 from dnnbind.bindings.cublas import Op
 from dnnbind.bindings.cublas._handle import set_stream_and_workspace
 from dnnbind.bindings.cublas._products import Batch, run_gemm, run_gemv
@@ -86,14 +87,16 @@ def _add_product(launches: LaunchList, slices: Sequence[BufferSlice], beta: floa
     context, shared = launches.gpu.context, launches.gpu.cublas()
 
     def multiply(pointers: tuple[int, ...], stream: int, scalars: Scalars) -> None:
-        handle, state = shared, (stream, pointers[3], room)
-        while handle.is_locked_here():
-            handle = handle.spare
+        handle = shared.wait_for_turn() if shared.claim else shared
+        state = stream, pointers[3], room
         try:
             with handle.lock:
+                handle.claim = HELD
                 if handle.state != state:
                     handle.set_state(state, set_stream_and_workspace, *state)
                 product(handle.ptr, pointers[:3], scalars[0], scalars[1] if beta is None else beta)
+                if handle.claim is HELD:
+                    handle.claim = None
         except OutOfMemoryError as error:  # no memory to load a kernel's code
             if beta != 0:  # some of a batch may have been added already
                 raise

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from dnnbind._backends.base import MemoryInfo
 from dnnbind._backends.cuda.runtime.streams import is_being_captured
-from dnnbind._core.buffer import Buffer, Streams
+from dnnbind._core.buffer import PooledBuffer, Streams
 from dnnbind._core.finalizer import Finalizer
 from dnnbind._core.spec import GRANULE, LARGEST_SIZE_CLASS, Spec
 from dnnbind._core.stream import DeviceStream, FreeList
@@ -78,9 +78,8 @@ class MemoryPool:
         ptr = self._context.call(self._take, size, stream, beside_capture)
         self._requested_bytes[ptr] = spec.nbytes
         self._blocks[ptr] = _Block(size, stream, free_list, (stream,))
-        buffer = Buffer(stream)
-        buffer.lease = Finalizer(free_list.put if free_list else self._released.append, ptr)
-        buffer.on_handover = self._on_handover
+        buffer = PooledBuffer(free_list.put if free_list else self._released.append, ptr)
+        buffer.users, buffer.shared, buffer.on_handover = (stream,), (), self._on_handover
         if free_list:
             self._streams.add(stream)
         self._taken_bytes += size

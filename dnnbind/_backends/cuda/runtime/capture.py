@@ -45,6 +45,7 @@ class _GraphBuffer(Buffer):
     """One use of a graph's block. Its streams are copied to the block, which outlives it."""
 
     def __init__(self, stream: DeviceStream, capture: _CudaCapture, number: int) -> None:
+        super().__init__(stream)
         self.block = capture.blocks[number].buffer
         # Not the capture itself: a result that outlives its graph must not keep the other blocks.
         self.spare, self._launcher = capture.spare, capture.launcher
