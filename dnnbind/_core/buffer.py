@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dnnbind._core.finalizer import Finalizer
+from dnnbind._core.stream import DeviceStream
 
-if TYPE_CHECKING:
-    from dnnbind._core.stream import DeviceStream
-
-Streams = tuple["DeviceStream", ...]
+Streams = tuple[DeviceStream, ...]
 #: Takes a buffer's `lease` and all the streams that may use its memory, the writer first.
 ReleaseHook = Callable[[Finalizer, Streams], None]
 
@@ -74,9 +72,9 @@ class Buffer:
 
 
 class PooledBuffer(Finalizer, Buffer):
-    """A block of a GPU's pool. It is its own `lease`, whose last argument is the address.
+    """A block of a GPU's pool. It is its own `lease`, whose argument is the address.
 
-    It is made like a `Finalizer`, with no Python code. Whoever makes it then sets the three slots.
+    It has no constructor, which would slow a small call down. Whoever makes it sets all its slots.
     """
 
     __slots__ = ("on_handover", "shared", "users")

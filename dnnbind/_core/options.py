@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import dataclasses
 import functools
 import io
+import threading
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypedDict, TypeVar, Unpack
+from typing import Any, TypedDict, TypeVar, Unpack
 
 from dnnbind._core.arguments import choice, flag, integer, stream_handle
 from dnnbind._core.device import Device, DeviceLike
@@ -18,14 +20,18 @@ _T = TypeVar("_T")
 Allocator = Callable[[int, int, int], tuple[int, Any]]
 
 
-class Policy(NamedTuple):
-    """The options that shape a plan."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class Policy:
+    """The options that shape a plan. `Options` interns it, so a plan's key hashes its identity."""
 
     tf32: bool = False
     deterministic: bool = False
     engine: str = "auto"
     workspace_limit: int = 1 << 30
     autotune: bool = False
+
+
+_DEFAULT_POLICY, _interned = vars(Policy()), functools.lru_cache(256)(Policy)
 
 
 class Settings(TypedDict, total=False):
@@ -88,15 +94,15 @@ class Options:
         #: Inside `capture`, `stream` is the private one, and takes all work whatever a call names.
         self.capturing = "capture" in merged
         self.stream = merged.pop("capture", self.stream)
-        self.policy = Policy(**merged)
+        self.policy = _interned(**_DEFAULT_POLICY | merged)
 
     def settings(self) -> dict[str, Any]:
         """Return every option's value, as `options` takes it."""
         named = {"device": self.device, "stream": self.stream, "allocator": self.allocator}
-        return named | self.policy._asdict()
+        return named | vars(self.policy)
 
 
-_defaults = _Defaults({})
+_defaults, _configuring = _Defaults({}), threading.RLock()
 _local = contextvars.ContextVar("options", default=Options({}))  # noqa: B039 - it is never changed
 
 #: `current_options` without a Python call. The result is stale if ``defaults.replaced`` is set.
@@ -120,8 +126,10 @@ def _checked(settings: Settings) -> dict[str, Any]:
 def configure(**settings: Unpack[Settings]) -> None:
     """Set options for the whole process. Takes the keywords of `options`, which overrides it."""
     global _defaults
-    old, new = _defaults, _Defaults(_defaults.settings | _checked(settings))
-    _defaults, old.replaced = new, True
+    checked = _checked(settings)
+    with _configuring:
+        new = _Defaults(_defaults.settings | checked)
+        _defaults.replaced, _defaults = True, new
 
 
 def options(**settings: Unpack[Settings]) -> contextlib.AbstractContextManager[dict[str, Any]]:
@@ -151,9 +159,8 @@ def options(**settings: Unpack[Settings]) -> contextlib.AbstractContextManager[d
 
 def call_in_capture(function: Callable[[], _T], stream: Any, device: Device) -> _T:
     """Call `function` with all its work sent to a stream that is being captured."""
-    context = contextvars.copy_context()  # so that there is nothing to restore
-    context.run(_local.set, Options(_local.get().own | {"capture": stream, "device": device}))
-    return context.run(function)
+    with _Scope({"capture": stream, "device": device}):
+        return function()
 
 
 class _Scope(io.IOBase, contextlib.ContextDecorator):

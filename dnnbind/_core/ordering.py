@@ -80,6 +80,9 @@ def order_after(stream: DeviceStream, reads: Sequence[Buffer], writes: Sequence[
     _hold_others_back(stream, reads, writes, shared)
     if at_risk := [buffer for buffer in shared if _may_be_reused(buffer, stream)]:
         stream.keep_alive(at_risk)
+    # A signal handler has interrupted an update, which may yet overwrite the record of this launch.
+    if _lock._is_owned():  # type: ignore[attr-defined]
+        stream.synchronize()
 
 
 @locked

@@ -3,36 +3,37 @@
 from __future__ import annotations
 
 import abc
-import functools
 import heapq
+from collections.abc import Iterator
 from itertools import repeat
-from typing import TYPE_CHECKING
-
-from dnnbind._core.buffer import Buffer, PooledBuffer, ReleaseHook
+from types import MethodType
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from dnnbind._core.buffer import Buffer, ReleaseHook
     from dnnbind._core.capture import Capture
 
 
 class FreeList:
     """The free blocks of one size that only one stream has used. It needs no lock.
 
-    ``next(buffers)`` takes the lowest address, so each round of a loop gets the blocks, and the
-    variant packs, of the last round. It returns a `PooledBuffer`, which puts the address back. No
-    Python runs in between, so an interrupt cannot lose a block.
+    `leases` takes the lowest address first, so each round of a loop gets the blocks, and the
+    variant packs, of the last round. It yields what a `Finalizer` calls to put that address back,
+    and raises `IndexError` while there is none.
     """
 
-    __slots__ = ("addresses", "buffers", "on_handover", "put", "requested_bytes", "take")
+    __slots__ = ("addresses", "leases", "on_handover", "put", "requested_bytes", "take")
 
     def __init__(self, on_handover: ReleaseHook, requested_bytes: dict[int, int]) -> None:
         self.on_handover = on_handover
         #: By address. Whoever takes a block enters how much of it the tensor needs.
         self.requested_bytes = requested_bytes
         self.addresses: list[int] = []
-        self.put = functools.partial(heapq.heappush, self.addresses)
-        self.take = functools.partial(heapq.heappop, self.addresses)
-        heap = repeat(self.addresses)
-        self.buffers = map(PooledBuffer, repeat(heapq.heappush), heap, map(heapq.heappop, heap))
+        self.put = MethodType(heapq.heappush, self.addresses)
+        self.take = MethodType(heapq.heappop, self.addresses)
+        self.leases: Iterator[Any] = map(
+            MethodType, repeat(self.put), map(heapq.heappop, repeat(self.addresses))
+        )
 
 
 class DeviceStream(abc.ABC):

@@ -99,8 +99,8 @@ def detections(corners: Any, classes: Any, scores: Any, *, stream: Any = None) -
     ([[2.0, 1.0, 4.0, 2.0]], [7], [0.5])
     """
     refuse_in_capture("detections, which downloads,")
-    views = gather_any([_DETECTIONS], (corners, scores, classes))[1]
-    _DETECTIONS.infer([view.spec for view in views], ())
+    key, views, *_ = gather_any([_DETECTIONS], (corners, scores, classes))
+    _DETECTIONS.infer(key[-3:], ())
     common_device({name: view.spec for name, view in zip(_DETECTIONS.operands, views, strict=True)})
     edges, probabilities, ids = (
         Tensor(view).numpy(stream=stream) if view.spec.on_gpu else view.numpy() for view in views

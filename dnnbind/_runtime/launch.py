@@ -15,7 +15,7 @@ import numpy as np
 from dnnbind._backends import HOST
 from dnnbind._backends.base import Backend, Executable
 from dnnbind._core.arguments import stream_handle
-from dnnbind._core.buffer import Buffer
+from dnnbind._core.buffer import Buffer, PooledBuffer
 from dnnbind._core.capture import Capture, not_capturable
 from dnnbind._core.options import Allocator, Options, current_options
 from dnnbind._core.ordering import epoch, order_after, order_before
@@ -41,12 +41,13 @@ def choose_stream(
     named: Any,
     implied: DeviceStream | None = None,
     options: Options | None = None,
-    join_implied: bool = True,
+    join_implied: bool | None = None,
 ) -> DeviceStream:
     """Return the stream named, else the option's, else the operands' `implied`, else the default.
 
     Work goes into a capture instead if that would miss it: one of `capture`, one that this thread
-    has added to, or with `join_implied` one that `implied` is in.
+    has added to, or with `join_implied` one that `implied` is in. That is the default where the
+    handle of `implied` is surely valid.
     """
     if options is None:
         options = current_options()
@@ -56,7 +57,7 @@ def choose_stream(
         stream = implied or backend.default_stream
         return backend.redirect(stream, None) if backend.foreign_graphs else stream
     stream = as_device_stream(backend, named)
-    if join_implied and implied and implied.handle_is_valid:
+    if implied and (implied.handle_is_valid if join_implied is None else join_implied):
         return backend.redirect(stream, implied)
     return backend.redirect(stream, None) if backend.foreign_graphs else stream
 
@@ -94,17 +95,19 @@ def allocate(
     if capture is not None:
         return capture.allocate(spec, stream, allocator)
     free = stream.free_lists.get(spec.block_bytes)
-    if free is None or allocator is not None:
-        return backend.allocate(spec, stream, allocator)
-    try:
-        buffer = next(free.buffers)
-    except IndexError:
-        return backend.allocate(spec, stream, allocator)
-    buffer.users, buffer.shared, buffer.on_handover = (stream,), (), free.on_handover
-    view = _new(View)  # which takes half as long as the constructor
-    view.buffer, view.ptr, view.spec = buffer, buffer.args[-1], spec
-    free.requested_bytes[view.ptr] = spec.nbytes
-    return view
+    if free is not None and allocator is None:
+        view, buffer = _new(View), PooledBuffer()  # constructors would take twice as long
+        try:
+            # A call of `next` would check for signals, and an interrupt there would lose the block.
+            for lease in free.leases:
+                buffer.__del__ = lease
+                buffer.users, buffer.shared, buffer.on_handover = (stream,), (), free.on_handover
+                view.buffer, view.ptr, view.spec = buffer, lease.__self__, spec
+                free.requested_bytes[view.ptr] = spec.nbytes
+                return view
+        except IndexError:
+            buffer.__del__ = bool
+    return backend.allocate(spec, stream, allocator)
 
 
 def launch(

@@ -77,9 +77,8 @@ class Event:
     True
     """
 
-    def __init__(self) -> None:
-        self._backend: Backend | None = None
-        self._event: DeviceEvent | None = None
+    _backend: Backend | None = None
+    _event: DeviceEvent | None = None
 
     def record(self, stream: Any = None) -> Self:
         """Mark the end of the work queued on `stream` so far, and return this event.

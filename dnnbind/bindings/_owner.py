@@ -76,7 +76,7 @@ class Owner:
         """Release the handle now. Closing twice does nothing."""
         self._ptr = None
         if self._finalizer:
-            _release(*self._finalizer.args)
+            _release(self._finalizer.argument)
 
     def __enter__(self) -> Self:
         return self

@@ -79,7 +79,7 @@ def test_it_computes_what_pytorch_does(make):
     ]
     plan = first_plan(graph)
     workspace = db.empty(plan.workspace_bytes, dtype="uint8", device="cuda")
-    Executor().execute(plan, tuple(each.ptr for each in (*inputs, *outputs, workspace)), 0)
+    Executor().bind(plan)(tuple(each.ptr for each in (*inputs, *outputs, workspace)), 0)
     for output, exact in zip(outputs, expected, strict=True):
         np.testing.assert_allclose(output, exact, rtol=5e-3, atol=2e-2)
 

@@ -46,6 +46,10 @@ class Work:
         self.on(a, db.add, self.image, self.image)
         assert (self.out.numpy() == 16 * value).all()
 
+    def rewrite_weights(self):
+        """It races with any reader that the weights have lost track of."""
+        self.w.fill(1, stream=self.streams[0])
+
     def cold(self):
         plan_cache().clear()
         transfer.executables.clear()
@@ -105,7 +109,7 @@ def main(name, interruption):
 
     action = {"ctrl_c": ctrl_c, "signal_handler": others.warm}[interruption]
     for _ in range(2):
-        scenario(), others.warm()
+        others.warm(), work.rewrite_weights(), scenario()
     lines = range(run_with(action, -1, scenario))
     lines = random.Random(0).sample(lines, min(len(lines), _MAX_LINES.get(name, len(lines))))
     with ThreadPoolExecutor(1) as thread:
@@ -113,8 +117,10 @@ def main(name, interruption):
             faulthandler.dump_traceback_later(20, exit=True)
             run_with(action, line, scenario)
             assert (settings(), mock.capturing) == (before, set()), line
+            work.rewrite_weights()
             thread.submit(work.warm).result()  # which hangs on any lock that is still held
             scenario()
+            work.rewrite_weights()
             assert not mock.races, line
     print(len(lines))
 

@@ -319,7 +319,7 @@ def described_h100(compiler=no_kernel):
     @functools.cache
     def cudnn():
         target = described_gpu((ROOT / "tests" / "data" / "h100-deviceprop.json").read_bytes())
-        return Cudnn(target, execute=print, platform="described")
+        return Cudnn(target, bind=lambda plan: print, platform="described")
 
     context = types.SimpleNamespace(call=None, bound=lambda function: function)
     return Gpu(DeviceProperties("H100", 90, 132), context, compiler, cudnn, cublas=lambda: None)

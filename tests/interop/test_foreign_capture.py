@@ -40,6 +40,20 @@ def test_a_convolution_can_be_captured(w):
             assert values(results[0]) == {4 * value}
 
 
+def test_work_for_another_stream_joins_the_capture_of_a_current_external_stream():
+    x, y, other = torch.ones(4, device="cuda"), torch.zeros(4, device="cuda"), db.Stream()
+    db.add(x, x, out=y)
+    torch.cuda.synchronize()
+    with (
+        cuda.Stream() as stream,
+        torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr)),
+        cuda.Graph(lambda: db.add(x, x, out=y, stream=other), stream) as graph,
+    ):
+        x.fill_(5)
+        graph.launch(stream)
+        assert values(y) == {10}
+
+
 def test_operations_work_inside_a_foreign_capture():
     source, picks = torch.rand(5000, 4, device="cuda"), db.asarray([1, 0])
     x, graph = db.asarray(source), torch.cuda.CUDAGraph()

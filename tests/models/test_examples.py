@@ -63,6 +63,7 @@ def test_the_tiled_filter_equals_the_untiled(suffix, device, tmp_path):
     "content", [None, b"", np.zeros((4, 4)), np.zeros(4, "uint8"), np.zeros((4, 4), "float32")]
 )
 def test_the_tiled_filter_fails_with_one_line(content, tmp_path):
+    pytest.importorskip("distributed")
     path = tmp_path / "image.npy"
     if content is not None:
         np.save(path, content) if len(content) else path.touch()

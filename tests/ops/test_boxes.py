@@ -178,6 +178,7 @@ B, S = np.ones((2, 4), "float32"), np.ones(2, "float32")
         (lambda: db.boxes.nms(B, S, np.nan), ValueError, "iou_threshold"),
         (lambda: db.boxes.nms(B, S, 50), ValueError, "from 0 to 1"),
         (lambda: db.boxes.nms(B, S, 0.5, classes=S), TypeError, "classes must be integers"),
+        (lambda: db.boxes.detections(B, None, S), TypeError, "classes"),
         (lambda: db.boxes.detections(B, [1], S), ValueError, "classes"),
         (lambda: db.boxes.detections(B, [1, 2**31], S), ValueError, "int32"),
     ],

@@ -107,7 +107,7 @@ def test_a_large_float32_wgrad_gets_what_the_options_allow(policy):
     candidates = cudnn_candidates(problem)
     notes = next(c.engine.notes for c in candidates if not engines._objection(c, policy))
     assert (engines.Note.TENSOR_CORE in notes) == policy.tf32
-    assert (engines.Note.NONDETERMINISTIC in notes) == (policy == Policy())
+    assert (engines.Note.NONDETERMINISTIC in notes) == (vars(policy) == vars(Policy()))
 
 
 @pytest.mark.parametrize(("batch", "tile"), [(1, 12), (8, 4), (16, 4), (48, 4)])

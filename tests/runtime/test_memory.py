@@ -95,6 +95,14 @@ def test_the_free_lists_are_bounded(pool):
         assert sum(pool.live.values()) - 4 * held[0].spec.block_bytes <= 1 << 30
 
 
+def test_many_streams_with_live_tensors_do_not_recount_at_every_call(pool, monkeypatch):
+    counts, count = [], pool._live_blocks
+    monkeypatch.setattr(pool, "_live_blocks", lambda: counts.append(1) or count())
+    streams, spec = [Stream() for _ in range(100)], packed_spec((512,), UINT8, None)
+    held = [pool.allocate(spec, stream) for stream in streams * 10]
+    assert (len(held), len(counts)) == (1000, 1)
+
+
 def test_threads_that_trim_share_no_block_and_lose_none(pool):
     held = set()
 

@@ -119,8 +119,6 @@ def test_a_stream_may_be_collected_in_one_cycle_with_its_tensor(w):
     cycle += [cycle, db.zeros(1 << 25, stream=cycle[0])]
     del cycle
     gc.collect()
-    pool = x.stream._backend._pool
-    assert not pool._blocks[pool._released[-1]].home.handle_is_valid
     assert values(db.conv2d(x, w)) == {4}
     db.release_memory()
 

@@ -5,6 +5,7 @@ import gc
 import pickle
 import threading
 import time
+from dataclasses import astuple
 
 import numpy as np
 import pytest
@@ -74,8 +75,8 @@ def test_options_nest_and_override_the_process():
     try:
         with db.options(tf32=True, workspace_limit=5), db.options(workspace_limit=7):
             db.configure(deterministic=True, workspace_limit=9)
-            assert current_options().policy == (True, True, "auto", 7, False)
-        assert current_options().policy == (False, True, "auto", 9, False)
+            assert astuple(current_options().policy) == (True, True, "auto", 7, False)
+        assert astuple(current_options().policy) == (False, True, "auto", 9, False)
     finally:
         db.configure(deterministic=False, workspace_limit=1 << 30)
 
@@ -198,14 +199,16 @@ def test_fork_before_and_after_the_first_use():
 
         in_child(lambda: db.full(1, 5).item())
         x = db.full((1, 1, 1), 2)
-        db.conv1d(x, x)
+        db.conv1d(x, x), db.add(x, x)
         in_child(lambda: db.zeros(1))
+        in_child(lambda: db.add(x, x).shape)
         in_child(lambda: db.conv1d(x, x))
         in_child(lambda: (x.close(), db.zeros(1, device="cpu").item())[1])
         print(x.item())
     """
     assert script_output(code, DNNBIND_DEVICE="cuda").split() == [
         "5.0",
+        "True",
         "True",
         "True",
         "0.0",

@@ -108,7 +108,7 @@ def test_a_warm_call_runs_few_functions_and_no_finalizer(call, most):
     """
     functions = script_output(WARM + code).split()
     assert "dispatch" in functions
-    assert functions[-1] in ("execute", "run"), "nothing runs when the result is dropped"
+    assert functions[-1] == "run", "nothing runs when the result is dropped"
     assert len(functions) <= most, functions
 
 

@@ -72,8 +72,9 @@ class CpuBackend(Backend):
         return self._counted(Buffer(self.default_stream, block, pinned=True), block.ptr, spec)
 
     def _counted(self, buffer: Buffer, ptr: int, spec: Spec) -> View:
-        buffer.lease = Finalizer(self._blocks.pop, serial := next(self._serials), None)
-        self._blocks[serial] = spec.nbytes
+        self._blocks[serial := next(self._serials)] = 0
+        buffer.lease = Finalizer(self._blocks.pop, serial)
+        self._blocks[serial] = spec.nbytes  # only now, so that an interrupt leaves none counted
         return View(buffer, ptr, spec)
 
     def memory_info(self) -> MemoryInfo:

@@ -178,7 +178,7 @@ class CudaBackend(Backend):
 
     def _open_cudnn(self) -> Cudnn:
         platform = f"{self._platform}, cuDNN {cudnn.version()}"
-        return Cudnn(cudnn.Handle(), Executor().execute, platform)
+        return Cudnn(cudnn.Handle(), Executor().bind, platform)
 
     @functools.cached_property
     def _platform(self) -> str:

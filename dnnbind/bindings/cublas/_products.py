@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from dnnbind._core.arguments import flag, integer, real
@@ -14,6 +14,9 @@ from dnnbind.bindings.cublas import _generated as c
 from dnnbind.bindings.cublas._handle import Handle
 from dnnbind.bindings.cublas._library import lib
 from dnnbind.bindings.cuda._memory import gpu_address
+
+#: Takes the handle, the addresses of the two factors and the result, then alpha and beta.
+Product = Callable[[int, Sequence[int], float, float], None]
 
 
 class Op(enum.IntEnum):
@@ -99,14 +102,15 @@ def gemm(
     """
     ops, element = (member(Op, op_a), member(Op, op_b)), _element(dtype)
     m, n, k = sizes = _sizes(m=m, n=n, k=k)
-    settings = real("alpha", alpha), real("beta", beta), [element] * 3, flag("tf32", tf32), Batch()
+    factors, tf32 = (real("alpha", alpha), real("beta", beta)), flag("tf32", tf32)
     pointers, leading = zip(
         _matrix("a", a, *((m, k) if ops[0] is Op.N else (k, m)), lda, element),
         _matrix("b", b, *((k, n) if ops[1] is Op.N else (n, k)), ldb, element),
         _matrix("c", c, m, n, ldc, element),
         strict=True,
     )
-    _checked(handle)._launch(run_gemm, ops, sizes, pointers, leading, *settings)
+    product = bind_gemm(ops, sizes, leading, [element] * 3, tf32, Batch())
+    _checked(handle)._launch(product, pointers, *factors)
 
 
 def run_gemv(
@@ -140,20 +144,16 @@ def run_gemv(
             batched(*head, *matrix, 0, *source, 0, *target, 0, 1)
 
 
-def run_gemm(
-    handle: int,
+def bind_gemm(
     ops: Sequence[Op],
     sizes: Sequence[int],
-    pointers: Sequence[int],
     leading: Sequence[int],
-    alpha: float,
-    beta: float,
     dtypes: Sequence[DType],
     tf32: bool,
     batch: Batch,
-) -> None:
-    """Call gemm on the current GPU. `pointers`, `leading` and `dtypes` are those of a, b and c."""
-    (a, b, out), (lda, ldb, ldc), (m, n, k), dtype = pointers, leading, sizes, dtypes[0]
+) -> Product:
+    """Return what calls gemm on the current GPU. `leading` and `dtypes` are those of a, b and c."""
+    (lda, ldb, ldc), (m, n, k), dtype = leading, sizes, dtypes[0]
     kind, _, out_kind = (_DATA_TYPES[each.type.__name__] for each in dtypes)
     compute = c.CUBLAS_COMPUTE_64F if dtype == FLOAT64 else c.CUBLAS_COMPUTE_32F
     if tf32 and dtype == FLOAT32:
@@ -161,16 +161,30 @@ def run_gemm(
     a_across = lda if ops[0] is Op.N else 1
     b_down, b_across = (1, ldb) if ops[1] is Op.N else (ldb, 1)
     columns = _runs(n, ldc) if m == 1 else [(0, n)]  # cuBLAS hands a single row to its gemv
-    for (i, breadth), (j, length) in itertools.product(columns, _runs(k, 1)):
-        head = handle, *ops, m, breadth, length, scalar(alpha, dtype)
-        left = a + j * a_across * dtype.itemsize, kind, lda
-        right = b + (j * b_down + i * b_across) * dtype.itemsize, kind, ldb
-        target = scalar(1 if j else beta, dtype), out + i * ldc * dtypes[2].itemsize, out_kind, ldc
-        if batch.size == 1:
-            lib.cublasGemmEx_64(*head, *left, *right, *target, compute, c.CUBLAS_GEMM_DEFAULT)
-        else:
-            operands = *left, batch.a, *right, batch.b, *target, batch.c, batch.size
-            lib.cublasGemmStridedBatchedEx_64(*head, *operands, compute, c.CUBLAS_GEMM_DEFAULT)
+    calls = [
+        (
+            (*ops, m, breadth, length),
+            j * a_across * dtype.itemsize,
+            (j * b_down + i * b_across) * dtype.itemsize,
+            i * ldc * dtypes[2].itemsize,
+            j > 0,
+        )
+        for (i, breadth), (j, length) in itertools.product(columns, _runs(k, 1))
+    ]
+
+    def product(handle: int, pointers: Sequence[int], alpha: float, beta: float) -> None:
+        a, b, out = pointers
+        for shape, a_offset, b_offset, out_offset, adds in calls:
+            head = handle, *shape, scalar(alpha, dtype)
+            left, right = (a + a_offset, kind, lda), (b + b_offset, kind, ldb)
+            target = scalar(1 if adds else beta, dtype), out + out_offset, out_kind, ldc
+            if batch.size == 1:
+                lib.cublasGemmEx_64(*head, *left, *right, *target, compute, c.CUBLAS_GEMM_DEFAULT)
+            else:
+                operands = *left, batch.a, *right, batch.b, *target, batch.c, batch.size
+                lib.cublasGemmStridedBatchedEx_64(*head, *operands, compute, c.CUBLAS_GEMM_DEFAULT)
+
+    return product
 
 
 def _runs(length: int, stride: int) -> list[tuple[int, int]]:

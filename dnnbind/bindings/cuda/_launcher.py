@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import struct
-from collections.abc import Callable
 from typing import Any
 
 from dnnbind.bindings._library import pointer_argument
@@ -16,9 +14,9 @@ from dnnbind.bindings.cuda._driver import require_gpu
 
 # CUlaunchConfig: the grid, the block, dynamic shared memory, the stream, and no attributes.
 # The kernel's parameter follows it in the same buffer.
-_CONFIG_HEAD, _CONFIG_BYTES = struct.Struct("7I4x"), 56
-#: What fills a buffer in, then the config and the parameters in it.
-_Arguments = tuple[Callable[..., None], Any, Any]
+_STREAM_OFFSET, _CONFIG_BYTES = 32, 56
+#: A buffer, and the arguments of ``cuLaunchKernelEx`` that point into it.
+_Arguments = tuple[bytearray, Any, Any]
 _IntSlot = ctypes.c_int * 1
 
 
@@ -43,9 +41,9 @@ class KernelLauncher:
         self._context = context
         self._function = pointer_argument(function)
         # What changes from call to call lies together: the stream, the pointers and the scalars.
-        self._variable = struct.Struct(f"=Q16x{pointers}Q{scalars}")
-        head = _CONFIG_HEAD.pack(blocks, 1, 1, threads, 1, 1, 0)
-        self._image = head + bytes(self._variable.size) + constants
+        variable = struct.Struct(f"=Q16x{pointers}Q{scalars}")
+        head = struct.pack("7I4x", blocks, 1, 1, threads, 1, 1, 0)
+        self._image, self._write = head + bytes(variable.size) + constants, variable.pack_into
         self._scalars = slice(len(struct.unpack(scalars, bytes(struct.calcsize(scalars)))))
         #: A call takes its argument buffer from here, so that threads share none and need no lock.
         self._idle: list[_Arguments] = []
@@ -58,8 +56,9 @@ class KernelLauncher:
             arguments = self._idle.pop()
         except IndexError:
             arguments = self._new_arguments()
-        write, config, parameters = arguments
-        write(stream, *pointers + scalars[self._scalars] if scalars else pointers)
+        memory, config, parameters = arguments
+        values = pointers + scalars[self._scalars] if scalars else pointers
+        self._write(memory, _STREAM_OFFSET, stream, *values)
         status = self._launch(config, self._function, parameters, None)
         self._idle.append(arguments)
         if status:
@@ -69,10 +68,10 @@ class KernelLauncher:
             self._context.call(self.run, pointers, stream, scalars)
 
     def _new_arguments(self) -> _Arguments:
-        memory = ctypes.create_string_buffer(self._image)
-        write = functools.partial(self._variable.pack_into, memory, _CONFIG_HEAD.size)
-        parameter = ctypes.c_void_p(ctypes.addressof(memory) + _CONFIG_BYTES)
-        return write, ctypes.byref(memory), ctypes.byref(parameter)
+        memory = bytearray(self._image)
+        config = (ctypes.c_char * _CONFIG_BYTES).from_buffer(memory)
+        parameter = ctypes.c_void_p(ctypes.addressof(config) + _CONFIG_BYTES)
+        return memory, ctypes.byref(config), ctypes.byref(parameter)
 
 
 class CaptureProbe:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Iterator
 
 from dnnbind.bindings._library import pointer_argument
@@ -17,7 +16,6 @@ from dnnbind.bindings.cudnn._library import take_last_error
 # The heuristics take about 0.1 ms for each configuration that is asked for, always from the top.
 # The first is usually taken, so they are asked for one, then a few, then all.
 _FETCH_SIZES = (1, 5, None)
-_serials = itertools.count()
 
 
 def engines(graph: OperationGraph, *, fallback: bool = False) -> Iterator[Engine]:
@@ -126,8 +124,6 @@ class ExecutionPlan:
         self._plan = plan
         self.argument = pointer_argument(plan.ptr)
         self.tensors = tensors
-        #: No other plan ever has it, as one may get this plan's address.
-        self.serial = next(_serials)
         attribute = c.CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE
         self.workspace_bytes: int = plan.get(attribute, c.CUDNN_TYPE_INT64)[0]
 

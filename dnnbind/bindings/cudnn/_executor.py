@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Callable
 from typing import Any
 
 from dnnbind import errors
@@ -41,24 +42,38 @@ class VariantPack(Owner):
 
 
 class Executor:
-    """Runs plans on the GPU that is current when it is made. The handle's lock guards the plans."""
+    """What all plans share on the GPU that is current when it is made."""
 
     def __init__(self) -> None:
-        self._context = current_context()
-        self._handle = SharedHandle(Handle)
-        # By plan and addresses. Plans must not share a pack: in cuDNN 9.19 the second one to run
-        # it can then give wrong values, as if scaled by garbage.
-        self._packs: BoundedCache[VariantPack] = BoundedCache(MAX_VARIANT_PACKS)
+        self.context = current_context()
+        #: Its lock also guards the plans, which are not thread-safe.
+        self.handle = SharedHandle(Handle)
+        #: By launcher and addresses. Plans must not share a pack: in cuDNN 9.19 the second plan to
+        #: run a pack can give wrong values.
+        self.packs: BoundedCache[VariantPack] = BoundedCache(MAX_VARIANT_PACKS)
+
+    def bind(self, plan: ExecutionPlan) -> Callable[[tuple[int, ...], int, Any], None]:
+        """Return the function that queues a plan."""
+        return PlanLauncher(self, plan).run
+
+
+class PlanLauncher:
+    """An execution plan, with all that its launch needs but for the addresses and the stream."""
+
+    def __init__(self, executor: Executor, plan: ExecutionPlan) -> None:
+        self._context, self._handle, self._packs = executor.context, executor.handle, executor.packs
+        self._plan, self._cached_pack = plan, executor.packs.get
+        # It stands for the plan among the packs, which must not keep the plan alive.
+        self._key = object()
         self._execute = lib.unchecked("cudnnBackendExecute", keep_gil=False)
 
-    def execute(
-        self, plan: ExecutionPlan, pointers: tuple[int, ...], stream: int, scalars: Any = ()
-    ) -> None:
-        """Queue a plan. `pointers` are its tensors' addresses, then its workspace's, if any."""
-        key = plan.serial, pointers
-        pack = self._packs.get(key) or self._packs.add(key, VariantPack(plan.tensors, pointers))
+    def run(self, pointers: tuple[int, ...], stream: int, scalars: Any = ()) -> None:
+        """Queue the plan. `pointers` are its tensors' addresses, then its workspace's, if any."""
+        key = self._key, pointers
+        if (pack := self._cached_pack(key)) is None:
+            pack = self._packs.add(key, VariantPack(self._plan.tensors, pointers))
         context, handle, status = self._context, self._handle, None
-        if handle.claim:
+        if handle.claim is not None:
             handle = context.call(handle.wait_for_turn)
         with handle.lock:
             handle.claim = HELD
@@ -66,10 +81,10 @@ class Executor:
             if handle.context[0] == context.handle:
                 if handle.state != stream:
                     handle.set_state(stream, lib.cudnnSetStream, stream)
-                status = self._execute(handle.argument, plan.argument, pack.argument)
+                status = self._execute(handle.argument, self._plan.argument, pack.argument)
             if handle.claim is HELD:
                 handle.claim = None
         if status != 0:  # which is None if another context is current
             if status:
                 context.make_room_or_raise(errors._CUDNN.failure(status, "cudnnBackendExecute"))
-            context.call(self.execute, plan, pointers, stream)
+            context.call(self.run, pointers, stream)

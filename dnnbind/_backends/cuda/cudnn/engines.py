@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
@@ -19,7 +18,6 @@ from dnnbind._backends.cuda.planning.launch_list import WORKSPACE, BufferSlice, 
 from dnnbind._core import disk_cache
 from dnnbind._core.dtypes import FLOAT32, UINT8, is_half
 from dnnbind._core.options import Policy
-from dnnbind._core.problems.base import Scalars
 from dnnbind._core.problems.conv import ConvProblem, Direction
 from dnnbind._core.spec import packed_spec
 from dnnbind.bindings.cuda._driver import sticky_error
@@ -43,8 +41,8 @@ class Cudnn(NamedTuple):
     #: What stands for the GPU in planning. It is not the executor's handle, so that a slow search
     #: holds no launch up.
     target: Target
-    #: `Executor.execute`.
-    execute: Callable[[ExecutionPlan, tuple[int, ...], int, Scalars], None]
+    #: `Executor.bind`.
+    bind: Callable[[ExecutionPlan], Run]
     #: The GPU's model and the versions, for which a saved plan holds.
     platform: str
 
@@ -113,7 +111,7 @@ class EngineCandidate(Candidate):
             return declined(error)
         if plan.workspace_bytes > launches.policy.workspace_limit:
             return f"needs {plan.workspace_bytes:,} bytes, more than workspace_limit"
-        launches.engine, run = str(self), functools.partial(self.library.execute, plan)
+        launches.engine, run = str(self), self.library.bind(plan)
         built = _assemble(launches, self.staging, run, plan.workspace_bytes)
         return built._replace(cudnn_workspace_bytes=plan.workspace_bytes, cudnn_plans=1)
 
@@ -181,7 +179,7 @@ def _objection(candidate: EngineCandidate, policy: Policy) -> str | None:
     problem = candidate.staging.problem
     notes, dtype, work = candidate.engine.notes, problem.x.dtype, problem.multiply_adds
     if candidate.optional and candidate.engine.index == GENERIC_ENGINE:
-        return "the generic engine, which is slower than the next form"
+        return "the generic engine, which is slower than the next layout variant"
     if work < WORTH_COMPILING and candidate.engine.compiles_at_run_time:
         return "compiles a kernel for each shape, which so little work cannot repay"
     if Note.DOWN_CONVERT_INPUTS in notes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from dnnbind._backends.cuda.jit.indexing import Axes
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, operand_slices
@@ -16,7 +16,7 @@ from dnnbind._core.spec import Spec, packed_spec
 from dnnbind.bindings._handle import HELD
 from dnnbind.bindings.cublas import Op
 from dnnbind.bindings.cublas._handle import set_stream_and_workspace
-from dnnbind.bindings.cublas._products import Batch, run_gemm, run_gemv
+from dnnbind.bindings.cublas._products import Batch, Product, bind_gemm, run_gemv
 from dnnbind.errors import OutOfMemoryError
 
 # Each call has its own workspace, so streams share none and results are deterministic. cuBLAS needs
@@ -25,9 +25,6 @@ _MIN_WORKSPACE, _MAX_WORKSPACE = 16 << 10, 32 << 20
 # Batch axes that do not collapse to one stride take several cuBLAS calls. Many calls on few bytes
 # cost more than packing the operands does.
 _FEW_CALLS, _BYTES_WORTH_A_CALL = 16, 4 << 20
-
-#: Takes a handle, the three operands' addresses, alpha and beta.
-_Product = Callable[[int, Sequence[int], float, float], None]
 
 
 def matmul(launches: LaunchList, problem: MatmulProblem) -> None:
@@ -107,7 +104,7 @@ def _add_product(launches: LaunchList, slices: Sequence[BufferSlice], beta: floa
     launches.copy(result, c)
 
 
-def _gemv(a: Spec, x: Spec, y: Spec) -> _Product:
+def _gemv(a: Spec, x: Spec, y: Spec) -> Product:
     """Return the gemv call, for a result with a single column."""
     op, lda = _as_stored(a)
     if a.shape[-2] == a.strides[-1] == 1:  # as a column, cuBLAS parallelizes a row's sum
@@ -121,7 +118,7 @@ def _gemv(a: Spec, x: Spec, y: Spec) -> _Product:
     return product
 
 
-def _gemm(specs: Sequence[Spec], tf32: bool) -> _Product:
+def _gemm(specs: Sequence[Spec], tf32: bool) -> Product:
     """Return the gemm calls for a column-major result, each batched along the longest axis."""
     a, b, c = specs
     (op_a, lda), (op_b, ldb), (_, ldc) = map(_as_stored, specs)
@@ -139,14 +136,13 @@ def _gemm(specs: Sequence[Spec], tf32: bool) -> _Product:
         for line in itertools.product(*lines)
     ]
 
+    gemm = bind_gemm((op_a, op_b), sizes, leading, dtypes, tf32, batch)
+
     def product(handle: int, pointers: Sequence[int], alpha: float, beta: float) -> None:
         for offsets in starts:
-            addresses = list(map(operator.add, pointers, offsets))
-            run_gemm(
-                handle, (op_a, op_b), sizes, addresses, leading, alpha, beta, dtypes, tf32, batch
-            )
+            gemm(handle, list(map(operator.add, pointers, offsets)), alpha, beta)
 
-    return product
+    return gemm if len(starts) == 1 else product
 
 
 def _folded(a: Spec, b: Spec, c: Spec) -> tuple[Spec, Spec, Spec]:

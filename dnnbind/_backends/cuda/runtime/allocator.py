@@ -12,6 +12,7 @@ from __future__ import annotations
 import collections
 import contextlib
 from dataclasses import dataclass
+from types import MethodType
 
 from dnnbind._backends.base import MemoryInfo
 from dnnbind._backends.cuda.runtime.streams import is_being_captured
@@ -63,7 +64,7 @@ class MemoryPool:
         self._streams: set[DeviceStream] = set()
         # These steer when memory goes back, so a race or an interrupt may leave them a little off.
         self._taken_bytes = self._uncounted_bytes = self._freed_bytes = 0
-        self._max_spare_bytes = _FIRST_MAX_SPARE_BYTES
+        self._max_spare_bytes, self._max_streams = _FIRST_MAX_SPARE_BYTES, _MAX_STREAMS
 
     def allocate(self, spec: Spec, stream: DeviceStream, beside_capture: bool = False) -> View:
         """Return a new block from the driver, for a spec that is not empty.
@@ -78,7 +79,8 @@ class MemoryPool:
         ptr = self._context.call(self._take, size, stream, beside_capture)
         self._requested_bytes[ptr] = spec.nbytes
         self._blocks[ptr] = _Block(size, stream, free_list, (stream,))
-        buffer = PooledBuffer(free_list.put if free_list else self._released.append, ptr)
+        buffer = PooledBuffer()
+        buffer.__del__ = MethodType(free_list.put if free_list else self._released.append, ptr)
         buffer.users, buffer.shared, buffer.on_handover = (stream,), (), self._on_handover
         if free_list:
             self._streams.add(stream)
@@ -106,13 +108,10 @@ class MemoryPool:
             self._context.call(self._hand_back_spare)
 
     def _on_handover(self, lease: Finalizer, streams: Streams) -> None:
-        ptr = lease.args[-1]
-        block = self._blocks[ptr]
+        block = self._blocks[lease.argument]
         block.streams = streams
         stays = block.free_list is not None and set(streams) == {block.home}
-        lease.replace(
-            block.free_list.put if block.free_list and stays else self._released.append, ptr
-        )
+        lease.redirect(block.free_list.put if block.free_list and stays else self._released.append)
 
     def _take(self, size: int, stream: DeviceStream, beside_capture: bool) -> int:
         if not beside_capture and self._lists_are_too_full():
@@ -143,10 +142,7 @@ class MemoryPool:
             self._uncounted_bytes = 0
             if self._listed_bytes() > _MAX_LISTED_BYTES:
                 return True
-        if len(self._streams) <= _MAX_STREAMS:
-            return False
-        # Streams with live tensors are kept anyway, and must not empty the lists at every call.
-        return len(self._streams) > 2 * len({each.home for each in self._live_blocks().values()})
+        return len(self._streams) > self._max_streams
 
     def _listed_bytes(self) -> int:
         lists = (
@@ -170,6 +166,8 @@ class MemoryPool:
                 with contextlib.suppress(IndexError):  # which ends the list
                     self._released.extend(iter(free_list.take, None))
         self._streams = {each.home for each in self._live_blocks().values() if each.free_list}
+        # Streams with live tensors stay, and must not empty the lists at every call.
+        self._max_streams = max(_MAX_STREAMS, 2 * len(self._streams))
 
     def _free_released(self, here: DeviceStream, only_here: bool = False) -> None:
         """Give the driver the released blocks. `here` is alive, and not being captured."""

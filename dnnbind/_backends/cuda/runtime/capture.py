@@ -58,7 +58,7 @@ class _GraphBuffer(Buffer):
         later = exported if self._launcher else users + exported
         self.block.set_streams(tuple(dict.fromkeys(self._earlier + later)), self.block.shared)
         in_the_chain = set(exported) <= set(users)
-        self.lease.replace(self.spare.append if in_the_chain else bool, *self.lease.args)
+        self.lease.redirect(self.spare.append if in_the_chain else bool)
         self.users, self.shared = users, shared
 
     def can_unshare(self, stream: DeviceStream) -> bool:

@@ -48,9 +48,9 @@ class ExternalAllocations:
         return View(buffer, ptr, spec)
 
     def _on_handover(self, lease: Finalizer, streams: Streams) -> None:
-        (allocation,) = lease.args
+        allocation = lease.argument
         allocation.others = frozenset(streams) - {allocation.home}
-        lease.replace(self._released.append if allocation.others else bool, allocation)
+        lease.redirect(self._released.append if allocation.others else bool)
 
     def return_released(self) -> None:
         """Make each released allocation's home stream wait for the others, and drop its owner."""
