@@ -19,9 +19,8 @@ from dnnbind._dispatch.cache import Key
 from dnnbind._dispatch.schema import BIAS, INDEX, OWN, STATISTIC, DTypeRule
 from dnnbind._runtime.devices import default_device
 from dnnbind._tensor.foreign import Imported
-from dnnbind._tensor.frameworks import GPU_IMPORTERS
 from dnnbind._tensor.literals import index_array, is_literal, literal_dtype
-from dnnbind._tensor.tensor import Tensor, as_operand, as_output
+from dnnbind._tensor.tensor import as_operand, as_output
 
 #: A call's key; the views of its inputs; those of `out`; the current stream of the first framework
 #: whose arrays it has; and the outputs that are written through a copy.
@@ -47,37 +46,7 @@ class TensorSpec:
         return Imported(View(Buffer(HOST.default_stream), 0, spec))
 
 
-def gather(key: list[Any], arrays: Sequence[Any], out: Any, home: Device | None) -> Gathered:
-    """View a call's arrays, and complete its `key`, which comes with all but the specs.
-
-    Any arrays but `Tensor`s and frameworks' GPU arrays need `gather_any`.
-    """
-    views, current = [], None
-    for array in arrays:
-        if type(array) is Tensor:
-            view = array._view
-        elif array is None:
-            key.append(None)
-            continue
-        elif view := (importer := GPU_IMPORTERS.get(type(array))) and importer(array):
-            current = current or view.buffer.users[0]
-        if view is None:
-            return gather_any(key[:3], arrays, out, home)
-        views.append(view)
-        key.append(view.spec)
-    if out is None:
-        return tuple(key), views, (), current, ()
-    if type(out) is Tensor:
-        view = out._view
-    elif view := (importer := GPU_IMPORTERS.get(type(out))) and importer(out):
-        current = current or view.buffer.users[0]
-    if view is None or view.buffer.readonly or view.spec.overlaps_itself:
-        return gather_any(key[:3], arrays, out, home)
-    key[3] = (view.spec,)
-    return tuple(key), views, (view,), current, ()
-
-
-def gather_any(
+def gather(
     head: Sequence[Any],
     arrays: Sequence[Any],
     out: Any = None,

@@ -15,10 +15,11 @@ from dnnbind._core.view import View
 from dnnbind._dispatch import out as outs
 from dnnbind._dispatch.bound import BoundCall
 from dnnbind._dispatch.cache import PLANS, Key, plan_cache
-from dnnbind._dispatch.operands import bind_arrays, gather, gather_any, planned_inputs
+from dnnbind._dispatch.operands import bind_arrays, gather, planned_inputs
 from dnnbind._dispatch.schema import Operation
 from dnnbind._dispatch.workspace import Workspace, borrow_workspace, room_for_temporary
 from dnnbind._runtime.launch import as_device_stream, choose_stream, launch
+from dnnbind._tensor.frameworks import GPU_IMPORTERS
 from dnnbind._tensor.pytorch import note_write
 from dnnbind._tensor.tensor import Tensor
 from dnnbind.bindings._owner import release_dropped
@@ -41,53 +42,79 @@ def dispatch(
 
     Every public operation ends in this call, and so does the call of a `plan`. The `arguments` are
     part of the plan's key, so they may be equal only if they mean the same.
+
+    It is one function because each further call would add 3% to a small operation's time.
     """
     options = peek_options()
     if options.defaults.replaced:
         options = current_options()
-    allocator, lent = options.allocator, None
-    if plan is None:
-        head = [operation, arguments, options.policy, (), None]
-        key, inputs, outputs, current, copies = gather(head, arrays, out, None)
-        if (cached := _cached_plan(key)) is None:
-            cached = plan_for(key)
+
+    # The key. `Tensor`s and frameworks' GPU arrays are viewed here, and all others by `gather`.
+    parts: list[Any] = [operation, arguments, options.policy, (), None]
+    outputs: Sequence[View] = ()
+    inputs, view, current = [], None, None
+    for array in arrays:
+        if type(array) is Tensor:
+            view = array._view
+        elif array is None:
+            parts.append(None)
+            continue
+        elif view := (importer := GPU_IMPORTERS.get(type(array))) and importer(array):
+            current = current or view.buffer.users[0]
+        if view is None:
+            break
+        inputs.append(view)
+        parts.append(view.spec)
+    if out is not None and view is not None:
+        if type(out) is Tensor:
+            view = out._view
+        elif view := (importer := GPU_IMPORTERS.get(type(out))) and importer(out):
+            current = current or view.buffer.users[0]
+        if view is None or view.buffer.readonly or view.spec.overlaps_itself:
+            view = None
         else:
-            PLANS.hits += 1
-        bound = cached._bound
+            parts[3], outputs = (view.spec,), (view,)
+    if view is None:
+        home = None if plan is None else plan._bound.device
+        key, inputs, outputs, current, copies = gather(parts[:3], arrays, out, home)
     else:
-        head = [operation, None, None, (), None]
-        key, inputs, outputs, current, copies = gather(head, arrays, out, plan._bound.device)
+        key, copies = tuple(parts), ()
+
+    # The plan.
+    allocator, lent = options.allocator, None
+    if plan is not None:
         bound = plan._variants.get(key) or plan._new_variant(key)
         allocator = allocator if plan._allocator is None else plan._allocator
-        if workspace is not None:
-            lent = plan._borrow(workspace, inputs, outputs)
+        lent = None if workspace is None else plan._borrow(workspace, inputs, outputs)
+    elif (cached := _cached_plan(key)) is None:
+        bound = plan_for(key)._bound
+    else:
+        bound = cached._bound
+        PLANS.hits += 1
 
+    # The stream, and the launch.
     if not bound.results:
         return bound.finish(inputs, ())
-    implied, backend = current, bound.backend
-    if current is None:
-        if bound.resident is not None:
-            implied = inputs[bound.resident].buffer.users[0]
-        elif outputs:
-            implied = next((view.buffer.users[0] for view in outputs if view.spec.on_gpu), None)
+    backend, executable, implied = bound.backend, bound.executable, current
+    if current is None and bound.resident is not None:
+        implied = inputs[bound.resident].buffer.users[0]
+    elif current is None and outputs and outputs[0].spec.on_gpu:
+        implied = outputs[0].buffer.users[0]
     stream = choose_stream(backend, named, implied, options, current is not None)
-
-    if out is None:
-        if lent is None and bound.is_plain:
-            tensor = _new(Tensor)
-            (tensor._view,) = launch(
-                backend, bound.executable, stream, inputs, None, scalars, allocator
-            )
-            return tensor
-        return bound.finish(
-            inputs, bound.launch_staged(stream, inputs, None, scalars, allocator, lent)
+    if out is None and lent is None and bound.is_plain:
+        tensor = _new(Tensor)
+        (tensor._view,) = launch(
+            backend, executable, stream, inputs, None, scalars, allocator, None
         )
+        return tensor
+    if out is None:
+        results = bound.launch_staged(stream, inputs, None, scalars, allocator, lent)
+        return bound.finish(inputs, results)
     if type(out) is not Tensor and isinstance(out, tuple):
         outs.check_form(len(bound.results), out)
         outs.check_apart([*outputs, *(copied.raw for copied in copies if copied.raw)])
     if bound.is_plain and not bound.needs_temporaries(inputs, outputs):
-        workspace = lent and lent.view
-        launch(backend, bound.executable, stream, inputs, outputs, scalars, allocator, workspace)
+        launch(backend, executable, stream, inputs, outputs, scalars, allocator, lent and lent.view)
     else:
         bound.launch_staged(stream, inputs, outputs, scalars, allocator, lent)
     if type(out) is not Tensor:
@@ -108,7 +135,7 @@ def prepare(
     """Return the plan that `dispatch` would run, with the scalars, stream and allocator frozen."""
     options = current_options()
     head = [operation, arguments, options.policy]
-    key, inputs, outputs, _, _ = gather_any(head, arrays, out, None, planning=True)
+    key, inputs, outputs, _, _ = gather(head, arrays, out, None, planning=True)
     plan = plan_for(key)
     bound, stream, temporary_bytes = plan._bound, options.stream if named is None else named, 0
     if stream is not None:
@@ -224,9 +251,9 @@ class Plan:
         return self._variants.add(key, bound if wanted == bound.key else _bound_for(wanted, bound))
 
     def _borrow(
-        self, workspace: Any, inputs: Sequence[View], outputs: Sequence[View] | None
+        self, workspace: Any, inputs: Sequence[View], outputs: Sequence[View]
     ) -> Workspace | None:
         if not (nbytes := self.workspace_bytes):
             return None
-        device, operands = self._bound.device, [*inputs, *(outputs or ())]
+        device, operands = self._bound.device, [*inputs, *outputs]
         return borrow_workspace(workspace, nbytes, self._temporary_bytes, device, operands)

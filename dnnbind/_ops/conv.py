@@ -25,7 +25,6 @@ class _Default(int):
 
 
 ZERO, ONE = _Default(0), _Default(1)
-_PLAIN = frozenset((int, _Default))
 
 
 def conv2d(
@@ -198,9 +197,9 @@ def window_fields(
         stride, padding = (param.u, param.v), (param.pad_h, param.pad_w)
         dilation = (param.dilation_h, param.dilation_w)
     return (
-        stride if type(stride) in _PLAIN else nested("stride", stride),
-        padding if type(padding) in _PLAIN else nested("padding", padding),
-        dilation if type(dilation) in _PLAIN else nested("dilation", dilation),
+        stride if stride is ONE or type(stride) is int else nested("stride", stride),
+        padding if type(padding) is int or padding is ZERO else nested("padding", padding),
+        dilation if dilation is ONE or type(dilation) is int else nested("dilation", dilation),
         groups if type(groups) is int else integer("groups", groups),
         flip is not False and flag("flip", flip),
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from typing import Any
 
@@ -33,8 +34,9 @@ def add(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
     >>> db.add([[1.0, 2.0], [3.0, 4.0]], [10.0, 20.0]).tolist()
     [[11.0, 22.0], [13.0, 24.0]]
     """
-    operation, arrays, arguments, scalars = _ADD.bind(a, b, out)
-    return dispatch(operation, arrays, arguments, scalars, out, stream)
+    if type(a) is Tensor is type(b):
+        return dispatch(_ADD.arrays, (a, b), (), (), out, stream)
+    return dispatch(*_ADD.bind(a, b, out), out, stream)
 
 
 def subtract(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
@@ -43,8 +45,9 @@ def subtract(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
     >>> db.subtract(1, [0.25, 2.0]).tolist()
     [0.75, -1.0]
     """
-    operation, arrays, arguments, scalars = _SUBTRACT.bind(a, b, out)
-    return dispatch(operation, arrays, arguments, scalars, out, stream)
+    if type(a) is Tensor is type(b):
+        return dispatch(_SUBTRACT.arrays, (a, b), (), (), out, stream)
+    return dispatch(*_SUBTRACT.bind(a, b, out), out, stream)
 
 
 def multiply(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
@@ -54,8 +57,9 @@ def multiply(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
     >>> db.multiply([[1.0, 2.0], [3.0, 4.0]], per_row).tolist()
     [[2.0, 4.0], [30.0, 40.0]]
     """
-    operation, arrays, arguments, scalars = _MULTIPLY.bind(a, b, out)
-    return dispatch(operation, arrays, arguments, scalars, out, stream)
+    if type(a) is Tensor is type(b):
+        return dispatch(_MULTIPLY.arrays, (a, b), (), (), out, stream)
+    return dispatch(*_MULTIPLY.bind(a, b, out), out, stream)
 
 
 def divide(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
@@ -64,8 +68,9 @@ def divide(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
     >>> db.divide([1.0, 1.0], [4.0, 0.0]).tolist()
     [0.25, inf]
     """
-    operation, arrays, arguments, scalars = _DIVIDE.bind(a, b, out)
-    return dispatch(operation, arrays, arguments, scalars, out, stream)
+    if type(a) is Tensor is type(b):
+        return dispatch(_DIVIDE.arrays, (a, b), (), (), out, stream)
+    return dispatch(*_DIVIDE.bind(a, b, out), out, stream)
 
 
 def power(a: Any, exponent: Any, *, out: Any = None, stream: Any = None) -> Any:
@@ -76,8 +81,9 @@ def power(a: Any, exponent: Any, *, out: Any = None, stream: Any = None) -> Any:
     >>> db.power([4.0, 9.0], 0.5).tolist()
     [2.0, 3.0]
     """
-    operation, arrays, arguments, scalars = _POWER.bind(a, exponent, out)
-    return dispatch(operation, arrays, arguments, scalars, out, stream)
+    if type(a) is Tensor is type(exponent):
+        return dispatch(_POWER.arrays, (a, exponent), (), (), out, stream)
+    return dispatch(*_POWER.bind(a, exponent, out), out, stream)
 
 
 def differs(a: Any, b: Any) -> Any:
@@ -89,25 +95,22 @@ class _Binary:
     """The schemas of a binary operation: for two arrays, and for a number on either side."""
 
     def __init__(self, name: str, second: str = "b") -> None:
-        def schema(arrays: tuple[str, ...], scalar: str | None) -> Operation:
-            scalars = {scalar: float} if scalar else {}
-            return Operation(name, _describe, dict.fromkeys(arrays, FLOAT), scalars=scalars)
+        def with_number(array: str, number: str) -> Operation:
+            return Operation(name, _describe_with_number, {array: FLOAT}, scalars={number: float})
 
-        self._name, self._arguments = name, (name, None)
-        self._arrays = schema(("a", second), None)
-        self._number_first, self._number_second = schema((second,), "a"), schema(("a",), second)
+        self._name, operands = name, dict.fromkeys(("a", second), FLOAT)
+        self.arrays = Operation(name, functools.partial(_describe, name), operands)
+        self._number_first, self._number_second = with_number(second, "a"), with_number("a", second)
 
     def bind(self, a: Any, b: Any, out: Any) -> tuple[Operation, Any, Any, Any]:
         """Return the schema for these operands, and its arrays, arguments and scalars."""
-        if type(a) is Tensor is type(b):
-            return self._arrays, (a, b), self._arguments, ()
         name, is_first, is_second = self._name, is_number_type(type(a)), is_number_type(type(b))
         if is_second and not (is_first and _array_priority(a) < _array_priority(b)):
             operation, array, position, number = self._number_second, a, 1, b
         elif is_first:
             operation, array, position, number = self._number_first, b, 0, a
         else:
-            return self._arrays, (a, b), self._arguments, ()
+            return self.arrays, (a, b), (), ()
         scalar = real("a number", number)
         if out is None and is_literal(array) and _array_priority(number):
             array = literal_array(array, FLOAT32)  # integers too, as in one list with the number
@@ -122,14 +125,17 @@ def _array_priority(number: Any) -> int:
     return 2 if isinstance(number, np.generic) else 1
 
 
-def _describe(*operands_and_arguments: Any) -> ElementwiseProblem:
-    """Takes the input specs, a name in `TABLE`, and the scalar's position in that function."""
-    *inputs, function, position = operands_and_arguments
-    leaves = inputs_for(*inputs)
-    if len(leaves) < TABLE[function].arity:
+def _describe(row: str, a: Spec, b: Spec) -> ElementwiseProblem:
+    result = result_spec(common_shape("shapes", a.shape, b.shape), a, b)
+    return ElementwiseProblem.of(apply(row, *inputs_for(a, b)), [a, b], result)
+
+
+def _describe_with_number(a: Spec, row: str, position: int) -> ElementwiseProblem:
+    """`position` is the number's among the arguments of that row of the table, if it takes two."""
+    leaves = inputs_for(a)
+    if TABLE[row].arity == 2:
         leaves.insert(position, Scalar(0, leaves[0].dtype))
-    shape = common_shape("shapes", *(spec.shape for spec in inputs))
-    return ElementwiseProblem.of(apply(function, *leaves), inputs, result_spec(shape, *inputs))
+    return ElementwiseProblem.of(apply(row, *leaves), [a], result_spec(a.shape, a))
 
 
 def _describe_differs(a: Spec, b: Spec) -> ElementwiseProblem:
