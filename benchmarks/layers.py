@@ -126,7 +126,7 @@ def fused() -> None:
     means = [statistics.geometric_mean(column) for column in zip(*rows, strict=True)]
     line("geometric mean", *means)
     verdict("mean, against conv2d(bias).relu_()", means[-1], 1.7)
-    verdict("worst layer, against our unfused route", min(r[1] / r[0] for r in rows), 0.99)
+    verdict("worst layer, against cuDNN unfused", min(r[1] / r[0] for r in rows), 0.99)
 
 
 def _fused(name: str, layer: Layer) -> tuple[float, ...]:

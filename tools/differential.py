@@ -180,7 +180,7 @@ def main() -> None:
                 tqdm.write(
                     f"case {number}: {outcome.error:.3g} of the tolerance: {outcome.details}"
                 )
-    print("| Route | Cases | Largest error, as a share of the tolerance |\n| --- | --- | --- |")
+    print("| Engine | Cases | Largest error, as a share of the tolerance |\n| --- | --- | --- |")
     for engine, each in sorted(errors.items()):
         print(f"| {engine} | {len(each)} | {max(each):.2f} |")
     wrong = sum(error > 1 for each in errors.values() for error in each)

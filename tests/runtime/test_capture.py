@@ -1,5 +1,6 @@
 """`capture`, on every device."""
 
+import contextvars
 import gc
 import pickle
 import threading
@@ -120,6 +121,12 @@ def test_a_graph_may_call_a_graph_and_a_plan():
     outer = db.capture(lambda x: p(inner(x), w), row([0, 0, 0]))
     inner.close()
     assert outer(row([1, 2, 3])).tolist() == [[[[42, 64]]]]
+
+
+def test_context_variables_that_the_function_sets_stay_set():
+    variable = contextvars.ContextVar("variable")
+    db.capture(lambda: variable.set(1))
+    assert variable.get() == 1
 
 
 def test_nothing_to_do():

@@ -81,6 +81,23 @@ def test_options_nest_and_override_the_process():
         db.configure(deterministic=False, workspace_limit=1 << 30)
 
 
+def test_a_configure_that_overtakes_another_leaves_no_stale_options():
+    code = """
+        import dnnbind as db
+        class Limit:
+            def __index__(self):
+                db.configure(tf32=True)
+                db.add(x, x)
+                return 5
+        x = db.full(1, 1)
+        db.configure(workspace_limit=Limit())
+        misses = db.diagnostics()["caches"]["plans"]["misses"]
+        db.add(x, x)
+        print(db.diagnostics()["caches"]["plans"]["misses"] - misses)
+    """
+    assert script_output(code, DNNBIND_DEVICE="cpu") == "1"
+
+
 def test_options_belong_to_their_thread_or_task():
     seen = []
 
