@@ -7,7 +7,7 @@ from benchmarks.images import Row
 _COLOURS = {"dnnbind": "#1f6fb4", "PyTorch": "#e07b39", "A copy of the image": "#b5b5b5"}
 
 
-def draw(rows: list[Row], card: str, path: Path) -> None:
+def draw(rows: list[Row], gpu: str, path: Path) -> None:
     """Save one group of bars for each row. Needs Matplotlib."""
     from matplotlib.figure import Figure  # noqa: PLC0415
 
@@ -19,7 +19,7 @@ def draw(rows: list[Row], card: str, path: Path) -> None:
         axes.bar_label(
             axes.barh(places, times, 0.26, color=colour, label=name), fmt=" %.0f", size=8
         )
-    axes.set(title=f"Filtering 7680x4320 RGB on an {card}", xlabel="µs; shorter is faster")
+    axes.set(title=f"Filtering 7680x4320 RGB on an {gpu}", xlabel="µs; shorter is faster")
     axes.set_yticks(range(len(rows)), labels)
     axes.invert_yaxis()
     axes.margins(x=0.08)

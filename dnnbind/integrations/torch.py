@@ -99,8 +99,8 @@ class Conv2d(torch.nn.Conv2d):
     ) -> torch.Tensor:
         padding = self.padding
         if self.padding_mode != "zeros":
-            cells = self._reversed_padding_repeated_twice
-            input, padding = torch.nn.functional.pad(input, cells, self.padding_mode), (0, 0)
+            pixels = self._reversed_padding_repeated_twice
+            input, padding = torch.nn.functional.pad(input, pixels, self.padding_mode), (0, 0)
         return conv2d(input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
 

@@ -53,7 +53,7 @@ def random_problem(seed, sizes=SMALL):
     if rng.random() < 0.3:
         taps, dilation = [3] * rank, [1] * rank
     padding = [pick(0, 1, 1, 3, (pick(0, 1, 2), pick(0, 1, 4))) for _ in range(rank)]
-    pads = [2 * cells if isinstance(cells, int) else sum(cells) for cells in padding]
+    pads = [2 * pad if isinstance(pad, int) else sum(pad) for pad in padding]
     windows = [(k - 1) * d + 1 for k, d in zip(taps, dilation, strict=True)]
     size = [
         max(1, k - p) + int(rng.integers(sizes.room[rank - 1] + 1))

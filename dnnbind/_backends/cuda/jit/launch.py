@@ -57,6 +57,6 @@ class KernelLaunch(NamedTuple):
     scalars: str = ""
 
     def bind(self, pointers: int) -> Run:
-        """Return the function that queues it on so many addresses."""
+        """Return the function that launches the kernel on so many addresses."""
         sizes = struct.pack(f"{len(self.sizes)}q", *self.sizes)
         return self.kernel._launcher(self.blocks, self.threads, pointers, self.scalars, sizes).run

@@ -112,7 +112,7 @@ class LaunchList:
         self.elementwise(Constant(0, bits), [], dst.seen_as(dst.spec.viewed_as(bits)))
 
     def bind(self) -> Run:
-        """Return the function that queues it all. A single launch usually is that function."""
+        """Return the function that runs the list. A single launch usually is that function."""
         every_slot = [*range(self._operands), *[WORKSPACE] * bool(self.workspace_bytes)]
         launches = []
         for run, slices in self._launches:

@@ -64,7 +64,7 @@ def objection(problem: ConvProblem) -> str | None:
         if math.prod(problem.geometry.stride) > _MAX_PHASES:
             return f"it transposes strides whose product is at most {_MAX_PHASES}"
         if not all(line.taps for work in correlations(problem) for line in work.lines):
-            return "the stride leaves cells of the result that no tap reaches"
+            return "the stride leaves elements of the result that no tap reaches"
     return None
 
 
