@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from dnnbind.bindings import cublas, cudnn
+from dnnbind import bindings
 from dnnbind.bindings._library import INSTALL_HINT, locate
-from dnnbind.bindings.cublas._library import lib as cublas_lib
 from dnnbind.bindings.cuda._api import nvrtc
 from dnnbind.bindings.cuda._driver import DeviceProperties
 from dnnbind.bindings.cuda._kernel import (
@@ -17,8 +16,6 @@ from dnnbind.bindings.cuda._kernel import (
     header_folders,
     require_compiler,
 )
-from dnnbind.bindings.cudnn._library import lib as cudnn_lib
-from dnnbind.bindings.curand._library import version as curand_version
 from dnnbind.errors import CudaError, LibraryNotFoundError
 
 _PACKAGES = (
@@ -49,19 +46,21 @@ class Found(NamedTuple):
 
 def find_cudnn() -> Found:
     """Load cuDNN."""
-    version, cuda = _dotted(cudnn.version(), 10000), cudnn_lib.cudnnGetCudartVersion() // 1000
+    cudnn = bindings.cudnn
+    version, cuda = _dotted(cudnn.version(), 10000), cudnn.raw.cudnnGetCudartVersion() // 1000
     return Found(version, cuda, str(locate("cudnn", "cuDNN")))
 
 
 def find_cublas() -> Found:
     """Load cuBLAS."""
-    version, cuda = _dotted(cublas.version(), 10000), cublas_lib.cublasGetCudartVersion() // 1000
+    cublas = bindings.cublas
+    version, cuda = _dotted(cublas.version(), 10000), cublas.raw.cublasGetCudartVersion() // 1000
     return Found(version, cuda, str(locate("cublas", "cuBLAS")))
 
 
 def find_curand() -> Found:
     """Load cuRAND."""
-    return Found(_dotted(curand_version(), 1000), None, str(locate("curand", "cuRAND")))
+    return Found(_dotted(bindings.curand.version(), 1000), None, str(locate("curand", "cuRAND")))
 
 
 def find_nvrtc() -> Found:
@@ -88,7 +87,7 @@ def check_gpu(properties: DeviceProperties, found: Collection[str]) -> None:
     """Raise if one of the libraries that were `found`, by title, cannot run on a GPU."""
     if "NVRTC" in found:
         require_compiler(properties)
-    for handle in (cudnn.Handle, cublas.Handle):
+    for handle in (bindings.cudnn.Handle, bindings.cublas.Handle):
         if handle._title in found:
             handle._require_support(properties)
 

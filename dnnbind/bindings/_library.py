@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,6 @@ INSTALL_HINT = (
     "Install NVIDIA's libraries with dnnbind's extra: pip install '.[cu13]' in its checkout "
     "('.[cu12]' for a driver older than 580)."
 )
-
-#: A function's result type, then its argument types.
-Signature = tuple[Any, ...]
 
 
 def locate(name: str, title: str) -> Path:
@@ -33,37 +30,46 @@ def locate(name: str, title: str) -> Path:
         ) from error
 
 
-def loader(name: str, title: str) -> Callable[[], ctypes.CDLL]:
-    """Return a function that opens a library, once."""
-    return functools.cache(lambda: ctypes.CDLL(str(locate(name, title))))
-
-
 class Library:
-    """A shared library whose functions are bound, and checked, at their first use."""
+    """A shared library, which is loaded when one of its functions is first called.
+
+    Args:
+        prefix: That of its functions' names.
+        title: Its name in messages.
+        check: Makes a function that returns a status raise the library's error.
+        load: Returns the library, opened. The default finds it by `prefix`.
+    """
 
     def __init__(
         self,
-        load: Callable[[], ctypes.CDLL],
-        signatures: Mapping[str, Signature],
+        prefix: str,
+        title: str,
         check: Callable[[Callable[..., Any]], Callable[..., Any]],
+        load: Callable[[], ctypes.CDLL] | None = None,
     ) -> None:
-        self._load = load
-        self._signatures = signatures
-        self._check = check
+        self._prefix, self._title, self.check = prefix, title, check
+        self._load = functools.cache(load or (lambda: ctypes.CDLL(str(locate(prefix, title)))))
+        #: Those that its raw module declares, by name.
+        self.functions: dict[str, Callable[..., Any]] = {}
 
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name not in self._signatures:
-            raise AttributeError(name)
+    def symbol(self, name: str) -> Any:
+        """Return a new ctypes function, or raise if the loaded version lacks it."""
         library = self._load()
         try:
-            function: Any = library[name]
+            return library[name]
         except AttributeError:
-            message = f"{library._name} is too old: it has no {name}. {INSTALL_HINT}"
-            raise LibraryNotFoundError(message) from None
-        function.restype, *function.argtypes = self._signatures[name]
-        bound = self._check(function) if function.restype is ctypes.c_int else function
-        setattr(self, name, bound)
-        return bound
+            version = ".".join(map(str, self.version()))
+            raise LibraryNotFoundError(
+                f"{self._title} {version} has no {name}; use a version that has it, in place of "
+                f"{library._name}"
+            ) from None
+
+    def version(self) -> tuple[int, ...]:
+        """Return the loaded library's major, minor and patch numbers."""
+        parts = [ctypes.c_int() for _ in range(3)]
+        for kind, part in enumerate(parts):
+            self.functions[f"{self._prefix}GetProperty"](kind, part)
+        return tuple(part.value for part in parts)
 
     @functools.cache  # noqa: B019 - a library lasts as long as the process
     def unchecked(self, name: str, *, keep_gil: bool) -> Callable[..., int]:

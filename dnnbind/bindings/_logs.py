@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import importlib
 import logging
 
 from dnnbind._core.arguments import choice, integer
 from dnnbind.bindings._library import NativeLog
-from dnnbind.bindings.cublas import _logs as cublas_logs
-from dnnbind.bindings.cudnn import _logs as cudnn_logs
 from dnnbind.errors import LibraryNotFoundError
 
 
@@ -24,9 +23,9 @@ def forward_native_logs(level: int | str | None = logging.WARNING) -> None:
         names = logging.getLevelNamesMapping()
         level = names[choice("level", level.upper(), names)]
     least = NativeLog.level if level is None else integer("level", level, 0)
-    for library in (cudnn_logs, cublas_logs):
+    for library in ("cudnn", "cublas"):
         try:
-            library.forward(least)
+            importlib.import_module(f"dnnbind.bindings.{library}._logs").forward(least)
         except LibraryNotFoundError as error:
             logging.getLogger("dnnbind").info("no messages to forward: %s", error)
     # A library that logs while the interpreter shuts down must not call into it.

@@ -10,7 +10,7 @@ import torch
 import dnnbind as db
 from dnnbind.bindings import cuda, cudnn
 from dnnbind.bindings._owner import release_dropped
-from dnnbind.bindings.cudnn._library import lib
+from dnnbind.bindings.cudnn import raw
 from tests.helpers.support import FLOATS, TOLERANCE, as_float64, needs_cudnn, random_array, row
 
 pytestmark = needs_cudnn
@@ -88,9 +88,9 @@ def test_bad_descriptors(make, error):
 
 
 def test_each_descriptor_is_destroyed_once(monkeypatch):
-    destroyed, destroy = [], lib.cudnnDestroyTensorDescriptor
+    destroyed, destroy = [], raw.cudnnDestroyTensorDescriptor
     gc.collect()
-    monkeypatch.setattr(lib, "cudnnDestroyTensorDescriptor", lambda p: destroyed.append(destroy(p)))
+    monkeypatch.setattr(raw, "cudnnDestroyTensorDescriptor", lambda p: destroyed.append(destroy(p)))
     with cudnn.TensorDescriptor((1, 1, 1, 1)) as closed:
         closed.close()
     cudnn.TensorDescriptor((1, 1, 1, 1))

@@ -9,7 +9,7 @@ SCRIPT = """
     import contextlib, logging, sys
     import dnnbind as db
     from dnnbind.bindings import cublas, cudnn
-    from dnnbind.bindings.cudnn._library import lib
+    from dnnbind.bindings.cudnn import raw
 
     style = "%(name)s %(levelname)s %(message)r"
     logging.basicConfig(stream=sys.stdout, level=logging.DEBUG, format=style)
@@ -18,7 +18,7 @@ SCRIPT = """
     kept = cudnn.TensorDescriptor((1, 2, 3, 4))
     cublas.version()
     with contextlib.suppress(db.CudnnError):
-        lib.cudnnSetTensorNdDescriptor(kept.ptr, 0, -1, None, None)
+        raw.cudnnSetTensorNdDescriptor(kept.ptr, 0, -1, None, None)
 """
 
 

@@ -16,7 +16,7 @@ from ml_dtypes import bfloat16
 
 from dnnbind import errors
 from dnnbind.bindings._library import Library
-from dnnbind.bindings.cublas import _generated as cublas
+from dnnbind.bindings.cublas import raw as cublas
 from dnnbind.bindings.cudnn._graph import OperationGraph
 from tests.helpers.cards import H100
 

@@ -100,10 +100,10 @@ def test_a_gpu_that_is_too_old_for_the_wheels():
 
 PRETEND = """
 import dnnbind as db
-from dnnbind.bindings.cudnn._library import lib
+from dnnbind.bindings.cudnn import raw
 from tests.helpers import mock_driver, mock_machines
 mock_driver.install(kind=mock_machines.NoPoolsDriver, CAPABILITY_MAJOR={}, CAPABILITY_MINOR={})
-lib.cudnnGetVersion = lambda: {}
+raw.cudnnGetVersion = lambda: {}
 """
 
 

@@ -4,8 +4,9 @@ Memory is an int, or anything with ``.ptr`` or ``__cuda_array_interface__``. Ord
 against the handle's stream is up to the caller.
 """
 
+from dnnbind.bindings.cublas import raw
 from dnnbind.bindings.cublas._handle import Handle
 from dnnbind.bindings.cublas._library import version
 from dnnbind.bindings.cublas._products import Op, gemm, gemv
 
-__all__ = ["Handle", "Op", "gemm", "gemv", "version"]
+__all__ = ["Handle", "Op", "gemm", "gemv", "raw", "version"]

@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dnnbind.bindings._handle import HandleCalls, LibraryHandle
-from dnnbind.bindings.cublas import _generated as c
-from dnnbind.bindings.cublas._library import lib
+from dnnbind.bindings.cublas import raw
 
 
 class Handle(LibraryHandle):
@@ -20,20 +19,20 @@ class Handle(LibraryHandle):
 
     def __init__(self, stream: Any = None) -> None:
         super().__init__(stream)
-        lib.cublasSetMathMode(self.ptr, c.CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)
+        raw.cublasSetMathMode(self.ptr, raw.CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION)
 
     @staticmethod
     def _calls() -> HandleCalls:
         return HandleCalls(
-            lib.cublasGetCudartVersion,
-            lib.cublasCreate_v2,
-            lib.cublasDestroy_v2,
-            lib.cublasSetStream_v2,
-            lib.cublasGetStream_v2,
+            raw.cublasGetCudartVersion,
+            raw.cublasCreate_v2,
+            raw.cublasDestroy_v2,
+            raw.cublasSetStream_v2,
+            raw.cublasGetStream_v2,
         )
 
 
 def set_stream_and_workspace(handle: int, stream: int, workspace: int, nbytes: int) -> None:
     """Set both, in this order, since setting the stream discards the workspace."""
-    lib.cublasSetStream_v2(handle, stream)
-    lib.cublasSetWorkspace_v2(handle, workspace, nbytes)
+    raw.cublasSetStream_v2(handle, stream)
+    raw.cublasSetWorkspace_v2(handle, workspace, nbytes)

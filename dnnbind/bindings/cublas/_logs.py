@@ -7,7 +7,8 @@ import logging
 import os
 
 from dnnbind.bindings._library import NativeLog
-from dnnbind.bindings.cublas._library import lib, lt
+from dnnbind.bindings.cublas import raw
+from dnnbind.bindings.cublaslt import raw as lt
 
 # Error, kernel launches, hints, details and calls.
 _LT_LEVELS = {
@@ -35,8 +36,8 @@ _LT_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_ch
 def forward(level: int) -> None:
     """Pass on the messages of this level or above."""
     _log.level = level
-    lib.cublasLoggerConfigure(level <= logging.INFO, False, False, None)
-    lib.cublasSetLoggerCallback(_CALLBACK if level <= logging.INFO else None)
+    raw.cublasLoggerConfigure(level <= logging.INFO, False, False, None)
+    raw.cublasSetLoggerCallback(_CALLBACK if level <= logging.INFO else None)
     lt.cublasLtLoggerOpenFile(os.fsencode(os.devnull))  # or cuBLASLt would print the messages too
     lt.cublasLtLoggerSetCallback(_LT_CALLBACK)
     lt.cublasLtLoggerSetLevel(max((k for k, own in _LT_LEVELS.items() if own >= level), default=0))

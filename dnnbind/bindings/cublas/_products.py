@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 from dnnbind._core.arguments import flag, integer, real
 from dnnbind._core.dtypes import FLOAT32, FLOAT64, FLOATS, DType, as_dtype
 from dnnbind.bindings._arguments import member, scalar
-from dnnbind.bindings.cublas import _generated as c
+from dnnbind.bindings._function import direct
+from dnnbind.bindings.cublas import raw
 from dnnbind.bindings.cublas._handle import Handle
-from dnnbind.bindings.cublas._library import lib
 from dnnbind.bindings.cuda._memory import gpu_address
 
 #: Takes the handle, the addresses of the two factors and the result, then alpha and beta.
@@ -22,8 +22,8 @@ Product = Callable[[int, Sequence[int], float, float], None]
 class Op(enum.IntEnum):
     """Whether a stored matrix is used as it is, or transposed."""
 
-    N = c.CUBLAS_OP_N
-    T = c.CUBLAS_OP_T
+    N = raw.CUBLAS_OP_N
+    T = raw.CUBLAS_OP_T
 
 
 class Batch(NamedTuple):
@@ -36,7 +36,7 @@ class Batch(NamedTuple):
 
 
 _DATA_TYPES = dict(
-    zip(FLOATS, (c.CUDA_R_16F, c.CUDA_R_16BF, c.CUDA_R_32F, c.CUDA_R_64F), strict=True)
+    zip(FLOATS, (raw.CUDA_R_16F, raw.CUDA_R_16BF, raw.CUDA_R_32F, raw.CUDA_R_64F), strict=True)
 )
 _LARGEST = 2**63 - 1
 # Once a strided result spans 2**31 elements, cuBLAS 13.1's transposed gemv writes to wrong
@@ -134,14 +134,14 @@ def run_gemv(
         target = scalar(1 if j else beta, dtype), y + _lowest(i, height, rows, incy) * width, incy
         head = handle, op, m, n, scalar(alpha, dtype)
         if width > 2:
-            plain = lib.cublasSgemv_v2_64 if dtype == FLOAT32 else lib.cublasDgemv_v2_64
-            plain(*head, *matrix, *source, *target)
+            plain = raw.cublasSgemv_v2_64 if dtype == FLOAT32 else raw.cublasDgemv_v2_64
+            direct(plain)(*head, *matrix, *source, *target)
         else:  # half types have only a batched gemv
             half = dtype.kind == "f"
             batched = (
-                lib.cublasHSHgemvStridedBatched_64 if half else lib.cublasTSTgemvStridedBatched_64
+                raw.cublasHSHgemvStridedBatched_64 if half else raw.cublasTSTgemvStridedBatched_64
             )
-            batched(*head, *matrix, 0, *source, 0, *target, 0, 1)
+            direct(batched)(*head, *matrix, 0, *source, 0, *target, 0, 1)
 
 
 def bind_gemm(
@@ -155,9 +155,10 @@ def bind_gemm(
     """Return what calls gemm on the current GPU. `leading` and `dtypes` are those of a, b and c."""
     (lda, ldb, ldc), (m, n, k), dtype = leading, sizes, dtypes[0]
     kind, _, out_kind = (_DATA_TYPES[each.type.__name__] for each in dtypes)
-    compute = c.CUBLAS_COMPUTE_64F if dtype == FLOAT64 else c.CUBLAS_COMPUTE_32F
+    compute = raw.CUBLAS_COMPUTE_64F if dtype == FLOAT64 else raw.CUBLAS_COMPUTE_32F
     if tf32 and dtype == FLOAT32:
-        compute = c.CUBLAS_COMPUTE_32F_FAST_TF32
+        compute = raw.CUBLAS_COMPUTE_32F_FAST_TF32
+    method = compute, raw.CUBLAS_GEMM_DEFAULT
     a_across = lda if ops[0] is Op.N else 1
     b_down, b_across = (1, ldb) if ops[1] is Op.N else (ldb, 1)
     columns = _runs(n, ldc) if m == 1 else [(0, n)]  # cuBLAS hands a single row to its gemv
@@ -179,10 +180,10 @@ def bind_gemm(
             left, right = (a + a_offset, kind, lda), (b + b_offset, kind, ldb)
             target = scalar(1 if adds else beta, dtype), out + out_offset, out_kind, ldc
             if batch.size == 1:
-                lib.cublasGemmEx_64(*head, *left, *right, *target, compute, c.CUBLAS_GEMM_DEFAULT)
+                direct(raw.cublasGemmEx_64)(*head, *left, *right, *target, *method)
             else:
                 operands = *left, batch.a, *right, batch.b, *target, batch.c, batch.size
-                lib.cublasGemmStridedBatchedEx_64(*head, *operands, compute, c.CUBLAS_GEMM_DEFAULT)
+                direct(raw.cublasGemmStridedBatchedEx_64)(*head, *operands, *method)
 
     return product
 

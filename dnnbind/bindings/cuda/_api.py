@@ -7,7 +7,7 @@ import importlib
 from typing import Any
 
 from dnnbind import errors
-from dnnbind.bindings._library import Library, loader
+from dnnbind.bindings._library import Library
 from dnnbind.errors import NativeError, check_cuda
 
 #: A kernel has faulted, or the GPU has. The driver and the runtime number these alike.
@@ -39,7 +39,7 @@ cu = _Api("driver", "cu")
 cudart = _Api("runtime", "cuda")
 nvrtc = _Api("nvrtc", "nvrtc")
 #: The driver itself, for the few calls that cuda-python's conversions would slow down.
-driver = Library(loader("cuda", "The NVIDIA driver"), {}, check_cuda)
+driver = Library("cuda", "The NVIDIA driver", check_cuda)
 
 
 def driver_error(status: int, function: str) -> NativeError:

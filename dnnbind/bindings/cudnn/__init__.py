@@ -4,6 +4,7 @@ Memory is an int, or anything with ``.ptr`` or ``__cuda_array_interface__``. Ord
 against the handle's stream is up to the caller.
 """
 
+from dnnbind.bindings.cudnn import raw
 from dnnbind.bindings.cudnn._convolution import (
     AlgorithmTiming,
     add_tensor,
@@ -41,5 +42,6 @@ __all__ = [
     "convolution_forward",
     "find_forward_algorithms",
     "forward_workspace_size",
+    "raw",
     "version",
 ]

@@ -14,7 +14,7 @@ from dnnbind._core.options import current_options
 from dnnbind.bindings._arguments import capacity, member, scalar
 from dnnbind.bindings._library import create_handle
 from dnnbind.bindings.cuda._memory import call_with_scratch, gpu_address
-from dnnbind.bindings.cudnn import _generated as c
+from dnnbind.bindings.cudnn import raw
 from dnnbind.bindings.cudnn._descriptors import (
     ConvolutionDescriptor,
     FilterDescriptor,
@@ -26,7 +26,7 @@ from dnnbind.bindings.cudnn._generated import (
     ForwardAlgorithm,
 )
 from dnnbind.bindings.cudnn._handle import Handle
-from dnnbind.bindings.cudnn._library import lib, take_last_error
+from dnnbind.bindings.cudnn._loading import take_last_error
 from dnnbind.errors import NotSupportedError
 
 _Operand = tuple[str, TensorDescriptor | FilterDescriptor, Any]
@@ -38,18 +38,6 @@ class AlgorithmTiming(NamedTuple):
     algorithm: ForwardAlgorithm
     time_ms: float
     workspace_bytes: int
-
-
-class _Performance(ctypes.Structure):
-    _fields_ = (
-        ("algorithm", ctypes.c_int),
-        ("status", ctypes.c_int),
-        ("time_ms", ctypes.c_float),
-        ("workspace_bytes", ctypes.c_size_t),
-        ("determinism", ctypes.c_int),
-        ("math", ctypes.c_int),
-        ("reserved", ctypes.c_int * 3),
-    )
 
 
 class _Direction(NamedTuple):
@@ -91,17 +79,17 @@ def find_forward_algorithms(
     """Time the algorithms that can run this convolution, fastest first. Waits for the GPU."""
     descriptors = (xd.ptr, wd.ptr, cd.ptr, yd.ptr)
     timings: dict[int, AlgorithmTiming] = {}
-    for result in _search(lib.cudnnFindConvolutionForwardAlgorithm, handle, descriptors):
+    for result in _search(raw.cudnnFindConvolutionForwardAlgorithm, handle, descriptors):
         # cuDNN also times math types that the descriptor does not allow, under the same name.
-        tensor_cores = result.math not in (c.CUDNN_DEFAULT_MATH, c.CUDNN_FMA_MATH)
-        if result.algorithm in timings or (tensor_cores and cd._math == c.CUDNN_FMA_MATH):
+        tensor_cores = result.mathType not in (raw.CUDNN_DEFAULT_MATH, raw.CUDNN_FMA_MATH)
+        if result.algo in timings or (tensor_cores and cd._math == raw.CUDNN_FMA_MATH):
             continue
         try:
-            nbytes = _workspace_size(_FORWARD, handle, descriptors, result.algorithm)
+            nbytes = _workspace_size(_FORWARD, handle, descriptors, result.algo)
         except NotSupportedError:
             continue
-        algorithm = ForwardAlgorithm(result.algorithm)
-        timings[algorithm] = AlgorithmTiming(algorithm, result.time_ms, nbytes)
+        algorithm = ForwardAlgorithm(result.algo)
+        timings[algorithm] = AlgorithmTiming(algorithm, result.time, nbytes)
     return list(timings.values())
 
 
@@ -195,15 +183,15 @@ def add_tensor(
     """Queue ``y = alpha * b + beta * y``. Axes of size 1 in `b` are broadcast."""
     scaled_b = scalar(alpha, yd.dtype), bd.ptr, _pointer("b", bd, b)
     scaled_y = scalar(beta, yd.dtype), yd.ptr, _pointer("y", yd, y)
-    handle._launch(lib.cudnnAddTensor, *scaled_b, *scaled_y)
+    handle._launch(raw.cudnnAddTensor, *scaled_b, *scaled_y)
 
 
 def _pointer(name: str, descriptor: TensorDescriptor | FilterDescriptor, memory: Any) -> int:
     return gpu_address(name, memory, descriptor.nbytes, descriptor.dtype.itemsize)
 
 
-def _search(function: Callable[..., Any], handle: Handle, descriptors: Any) -> list[_Performance]:
-    results, count = (_Performance * 32)(), ctypes.c_int()
+def _search(function: Callable[..., Any], handle: Handle, descriptors: Any) -> list[Any]:
+    results, count = (raw.cudnnConvolutionFwdAlgoPerf_t * 32)(), ctypes.c_int()
     handle._context.call(
         function, handle.ptr, *descriptors, len(results), ctypes.byref(count), results
     )
@@ -213,19 +201,19 @@ def _search(function: Callable[..., Any], handle: Handle, descriptors: Any) -> l
 
 def _workspace_size(direction: _Direction, handle: Handle, descriptors: Any, algorithm: int) -> int:
     size = ctypes.c_size_t()
-    query = getattr(lib, direction.workspace_size)
+    query = getattr(raw, direction.workspace_size)
     handle._context.call(query, handle.ptr, *descriptors, algorithm, ctypes.byref(size))
     return size.value
 
 
 def _choose(direction: _Direction, handle: Handle, descriptors: Any, limit: int) -> int:
-    for result in _search(getattr(lib, direction.rank), handle, descriptors):
-        name = direction.algorithms(result.algorithm).name
+    for result in _search(getattr(raw, direction.rank), handle, descriptors):
+        name = direction.algorithms(result.algo).name
         if "FFT" in name or "WINOGRAD" in name:  # they round even where the sums are exact
             continue
         with contextlib.suppress(NotSupportedError):
-            if _workspace_size(direction, handle, descriptors, result.algorithm) <= limit:
-                return int(result.algorithm)
+            if _workspace_size(direction, handle, descriptors, result.algo) <= limit:
+                return int(result.algo)
     raise NotSupportedError(
         f"{direction.run} has no algorithm for these descriptors within {limit} bytes of "
         "workspace; check their shapes, dtypes and layouts"
@@ -259,10 +247,10 @@ def _convolve(
     output = scalar(beta, dtype), result.ptr, out
 
     def run(scratch: int) -> None:
-        handle._launch(getattr(lib, direction.run), *inputs, scratch, nbytes, *output)
+        handle._launch(getattr(raw, direction.run), *inputs, scratch, nbytes, *output)
 
     if workspace is not None or not nbytes:
         run(gpu_address("workspace", workspace, nbytes) if nbytes else 0)
     else:
-        stream = stream_handle(create_handle(lib.cudnnGetStream, handle.ptr))
+        stream = stream_handle(create_handle(raw.cudnnGetStream, handle.ptr))
         handle._context.call(call_with_scratch, run, nbytes, stream)

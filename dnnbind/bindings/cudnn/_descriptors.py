@@ -14,8 +14,8 @@ from dnnbind._core.geometry import Conv2dParam
 from dnnbind._core.layout import Layout, is_channels_last, layout_strides
 from dnnbind.bindings._library import create_handle
 from dnnbind.bindings._owner import Owner
-from dnnbind.bindings.cudnn import _generated as c
-from dnnbind.bindings.cudnn._library import data_type, dtype_of, lib
+from dnnbind.bindings.cudnn import raw
+from dnnbind.bindings.cudnn._library import data_type, dtype_of
 
 _MAX_RANK = 8
 
@@ -68,15 +68,13 @@ class TensorDescriptor(Owner):
         if len(steps) != len(sizes):
             raise ValueError(f"strides {steps} must have one entry per axis of shape {sizes}")
         arrays = _c_ints("shape", sizes), _c_ints("strides", steps)
-        self._own(create_handle(lib.cudnnCreateTensorDescriptor), lib.cudnnDestroyTensorDescriptor)
-        lib.cudnnSetTensorNdDescriptor(self.ptr, kind, len(sizes), *arrays)
+        self._own(create_handle(raw.cudnnCreateTensorDescriptor), raw.cudnnDestroyTensorDescriptor)
+        raw.cudnnSetTensorNdDescriptor(self.ptr, kind, len(sizes), *arrays)
 
     def _read(self) -> tuple[int, Shape, Shape]:
         kind, rank = ctypes.c_int(), ctypes.c_int()
         shape, strides = (ctypes.c_int * _MAX_RANK)(), (ctypes.c_int * _MAX_RANK)()
-        lib.cudnnGetTensorNdDescriptor(
-            self.ptr, _MAX_RANK, ctypes.byref(kind), ctypes.byref(rank), shape, strides
-        )
+        raw.cudnnGetTensorNdDescriptor(self.ptr, _MAX_RANK, kind, rank, shape, strides)
         return kind.value, tuple(shape[: rank.value]), tuple(strides[: rank.value])
 
     @property
@@ -98,7 +96,7 @@ class TensorDescriptor(Owner):
     def nbytes(self) -> int:
         """The memory that the tensor spans, gaps included."""
         size = ctypes.c_size_t()
-        lib.cudnnGetTensorSizeInBytes(self.ptr, ctypes.byref(size))
+        raw.cudnnGetTensorSizeInBytes(self.ptr, size)
         return size.value
 
 
@@ -108,16 +106,15 @@ class FilterDescriptor(Owner):
     def __init__(self, shape: Shape, dtype: Any = "float32", layout: Layout | str = "NCHW") -> None:
         sizes, kind = _shape(shape), data_type(as_dtype(dtype))
         last = is_channels_last(layout, min(len(sizes), 5))
-        order = c.CUDNN_TENSOR_NHWC if last else c.CUDNN_TENSOR_NCHW
+        order = raw.CUDNN_TENSOR_NHWC if last else raw.CUDNN_TENSOR_NCHW
         array = _c_ints("shape", sizes)
-        self._own(create_handle(lib.cudnnCreateFilterDescriptor), lib.cudnnDestroyFilterDescriptor)
-        lib.cudnnSetFilterNdDescriptor(self.ptr, kind, order, len(sizes), array)
+        self._own(create_handle(raw.cudnnCreateFilterDescriptor), raw.cudnnDestroyFilterDescriptor)
+        raw.cudnnSetFilterNdDescriptor(self.ptr, kind, order, len(sizes), array)
 
     def _read(self) -> tuple[int, int, Shape]:
         kind, order, rank = ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
         shape = (ctypes.c_int * _MAX_RANK)()
-        results = map(ctypes.byref, (kind, order, rank))
-        lib.cudnnGetFilterNdDescriptor(self.ptr, _MAX_RANK, *results, shape)
+        raw.cudnnGetFilterNdDescriptor(self.ptr, _MAX_RANK, kind, order, rank, shape)
         return kind.value, order.value, tuple(shape[: rank.value])
 
     @property
@@ -134,7 +131,7 @@ class FilterDescriptor(Owner):
     def strides(self) -> Shape:
         """The strides that the layout implies, in elements."""
         _, order, shape = self._read()
-        return layout_strides(shape, order == c.CUDNN_TENSOR_NHWC)
+        return layout_strides(shape, order == raw.CUDNN_TENSOR_NHWC)
 
     @property
     def nbytes(self) -> int:
@@ -161,21 +158,21 @@ class ConvolutionDescriptor(Owner):
     ) -> None:
         axes = _per_axis(padding=padding, stride=stride, dilation=dilation)
         rank = len(axes["padding"])
-        arrays = [_c_ints(name, value) for name, value in axes.items()]
+        pads, strides, dilations = (_c_ints(name, value) for name, value in axes.items())
         groups = _c_ints("groups", (integer("groups", groups, 1),))[0]
         self._dtype = as_dtype(dtype)
         data_type(self._dtype)
-        mode = c.CUDNN_CONVOLUTION if flag("flip", flip) else c.CUDNN_CROSS_CORRELATION
+        mode = raw.CUDNN_CONVOLUTION if flag("flip", flip) else raw.CUDNN_CROSS_CORRELATION
         tensor_cores = flag("tf32", tf32) or is_half(self._dtype)
-        self._math = c.CUDNN_TENSOR_OP_MATH if tensor_cores else c.CUDNN_FMA_MATH
+        self._math = raw.CUDNN_TENSOR_OP_MATH if tensor_cores else raw.CUDNN_FMA_MATH
         self._own(
-            create_handle(lib.cudnnCreateConvolutionDescriptor),
-            lib.cudnnDestroyConvolutionDescriptor,
+            create_handle(raw.cudnnCreateConvolutionDescriptor),
+            raw.cudnnDestroyConvolutionDescriptor,
         )
         compute = data_type(accumulator_dtype(self._dtype))
-        lib.cudnnSetConvolutionNdDescriptor(self.ptr, rank, *arrays, mode, compute)
-        lib.cudnnSetConvolutionGroupCount(self.ptr, groups)
-        lib.cudnnSetConvolutionMathType(self.ptr, self._math)
+        raw.cudnnSetConvolutionNdDescriptor(self.ptr, rank, pads, strides, dilations, mode, compute)
+        raw.cudnnSetConvolutionGroupCount(self.ptr, groups)
+        raw.cudnnSetConvolutionMathType(self.ptr, self._math)
 
     @classmethod
     def from_param(
@@ -194,5 +191,5 @@ class ConvolutionDescriptor(Owner):
         """Return the shape of the forward result, as cuDNN computes it."""
         rank = len(xd.shape)
         shape = (ctypes.c_int * rank)()
-        lib.cudnnGetConvolutionNdForwardOutputDim(self.ptr, xd.ptr, wd.ptr, rank, shape)
+        raw.cudnnGetConvolutionNdForwardOutputDim(self.ptr, xd.ptr, wd.ptr, rank, shape)
         return tuple(shape)

@@ -6,12 +6,12 @@ import functools
 from collections.abc import Iterator
 
 from dnnbind.bindings._library import pointer_argument
-from dnnbind.bindings.cudnn import _generated as c
+from dnnbind.bindings.cudnn import raw
 from dnnbind.bindings.cudnn._backend import Descriptor
 from dnnbind.bindings.cudnn._generated import NumericalNote
 from dnnbind.bindings.cudnn._graph import OperationGraph
 from dnnbind.bindings.cudnn._handle import Handle
-from dnnbind.bindings.cudnn._library import take_last_error
+from dnnbind.bindings.cudnn._loading import take_last_error
 
 # The heuristics take about 0.1 ms for each configuration that is asked for, always from the top.
 # The first is usually taken, so they are asked for one, then a few, then all.
@@ -20,16 +20,16 @@ _FETCH_SIZES = (1, 5, None)
 
 def engines(graph: OperationGraph, *, fallback: bool = False) -> Iterator[Engine]:
     """Yield what cuDNN's heuristics offer, best first; or its fallbacks, which are slow."""
-    mode = c.CUDNN_HEUR_MODE_FALLBACK if fallback else c.CUDNN_HEUR_MODE_A
+    mode = raw.CUDNN_HEUR_MODE_FALLBACK if fallback else raw.CUDNN_HEUR_MODE_A
     heuristics = (
-        Descriptor(c.CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)
-        .link(c.CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph.descriptor)
-        .set(c.CUDNN_ATTR_ENGINEHEUR_MODE, c.CUDNN_TYPE_HEUR_MODE, mode)
+        Descriptor(raw.CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)
+        .link(raw.CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph.descriptor)
+        .set(raw.CUDNN_ATTR_ENGINEHEUR_MODE, raw.CUDNN_TYPE_HEUR_MODE, mode)
     )
     if not isinstance(graph.target, Handle):
-        heuristics.link(c.CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, graph.target)
+        heuristics.link(raw.CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, graph.target)
     heuristics.finalize()
-    attribute, kind = c.CUDNN_ATTR_ENGINEHEUR_RESULTS, c.CUDNN_BACKEND_ENGINECFG_DESCRIPTOR
+    attribute, kind = raw.CUDNN_ATTR_ENGINEHEUR_RESULTS, raw.CUDNN_BACKEND_ENGINECFG_DESCRIPTOR
     seen = 0
     for size in _FETCH_SIZES:
         configs = heuristics.get_descriptors(attribute, kind, size)
@@ -52,76 +52,85 @@ class Engine:
 
     @functools.cached_property
     def _engine(self) -> Descriptor:
-        attribute = c.CUDNN_ATTR_ENGINECFG_ENGINE
-        return self._config.get_descriptors(attribute, c.CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)[0]
+        attribute = raw.CUDNN_ATTR_ENGINECFG_ENGINE
+        return self._config.get_descriptors(attribute, raw.CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1)[0]
 
     @functools.cached_property
     def index(self) -> int:
         """The engine's number, among those for this kind of graph."""
-        return int(self._engine.get(c.CUDNN_ATTR_ENGINE_GLOBAL_INDEX, c.CUDNN_TYPE_INT64)[0])
+        return int(self._engine.get(raw.CUDNN_ATTR_ENGINE_GLOBAL_INDEX, raw.CUDNN_TYPE_INT64)[0])
 
     @functools.cached_property
     def notes(self) -> frozenset[NumericalNote]:
         """How the engine computes. Notes that are newer than these bindings are left out."""
         found = self._engine.get(
-            c.CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, c.CUDNN_TYPE_NUMERICAL_NOTE, 32
+            raw.CUDNN_ATTR_ENGINE_NUMERICAL_NOTE, raw.CUDNN_TYPE_NUMERICAL_NOTE, 32
         )
         return frozenset(note for note in NumericalNote if note in found)
 
     @functools.cached_property
     def _behavior(self) -> list[int]:
-        return self._engine.get(c.CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, c.CUDNN_TYPE_BEHAVIOR_NOTE, 32)
+        return self._engine.get(
+            raw.CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, raw.CUDNN_TYPE_BEHAVIOR_NOTE, 32
+        )
 
     @property
     def compiles_at_run_time(self) -> bool:
         """Whether building a plan runs NVRTC."""
-        return c.CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION in self._behavior
+        return raw.CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION in self._behavior
 
     @property
     def calls_cublas(self) -> bool:
         """Whether it hands its work to cuBLASLt. cuDNN tells this from 9.15 on."""
-        return c.CUDNN_BEHAVIOR_NOTE_CUBLASLT_DEPENDENCY in self._behavior
+        return raw.CUDNN_BEHAVIOR_NOTE_CUBLASLT_DEPENDENCY in self._behavior
 
     @property
     def uses_clusters(self) -> bool:
         """Whether its kernels run as thread block clusters, as those written for Hopper do."""
-        return c.CUDNN_KNOB_TYPE_TILE_CGA_M in self._knobs
+        return raw.CUDNN_KNOB_TYPE_TILE_CGA_M in self._knobs
 
     @property
     def has_only_workspace_knob(self) -> bool:
         """Whether the workspace is its only knob."""
-        return self._knobs == [c.CUDNN_KNOB_TYPE_WORKSPACE]
+        return self._knobs == [raw.CUDNN_KNOB_TYPE_WORKSPACE]
 
     @property
     def tiling(self) -> tuple[int, int] | None:
         """Its choices for the tile size and the index mode, if those are its only knobs."""
-        choices, knobs = self._choices(), (c.CUDNN_KNOB_TYPE_TILE_SIZE, c.CUDNN_KNOB_TYPE_IDX_MODE)
+        choices, knobs = (
+            self._choices(),
+            (raw.CUDNN_KNOB_TYPE_TILE_SIZE, raw.CUDNN_KNOB_TYPE_IDX_MODE),
+        )
         return (choices[knobs[0]], choices[knobs[1]]) if choices.keys() == set(knobs) else None
 
     def _choices(self) -> dict[int, int]:
         attribute, kind = (
-            c.CUDNN_ATTR_ENGINECFG_KNOB_CHOICES,
-            c.CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR,
+            raw.CUDNN_ATTR_ENGINECFG_KNOB_CHOICES,
+            raw.CUDNN_BACKEND_KNOB_CHOICE_DESCRIPTOR,
         )
         chosen = self._config.get_descriptors(attribute, kind, len(self._knobs))
-        knobs = (k.get(c.CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, c.CUDNN_TYPE_KNOB_TYPE) for k in chosen)
-        values = (k.get(c.CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, c.CUDNN_TYPE_INT64) for k in chosen)
+        knobs = (
+            k.get(raw.CUDNN_ATTR_KNOB_CHOICE_KNOB_TYPE, raw.CUDNN_TYPE_KNOB_TYPE) for k in chosen
+        )
+        values = (
+            k.get(raw.CUDNN_ATTR_KNOB_CHOICE_KNOB_VALUE, raw.CUDNN_TYPE_INT64) for k in chosen
+        )
         return {knob: value for (knob,), (value,) in zip(knobs, values, strict=True)}
 
     @functools.cached_property
     def _knobs(self) -> list[int]:
-        attribute, kind = c.CUDNN_ATTR_ENGINE_KNOB_INFO, c.CUDNN_BACKEND_KNOB_INFO_DESCRIPTOR
+        attribute, kind = raw.CUDNN_ATTR_ENGINE_KNOB_INFO, raw.CUDNN_BACKEND_KNOB_INFO_DESCRIPTOR
         return [
-            knob.get(c.CUDNN_ATTR_KNOB_INFO_TYPE, c.CUDNN_TYPE_KNOB_TYPE)[0]
+            knob.get(raw.CUDNN_ATTR_KNOB_INFO_TYPE, raw.CUDNN_TYPE_KNOB_TYPE)[0]
             for knob in self._engine.get_descriptors(attribute, kind)
         ]
 
     def build(self) -> ExecutionPlan:
         """Make the plan, or raise the `CudnnError` that says why not."""
-        plan, target = Descriptor(c.CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR), self.graph.target
+        plan, target = Descriptor(raw.CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR), self.graph.target
         if isinstance(target, Handle):
-            plan.link(c.CUDNN_ATTR_EXECUTION_PLAN_HANDLE, target)
-        plan.link(c.CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, self._config).finalize()
+            plan.link(raw.CUDNN_ATTR_EXECUTION_PLAN_HANDLE, target)
+        plan.link(raw.CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, self._config).finalize()
         return ExecutionPlan(plan, self.graph.real_tensors)
 
 
@@ -132,20 +141,20 @@ class ExecutionPlan:
         self._plan = plan
         self.argument = pointer_argument(plan.ptr)
         self.tensors = tensors
-        attribute = c.CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE
-        self.workspace_bytes: int = plan.get(attribute, c.CUDNN_TYPE_INT64)[0]
+        attribute = raw.CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE
+        self.workspace_bytes: int = plan.get(attribute, raw.CUDNN_TYPE_INT64)[0]
 
     @classmethod
     def restore(cls, graph: OperationGraph, saved: bytes) -> ExecutionPlan:
         """Return the plan that `saved` describes, or raise a `CudnnError`."""
-        plan = Descriptor(c.CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)
+        plan = Descriptor(raw.CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)
         if isinstance(graph.target, Handle):
-            plan.link(c.CUDNN_ATTR_EXECUTION_PLAN_HANDLE, graph.target)
+            plan.link(raw.CUDNN_ATTR_EXECUTION_PLAN_HANDLE, graph.target)
         else:
-            plan.link(c.CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, graph.target)
-        plan.set_text(c.CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION, saved)
+            plan.link(raw.CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, graph.target)
+        plan.set_text(raw.CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION, saved)
         return cls(plan.finalize(), graph.real_tensors)
 
     def saved(self) -> bytes:
         """Return the plan as JSON, with any kernel that was compiled for it."""
-        return self._plan.get_text(c.CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION)
+        return self._plan.get_text(raw.CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION)

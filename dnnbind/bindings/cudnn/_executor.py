@@ -12,10 +12,10 @@ from dnnbind.bindings._handle import HELD, SharedHandle
 from dnnbind.bindings._library import create_handle, pointer_argument
 from dnnbind.bindings._owner import Owner
 from dnnbind.bindings.cuda._context import HandleSlot, current_context
-from dnnbind.bindings.cudnn import _generated as c
+from dnnbind.bindings.cudnn import raw
 from dnnbind.bindings.cudnn._engines import ExecutionPlan
 from dnnbind.bindings.cudnn._handle import Handle
-from dnnbind.bindings.cudnn._library import lib
+from dnnbind.bindings.cudnn._loading import library
 
 # A variant pack takes 4 KB and cannot be repointed; making one costs more than running it.
 MAX_VARIANT_PACKS = 1 << 14
@@ -25,19 +25,19 @@ class VariantPack(Owner):
     """The addresses of the tensors whose ids are 1 to `count`, then that of any workspace."""
 
     def __init__(self, count: int, pointers: tuple[int, ...]) -> None:
-        kind = c.CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR
-        ptr = create_handle(lib.cudnnBackendCreateDescriptor, kind)
-        self._own(ptr, lib.cudnnBackendDestroyDescriptor)
+        kind = raw.CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR
+        ptr = create_handle(raw.cudnnBackendCreateDescriptor, kind)
+        self._own(ptr, raw.cudnnBackendDestroyDescriptor)
         ids = (ctypes.c_int64 * count)(*range(1, count + 1))
         tensors = (ctypes.c_void_p * count)(*pointers[:count])
         workspace = HandleSlot(*pointers[count:])
         for attribute, element, array in (
-            (c.CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, c.CUDNN_TYPE_INT64, ids),
-            (c.CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, c.CUDNN_TYPE_VOID_PTR, tensors),
-            (c.CUDNN_ATTR_VARIANT_PACK_WORKSPACE, c.CUDNN_TYPE_VOID_PTR, workspace),
+            (raw.CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, raw.CUDNN_TYPE_INT64, ids),
+            (raw.CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, raw.CUDNN_TYPE_VOID_PTR, tensors),
+            (raw.CUDNN_ATTR_VARIANT_PACK_WORKSPACE, raw.CUDNN_TYPE_VOID_PTR, workspace),
         ):
-            lib.cudnnBackendSetAttribute(ptr, attribute, element, len(array), array)
-        lib.cudnnBackendFinalize(ptr)
+            raw.cudnnBackendSetAttribute(ptr, attribute, element, len(array), array)
+        raw.cudnnBackendFinalize(ptr)
         self.argument = pointer_argument(ptr)
 
 
@@ -65,7 +65,7 @@ class PlanLauncher:
         self._plan, self._cached_pack = plan, executor.packs.get
         # It stands for the plan among the packs, which must not keep the plan alive.
         self._key = object()
-        self._execute = lib.unchecked("cudnnBackendExecute", keep_gil=False)
+        self._execute = library.unchecked("cudnnBackendExecute", keep_gil=False)
 
     def run(self, pointers: tuple[int, ...], stream: int, scalars: Any = ()) -> None:
         """Queue the plan. `pointers` are its tensors' addresses, then its workspace's, if any."""
@@ -80,7 +80,7 @@ class PlanLauncher:
             context.get_current(handle.context_slot)
             if handle.context[0] == context.handle:
                 if handle.state != stream:
-                    handle.set_state(stream, lib.cudnnSetStream, stream)
+                    handle.set_state(stream, raw.cudnnSetStream, stream)
                 status = self._execute(handle.argument, self._plan.argument, pack.argument)
             if handle.claim is HELD:
                 handle.claim = None

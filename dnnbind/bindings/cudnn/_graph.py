@@ -13,7 +13,7 @@ from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import DType
 from dnnbind._core.layout import packed_strides
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec
-from dnnbind.bindings.cudnn import _generated as c
+from dnnbind.bindings.cudnn import raw
 from dnnbind.bindings.cudnn._backend import Descriptor, Target
 from dnnbind.bindings.cudnn._generated import PointwiseMode, ReductionMode
 from dnnbind.bindings.cudnn._handle import Handle
@@ -22,45 +22,45 @@ from dnnbind.bindings.cudnn._library import data_type
 # The kind of operation, then its attributes for x, w, y, the window, alpha and beta.
 _CONVOLUTIONS = {
     "fprop": (
-        c.CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
-        c.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X,
-        c.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W,
-        c.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y,
-        c.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC,
-        c.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
-        c.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA,
+        raw.CUDNN_BACKEND_OPERATION_CONVOLUTION_FORWARD_DESCRIPTOR,
+        raw.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_X,
+        raw.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_W,
+        raw.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_Y,
+        raw.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_CONV_DESC,
+        raw.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_ALPHA,
+        raw.CUDNN_ATTR_OPERATION_CONVOLUTION_FORWARD_BETA,
     ),
     "dgrad": (
-        c.CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
-        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX,
-        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W,
-        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY,
-        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC,
-        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA,
-        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA,
+        raw.CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_DATA_DESCRIPTOR,
+        raw.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DX,
+        raw.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_W,
+        raw.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_DY,
+        raw.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_CONV_DESC,
+        raw.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_ALPHA,
+        raw.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_DATA_BETA,
     ),
     "wgrad": (
-        c.CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
-        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X,
-        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW,
-        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY,
-        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC,
-        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA,
-        c.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA,
+        raw.CUDNN_BACKEND_OPERATION_CONVOLUTION_BACKWARD_FILTER_DESCRIPTOR,
+        raw.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_X,
+        raw.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DW,
+        raw.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_DY,
+        raw.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_CONV_DESC,
+        raw.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_ALPHA,
+        raw.CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA,
     ),
 }
 # A pointwise operation's attributes for its inputs, then for its result.
 _POINTWISE = (
     (
-        c.CUDNN_ATTR_OPERATION_POINTWISE_XDESC,
-        c.CUDNN_ATTR_OPERATION_POINTWISE_BDESC,
-        c.CUDNN_ATTR_OPERATION_POINTWISE_TDESC,
+        raw.CUDNN_ATTR_OPERATION_POINTWISE_XDESC,
+        raw.CUDNN_ATTR_OPERATION_POINTWISE_BDESC,
+        raw.CUDNN_ATTR_OPERATION_POINTWISE_TDESC,
     ),
-    c.CUDNN_ATTR_OPERATION_POINTWISE_YDESC,
+    raw.CUDNN_ATTR_OPERATION_POINTWISE_YDESC,
 )
 _POINTWISE_GRADIENT = (
-    (c.CUDNN_ATTR_OPERATION_POINTWISE_DYDESC, c.CUDNN_ATTR_OPERATION_POINTWISE_XDESC),
-    c.CUDNN_ATTR_OPERATION_POINTWISE_DXDESC,
+    (raw.CUDNN_ATTR_OPERATION_POINTWISE_DYDESC, raw.CUDNN_ATTR_OPERATION_POINTWISE_XDESC),
+    raw.CUDNN_ATTR_OPERATION_POINTWISE_DXDESC,
 )
 
 
@@ -143,16 +143,16 @@ class OperationGraph:
         shape = np.broadcast_shapes(*(tensor.shape for tensor in inputs))
         result = self._virtual_like(next((t for t in inputs if t.shape == shape), inputs[0]), shape)
         if mode.name.startswith(("CMP", "LOGICAL")):
-            result.data_type = c.CUDNN_DATA_BOOLEAN
+            result.data_type = raw.CUDNN_DATA_BOOLEAN
         settings = (
-            Descriptor(c.CUDNN_BACKEND_POINTWISE_DESCRIPTOR)
-            .set(c.CUDNN_ATTR_POINTWISE_MODE, c.CUDNN_TYPE_POINTWISE_MODE, mode)
-            .set(c.CUDNN_ATTR_POINTWISE_MATH_PREC, c.CUDNN_TYPE_DATA_TYPE, self._compute)
+            Descriptor(raw.CUDNN_BACKEND_POINTWISE_DESCRIPTOR)
+            .set(raw.CUDNN_ATTR_POINTWISE_MODE, raw.CUDNN_TYPE_POINTWISE_MODE, mode)
+            .set(raw.CUDNN_ATTR_POINTWISE_MATH_PREC, raw.CUDNN_TYPE_DATA_TYPE, self._compute)
         )
         reads, writes = _POINTWISE_GRADIENT if mode.name.endswith("_BWD") else _POINTWISE
         self._add(
-            c.CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR,
-            (c.CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, settings),
+            raw.CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR,
+            (raw.CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, settings),
             dict(zip(reads[: len(inputs)], inputs, strict=True)) | {writes: result},
         )
         return result
@@ -161,15 +161,15 @@ class OperationGraph:
         """Return the products of (..., M, K) and (..., K, N) matrices, row-major."""
         shape = (*np.broadcast_shapes(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
         result = self._virtual(shape, packed_strides(shape, range(len(shape))))
-        settings = Descriptor(c.CUDNN_BACKEND_MATMUL_DESCRIPTOR)
-        settings.set(c.CUDNN_ATTR_MATMUL_COMP_TYPE, c.CUDNN_TYPE_DATA_TYPE, self._compute)
+        settings = Descriptor(raw.CUDNN_BACKEND_MATMUL_DESCRIPTOR)
+        settings.set(raw.CUDNN_ATTR_MATMUL_COMP_TYPE, raw.CUDNN_TYPE_DATA_TYPE, self._compute)
         self._add(
-            c.CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR,
-            (c.CUDNN_ATTR_OPERATION_MATMUL_DESC, settings),
+            raw.CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR,
+            (raw.CUDNN_ATTR_OPERATION_MATMUL_DESC, settings),
             {
-                c.CUDNN_ATTR_OPERATION_MATMUL_ADESC: a,
-                c.CUDNN_ATTR_OPERATION_MATMUL_BDESC: b,
-                c.CUDNN_ATTR_OPERATION_MATMUL_CDESC: result,
+                raw.CUDNN_ATTR_OPERATION_MATMUL_ADESC: a,
+                raw.CUDNN_ATTR_OPERATION_MATMUL_BDESC: b,
+                raw.CUDNN_ATTR_OPERATION_MATMUL_CDESC: result,
             },
         )
         return result
@@ -178,16 +178,16 @@ class OperationGraph:
         """Return a reduction over `axes`, which are kept with size 1."""
         result = self._virtual_like(x, tuple(1 if i in axes else n for i, n in enumerate(x.shape)))
         settings = (
-            Descriptor(c.CUDNN_BACKEND_REDUCTION_DESCRIPTOR)
-            .set(c.CUDNN_ATTR_REDUCTION_OPERATOR, c.CUDNN_TYPE_REDUCTION_OPERATOR_TYPE, mode)
-            .set(c.CUDNN_ATTR_REDUCTION_COMP_TYPE, c.CUDNN_TYPE_DATA_TYPE, self._compute)
+            Descriptor(raw.CUDNN_BACKEND_REDUCTION_DESCRIPTOR)
+            .set(raw.CUDNN_ATTR_REDUCTION_OPERATOR, raw.CUDNN_TYPE_REDUCTION_OPERATOR_TYPE, mode)
+            .set(raw.CUDNN_ATTR_REDUCTION_COMP_TYPE, raw.CUDNN_TYPE_DATA_TYPE, self._compute)
         )
         self._add(
-            c.CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR,
-            (c.CUDNN_ATTR_OPERATION_REDUCTION_DESC, settings),
+            raw.CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR,
+            (raw.CUDNN_ATTR_OPERATION_REDUCTION_DESC, settings),
             {
-                c.CUDNN_ATTR_OPERATION_REDUCTION_XDESC: x,
-                c.CUDNN_ATTR_OPERATION_REDUCTION_YDESC: result,
+                raw.CUDNN_ATTR_OPERATION_REDUCTION_XDESC: x,
+                raw.CUDNN_ATTR_OPERATION_REDUCTION_YDESC: result,
             },
         )
         return result
@@ -202,30 +202,34 @@ class OperationGraph:
             for attribute, tensor in operands.items():
                 operation.link(attribute, described[tensor])
             operation.finalize()
-        graph = Descriptor(c.CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
+        graph = Descriptor(raw.CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
         if isinstance(self.target, Handle):
-            graph.link(c.CUDNN_ATTR_OPERATIONGRAPH_HANDLE, self.target)
+            graph.link(raw.CUDNN_ATTR_OPERATIONGRAPH_HANDLE, self.target)
         operations = (node.operation for node in self._nodes)
-        return graph.link(c.CUDNN_ATTR_OPERATIONGRAPH_OPS, *operations).finalize()
+        return graph.link(raw.CUDNN_ATTR_OPERATIONGRAPH_OPS, *operations).finalize()
 
     def _convolve(
         self, name: str, x: GraphTensor, w: GraphTensor, y: GraphTensor, window: ConvolutionWindow
     ) -> None:
-        mode = c.CUDNN_CONVOLUTION if window.flip else c.CUDNN_CROSS_CORRELATION
+        mode = raw.CUDNN_CONVOLUTION if window.flip else raw.CUDNN_CROSS_CORRELATION
         before, after = zip(*window.padding, strict=True)
         settings = (
-            Descriptor(c.CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)
-            .set(c.CUDNN_ATTR_CONVOLUTION_COMP_TYPE, c.CUDNN_TYPE_DATA_TYPE, self._compute)
-            .set(c.CUDNN_ATTR_CONVOLUTION_CONV_MODE, c.CUDNN_TYPE_CONVOLUTION_MODE, mode)
-            .set_ints(c.CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, len(before))
-            .set_ints(c.CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, *before)
-            .set_ints(c.CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, *after)
-            .set_ints(c.CUDNN_ATTR_CONVOLUTION_DILATIONS, *window.dilation)
-            .set_ints(c.CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, *window.stride)
+            Descriptor(raw.CUDNN_BACKEND_CONVOLUTION_DESCRIPTOR)
+            .set(raw.CUDNN_ATTR_CONVOLUTION_COMP_TYPE, raw.CUDNN_TYPE_DATA_TYPE, self._compute)
+            .set(raw.CUDNN_ATTR_CONVOLUTION_CONV_MODE, raw.CUDNN_TYPE_CONVOLUTION_MODE, mode)
+            .set_ints(raw.CUDNN_ATTR_CONVOLUTION_SPATIAL_DIMS, len(before))
+            .set_ints(raw.CUDNN_ATTR_CONVOLUTION_PRE_PADDINGS, *before)
+            .set_ints(raw.CUDNN_ATTR_CONVOLUTION_POST_PADDINGS, *after)
+            .set_ints(raw.CUDNN_ATTR_CONVOLUTION_DILATIONS, *window.dilation)
+            .set_ints(raw.CUDNN_ATTR_CONVOLUTION_FILTER_STRIDES, *window.stride)
         )
         kind, *attributes, link, alpha, beta = _CONVOLUTIONS[name]
         operation = self._add(kind, (link, settings), dict(zip(attributes, (x, w, y), strict=True)))
-        scalar = c.CUDNN_TYPE_DOUBLE if self._compute == c.CUDNN_DATA_DOUBLE else c.CUDNN_TYPE_FLOAT
+        scalar = (
+            raw.CUDNN_TYPE_DOUBLE
+            if self._compute == raw.CUDNN_DATA_DOUBLE
+            else raw.CUDNN_TYPE_FLOAT
+        )
         operation.set(alpha, scalar, 1).set(beta, scalar, 0)
 
     def _add(
@@ -252,12 +256,12 @@ class OperationGraph:
 
 def _describe(tensor: GraphTensor, virtual_uid: int) -> Descriptor:
     return (
-        Descriptor(c.CUDNN_BACKEND_TENSOR_DESCRIPTOR)
-        .set(c.CUDNN_ATTR_TENSOR_DATA_TYPE, c.CUDNN_TYPE_DATA_TYPE, tensor.data_type)
-        .set_ints(c.CUDNN_ATTR_TENSOR_DIMENSIONS, *tensor.shape)
-        .set_ints(c.CUDNN_ATTR_TENSOR_STRIDES, *tensor.strides)
-        .set_ints(c.CUDNN_ATTR_TENSOR_UNIQUE_ID, tensor.uid or virtual_uid)
-        .set_ints(c.CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, tensor.alignment)
-        .set(c.CUDNN_ATTR_TENSOR_IS_VIRTUAL, c.CUDNN_TYPE_BOOLEAN, tensor.uid is None)
+        Descriptor(raw.CUDNN_BACKEND_TENSOR_DESCRIPTOR)
+        .set(raw.CUDNN_ATTR_TENSOR_DATA_TYPE, raw.CUDNN_TYPE_DATA_TYPE, tensor.data_type)
+        .set_ints(raw.CUDNN_ATTR_TENSOR_DIMENSIONS, *tensor.shape)
+        .set_ints(raw.CUDNN_ATTR_TENSOR_STRIDES, *tensor.strides)
+        .set_ints(raw.CUDNN_ATTR_TENSOR_UNIQUE_ID, tensor.uid or virtual_uid)
+        .set_ints(raw.CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, tensor.alignment)
+        .set(raw.CUDNN_ATTR_TENSOR_IS_VIRTUAL, raw.CUDNN_TYPE_BOOLEAN, tensor.uid is None)
         .finalize()
     )

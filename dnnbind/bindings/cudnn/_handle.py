@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dnnbind.bindings._handle import HandleCalls, LibraryHandle
 from dnnbind.bindings.cuda._driver import MIN_SM, DeviceProperties, too_old
-from dnnbind.bindings.cudnn._library import lib, version
+from dnnbind.bindings.cudnn import raw
+from dnnbind.bindings.cudnn._library import version
 
 _FIRST_VERSION_WITH_MIN_SM = 91100
 
@@ -26,9 +27,9 @@ class Handle(LibraryHandle):
     @staticmethod
     def _calls() -> HandleCalls:
         return HandleCalls(
-            lib.cudnnGetCudartVersion,
-            lib.cudnnCreate,
-            lib.cudnnDestroy,
-            lib.cudnnSetStream,
-            lib.cudnnGetStream,
+            raw.cudnnGetCudartVersion,
+            raw.cudnnCreate,
+            raw.cudnnDestroy,
+            raw.cudnnSetStream,
+            raw.cudnnGetStream,
         )

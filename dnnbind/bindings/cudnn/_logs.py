@@ -6,14 +6,13 @@ import ctypes
 import logging
 
 from dnnbind.bindings._library import NativeLog
-from dnnbind.bindings.cudnn import _generated as c
-from dnnbind.bindings.cudnn._library import lib
+from dnnbind.bindings.cudnn import raw
 
 _LEVELS = {
-    c.CUDNN_SEV_FATAL: logging.CRITICAL,
-    c.CUDNN_SEV_ERROR: logging.ERROR,
-    c.CUDNN_SEV_WARNING: logging.WARNING,
-    c.CUDNN_SEV_INFO: logging.INFO,
+    raw.CUDNN_SEV_FATAL: logging.CRITICAL,
+    raw.CUDNN_SEV_ERROR: logging.ERROR,
+    raw.CUDNN_SEV_WARNING: logging.WARNING,
+    raw.CUDNN_SEV_INFO: logging.INFO,
 }
 _log = NativeLog()
 
@@ -33,4 +32,4 @@ def forward(level: int) -> None:
     """Pass on the messages of this level or above."""
     _log.level = level
     mask = sum(1 << severity for severity, own in _LEVELS.items() if own >= level)
-    lib.cudnnSetCallback(mask, None, _CALLBACK)  # without a callback, cuDNN would print its errors
+    raw.cudnnSetCallback(mask, None, _CALLBACK)  # without a callback, cuDNN would print its errors

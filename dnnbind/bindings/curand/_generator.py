@@ -14,8 +14,8 @@ from dnnbind.bindings.cuda._capture import check_captured
 from dnnbind.bindings.cuda._context import current_context
 from dnnbind.bindings.cuda._driver import require_support
 from dnnbind.bindings.cuda._memory import gpu_address, malloc
-from dnnbind.bindings.curand import _generated as c
-from dnnbind.bindings.curand._library import cuda_major, lib
+from dnnbind.bindings.curand import raw
+from dnnbind.bindings.curand._library import cuda_major
 
 
 class Generator(Owner):
@@ -32,21 +32,23 @@ class Generator(Owner):
         self._context = current_context()
         require_support(self._context.properties, "cuRAND", cuda_major())
         self._pair = malloc(2 * FLOAT64.itemsize)
-        ptr = create_handle(lambda out: lib.curandCreateGenerator(out, c.CURAND_RNG_PSEUDO_DEFAULT))
-        self._own(ptr, self._context.bound(lib.curandDestroyGenerator))
-        lib.curandSetPseudoRandomGeneratorSeed(ptr, seed)
+        ptr = create_handle(
+            lambda out: raw.curandCreateGenerator(out, raw.CURAND_RNG_PSEUDO_DEFAULT)
+        )
+        self._own(ptr, self._context.bound(raw.curandDestroyGenerator))
+        raw.curandSetPseudoRandomGeneratorSeed(ptr, seed)
         self.set_stream(stream)
 
     def set_stream(self, stream: Any) -> None:
         """Send later work to `stream`, and keep that alive. ``None`` is the default stream."""
-        self._context.call(lib.curandSetStream, self.ptr, stream_handle(stream))
+        self._context.call(raw.curandSetStream, self.ptr, stream_handle(stream))
         self._stream = stream
 
     def uniform(self, memory: Any, n: int, dtype: Any = "float32") -> None:
         """Queue the writing of `n` float32 or float64 numbers from (0, 1]."""
         generator, (ptr, count, element) = self.ptr, _target(memory, n, dtype)
         single = element == FLOAT32
-        generate = lib.curandGenerateUniform if single else lib.curandGenerateUniformDouble
+        generate = raw.curandGenerateUniform if single else raw.curandGenerateUniformDouble
         check_captured("this generator's work", stream_handle(self._stream))
         if count:
             self._context.call(generate, generator, ptr, count)
@@ -62,7 +64,7 @@ class Generator(Owner):
                 f"mean and std must be finite and std at least 0, not {mean} and {std}"
             )
         single, width = element == FLOAT32, element.itemsize
-        generate = lib.curandGenerateNormal if single else lib.curandGenerateNormalDouble
+        generate = raw.curandGenerateNormal if single else raw.curandGenerateNormalDouble
         check_captured("this generator's work", stream_handle(self._stream))
         # cuRAND writes aligned pairs. A number left over at either end comes from an extra pair.
         head = min(count, ptr // width % 2)

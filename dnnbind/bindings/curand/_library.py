@@ -1,21 +1,14 @@
-"""Loading cuRAND."""
+"""Which cuRAND is loaded."""
 
 from __future__ import annotations
 
-import ctypes
-
-from dnnbind.bindings._library import Library, loader
-from dnnbind.bindings.curand import _generated as c
-from dnnbind.errors import check_curand
-
-lib = Library(loader("curand", "cuRAND"), c.SIGNATURES, check_curand)
+from dnnbind.bindings.curand._loading import library
 
 
 def version() -> int:
     """Return cuRAND's version, such as 10401 for 10.4.1. Needs no GPU."""
-    number = ctypes.c_int()
-    lib.curandGetVersion(ctypes.byref(number))
-    return number.value
+    major, minor, patch = library.version()
+    return major * 1000 + minor * 100 + patch
 
 
 def cuda_major() -> int:
