@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from dnnbind._core.dtypes import FLOAT8S
+
 Shape = tuple[int, ...]
 
 #: ``CU_STREAM_LEGACY``, the default stream's own handle. The handle 0 names the per-thread default
@@ -45,7 +47,7 @@ def integers(name: str, values: Any, minimum: int | None = None) -> tuple[int, .
 def _is_number_type(kind: type) -> bool:
     """Tell whether values of a type are real numbers: Python's, or NumPy scalars."""
     if issubclass(kind, np.generic):
-        return np.dtype(kind).kind in "biuf" or kind.__name__ == "bfloat16"
+        return np.dtype(kind).kind in "biuf" or kind.__name__ in ("bfloat16", *FLOAT8S)
     return issubclass(kind, numbers.Real)
 
 

@@ -11,6 +11,8 @@ DType: TypeAlias = np.dtype[Any]
 Array: TypeAlias = np.ndarray[Any, Any]
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
+#: These are stored and converted, and have no arithmetic. Their `kind`s are "V" and "f".
+FLOAT8S = ("float8_e4m3fn", "float8_e5m2")
 _INTEGERS = tuple(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))
 
 BOOL: DType = np.dtype("bool")
@@ -19,25 +21,46 @@ INT64: DType = np.dtype("int64")
 FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
 
+# The NaN that a GPU's conversions to and from float8 give, by the width of the result.
+_CANONICAL_NANS = {1: 0x7F, 2: 0x7FFF, 4: 0x7FFF_FFFF, 8: 0x7FFF_FFFF_E000_0000}
+# The bits of a float64's significand that a float32 lacks.
+_EXTRA_BITS = (1 << 29) - 1
+
 
 def as_dtype(value: Any) -> DType:
     """Return the supported NumPy dtype that `value` names, in native byte order."""
     if value is None:
         raise TypeError("dtype must name a type, such as 'float32', not None")
-    if isinstance(value, str) and value == "bfloat16":
-        import ml_dtypes  # noqa: PLC0415 - only bfloat16 pays for the import
-
-        value = ml_dtypes.bfloat16
+    if isinstance(value, str) and (value == "bfloat16" or "float8" in value):
+        return _from_ml_dtypes(value)
     return _supported(np.dtype(value))
 
 
 @functools.cache
+def _from_ml_dtypes(name: str) -> DType:
+    if name not in ("bfloat16", *FLOAT8S):
+        raise _unsupported(name)
+    import ml_dtypes  # noqa: PLC0415 - only its own types pay for the import
+
+    dtype: DType = np.dtype(getattr(ml_dtypes, name))
+    return dtype
+
+
+@functools.cache
 def _supported(dtype: DType) -> DType:
-    if dtype.name not in ("bool", *_INTEGERS, *FLOATS):
-        raise TypeError(
-            f"dtype {dtype} is not supported; use bool, an integer type or {', '.join(FLOATS)}"
-        )
+    if dtype.name not in ("bool", *_INTEGERS, *FLOATS, *FLOAT8S):
+        raise _unsupported(dtype)
     return np.dtype(dtype.type)
+
+
+def _unsupported(dtype: DType | str) -> TypeError:
+    floats = ", ".join(FLOATS + FLOAT8S)
+    return TypeError(f"dtype {dtype} is not supported; use bool, an integer type or {floats}")
+
+
+def is_float8(dtype: DType) -> bool:
+    """Tell whether `dtype` is one of `FLOAT8S`."""
+    return dtype.type.__name__ in FLOAT8S  # NumPy takes a microsecond to make `dtype.name`
 
 
 def is_half(dtype: DType) -> bool:
@@ -45,9 +68,13 @@ def is_half(dtype: DType) -> bool:
     return dtype.itemsize == 2 and dtype.kind not in "iu"
 
 
+def _is_narrow(dtype: DType) -> bool:
+    return dtype.itemsize < 4 and dtype.kind not in "biu"
+
+
 def compute_dtype(dtype: DType) -> DType:
-    """Return the type in which arithmetic on `dtype` is done: itself, or float32 for a half."""
-    return FLOAT32 if is_half(dtype) else dtype
+    """Return the type that `dtype` is read as: itself, or float32 for a narrower float."""
+    return FLOAT32 if _is_narrow(dtype) else dtype
 
 
 def accumulator_dtype(dtype: DType) -> DType:
@@ -61,16 +88,23 @@ def bits_dtype(dtype: DType) -> DType:
 
 
 def widen(values: Array) -> Array:
-    """Return half types as float32, and any other array as it is."""
-    return values.astype(FLOAT32) if is_half(values.dtype) else values
+    """Return half types and float8 as float32, and any other array as it is."""
+    return values.astype(FLOAT32) if _is_narrow(values.dtype) else values
 
 
 def convert(values: Array, dtype: DType) -> Array:
-    """Return `values` as `dtype`. To an integer: round half to even and saturate; NaN gives 0."""
+    """Return `values` as `dtype`.
+
+    To an integer or to float8, round half to even and saturate. NaN gives the integer 0.
+    """
     if values.dtype == dtype:
         return values
+    if values.dtype.type.__name__ in FLOAT8S:
+        return np.asarray(_float8_table(values.dtype, dtype)[values.view(UINT8)])
     with np.errstate(over="ignore", invalid="ignore"):
-        if is_half(values.dtype) or dtype.type.__name__ == "bfloat16":
+        if (name := dtype.type.__name__) in FLOAT8S:
+            return _to_float8(values, dtype)
+        if is_half(values.dtype) or name == "bfloat16":
             values = values.astype(FLOAT32, copy=False)
         if dtype.kind not in "iu" or values.dtype.kind == "b":
             return values.astype(dtype, copy=False)
@@ -88,3 +122,29 @@ def convert(values: Array, dtype: DType) -> Array:
         result = np.asarray(np.maximum(rounded, limits.min, out=rounded), dtype)
         result[too_large] = limits.max
         return result
+
+
+@functools.cache
+def _float8_table(source: DType, target: DType) -> Array:
+    """Return each of a float8 type's 256 codes as `target`."""
+    wide = widen(np.arange(256, dtype=UINT8).view(source))
+    table = convert(wide, target)
+    if target.kind not in "biu":
+        table.view(bits_dtype(target))[np.isnan(wide)] = _CANONICAL_NANS[target.itemsize]
+    return table
+
+
+def _to_float8(values: Array, dtype: DType) -> Array:
+    """Round once, and saturate. ml_dtypes' own cast overflows, and rounds a float64 twice."""
+    import ml_dtypes  # noqa: PLC0415 - loaded already, since `dtype` is one of its types
+
+    if values.dtype.type is np.float64:
+        # Round to odd: the last bit that float32 keeps says whether any later one was set.
+        bits = values.astype(FLOAT64, copy=False).view(np.int64)
+        values = np.where(bits & _EXTRA_BITS, bits & ~_EXTRA_BITS | _EXTRA_BITS + 1, bits)
+        values = values.view(FLOAT64)
+    # An integer that float32 cannot hold saturates either way.
+    wide, largest = values.astype(FLOAT32, copy=False), float(ml_dtypes.finfo(dtype).max)
+    result = np.asarray(wide.clip(-largest, largest), dtype)
+    result.view(UINT8)[np.isnan(wide)] = _CANONICAL_NANS[1]
+    return result

@@ -40,6 +40,7 @@ class BoundCall:
         self.inputs = {name: spec for name, spec in zip(rules, specs, strict=True) if spec}
         self.device, placed = place(self.inputs, home)
         self.backend = backend_for(self.device)
+        operation.check_results("out", out_specs)
         problem = operation.infer(list(map(placed.get, rules)), arguments)
         self.problem = problem = outs.writing_to(operation, problem, out_specs)
         self.results = problem.results

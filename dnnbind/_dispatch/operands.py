@@ -10,7 +10,7 @@ from dnnbind._backends import HOST
 from dnnbind._core.arguments import Shape, integers
 from dnnbind._core.buffer import Buffer
 from dnnbind._core.device import CPU, Device
-from dnnbind._core.dtypes import FLOAT32, accumulator_dtype, as_dtype
+from dnnbind._core.dtypes import FLOAT32, accumulator_dtype, as_dtype, is_float8
 from dnnbind._core.layout import Layout, is_channels_last
 from dnnbind._core.spec import Spec, packed_spec
 from dnnbind._core.stream import DeviceStream
@@ -84,7 +84,7 @@ def gather(
     current = next(filter(None, (each.current_stream for each in imported.values())), None)
     imported |= {name: spec._stand_in(device) for name, spec in stand_ins.items()}
     if literals:
-        imported |= _import_literals(literals, imported, rules)
+        imported |= _import_literals(literals, imported, rules, head[0].moves_only)
 
     specs = tuple([imported[name].view.spec if name in given else None for name in rules])
     follows = not any(spec and spec.device for spec in specs)
@@ -95,7 +95,10 @@ def gather(
 
 
 def _import_literals(
-    literals: Mapping[str, Any], arrays: Mapping[str, Imported], rules: Mapping[str, DTypeRule]
+    literals: Mapping[str, Any],
+    arrays: Mapping[str, Imported],
+    rules: Mapping[str, DTypeRule],
+    takes_float8: bool,
 ) -> dict[str, Imported]:
     """Give lists the data's dtype: the narrowest, as a bias or a second result may be wider."""
     dtypes = {n: each.view.spec.dtype for n, each in arrays.items() if rules.get(n) is not INDEX}
@@ -106,6 +109,8 @@ def _import_literals(
     dtype = dtypes[data] if data else literal_dtype(*literals.values())
     if data and rules.get(data) is SCORE:  # half scores must not round a list of coordinates
         dtype = accumulator_dtype(dtype)
+    if is_float8(dtype) and not takes_float8:  # the error must name the array, not a list
+        dtype = FLOAT32
     return {
         name: as_operand(values, accumulator_dtype(dtype) if rules[name] is STATISTIC else dtype)
         for name, values in literals.items()

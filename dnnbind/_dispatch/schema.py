@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dnnbind._core.dtypes import FLOAT32, FLOATS, is_half
+from dnnbind._core.dtypes import FLOAT32, FLOATS, is_float8, is_half
 from dnnbind._core.problems.base import Problem, indexed_names
 from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
@@ -48,6 +48,8 @@ class Operation:
         optional: The operands that may be ``None``.
         scalars: The numbers that change from call to call without a new plan, by name.
         variadic: Whether its one operand is a sequence, which `describe` gets as a tuple.
+        moves_only: Whether it copies elements without looking at them. Only then may it be given
+            float8, which has no arithmetic.
         check: Takes the problem, the inputs and the stream before each launch, and may raise.
         finish: Takes the problem, the inputs and the new results, and returns the call's value.
     """
@@ -58,6 +60,7 @@ class Operation:
     optional: tuple[str, ...] = ()
     scalars: Mapping[str, type] = field(default_factory=dict)
     variadic: bool = False
+    moves_only: bool = False
     check: Callable[[Any, Sequence[View], Any], None] | None = None
     finish: Callable[[Any, Sequence[View], Sequence[View]], Any] | None = None
 
@@ -73,9 +76,17 @@ class Operation:
         # A sequence may have thousands of operands. With one dtype, the first stands for all.
         alike = self.variadic and len({spec and spec.dtype for spec in specs}) == 1
         self.check_dtypes(specs[:1] if alike else specs)
-        if self.variadic:
-            return self.describe(tuple(specs), *arguments)
-        return self.describe(*specs, *arguments)
+        operands = [tuple(specs)] if self.variadic else specs
+        problem = self.describe(*operands, *arguments)
+        self.check_results("the result's dtype", problem.results)
+        return problem
+
+    def check_results(self, name: str, specs: Sequence[Spec]) -> None:
+        """Raise if the operation would compute into float8."""
+        for spec in specs:
+            if is_float8(spec.dtype) and not self.moves_only:
+                remedy = f"a wider result with .to(dtype='{spec.dtype}')"
+                raise self._no_arithmetic(name, spec, remedy)
 
     def check_dtypes(self, specs: Sequence[Spec | None]) -> None:
         """Raise unless each operand that is needed is there, and keeps to its rule."""
@@ -86,6 +97,8 @@ class Operation:
                     raise TypeError(f"{name} must be an array, a nested list or a number, not None")
             elif rule is INDEX:
                 _check_integers(name, spec)
+            elif is_float8(spec.dtype) and not self.moves_only:
+                raise self._no_arithmetic(name, spec, f"it with asarray({name}, dtype='float32')")
             elif rule is SCORE:
                 self._check_floats(name, spec)
             elif first and rule is not OWN:
@@ -94,6 +107,12 @@ class Operation:
                 first = name, spec
                 if rule is FLOAT:
                     self._check_floats(name, spec)
+
+    def _no_arithmetic(self, name: str, spec: Spec, remedy: str) -> TypeError:
+        return TypeError(
+            f"{name} is {spec.dtype}, which has no arithmetic, so {self.name} cannot take it; "
+            f"convert {remedy}"
+        )
 
     def _check_floats(self, name: str, spec: Spec) -> None:
         if spec.dtype.name not in FLOATS:

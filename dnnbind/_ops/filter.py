@@ -31,7 +31,8 @@ def filter2d(
 
     Args:
         image: An (H, W) or (H, W, C) array or a `Mat`, of uint8, uint16, int16 or float32.
-        kernel: (R, S) to filter each channel, or (K, C, R, S) to mix them into K. Any real dtype.
+        kernel: (R, S) to filter each channel, or (K, C, R, S) to mix them into K. Any real dtype
+            but float8.
         border: What lies beyond the row ``abcd``: ``"reflect101"`` (``dcb|abcd|cba``),
             ``"reflect"`` (``cba|abcd|dcb``), ``"replicate"`` (``aaa|abcd|ddd``), ``"wrap"``
             (``bcd|abcd|abc``) or ``"constant"`` (zeros).

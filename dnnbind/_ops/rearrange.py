@@ -144,7 +144,9 @@ def _check_indices(problem: TakeProblem, inputs: Sequence[View], stream: Any) ->
             )
 
 
-_CONCAT = Operation("concat", _describe_concat, {"arrays": ANY}, variadic=True)
-_SPLIT = Operation("split", _describe_split, {"a": ANY}, finish=_parts)
-_TILE = Operation("tile", _describe_tile, {"a": ANY})
-_TAKE = Operation("take", _describe_take, {"a": ANY, "indices": INDEX}, check=_check_indices)
+_CONCAT = Operation("concat", _describe_concat, {"arrays": ANY}, variadic=True, moves_only=True)
+_SPLIT = Operation("split", _describe_split, {"a": ANY}, moves_only=True, finish=_parts)
+_TILE = Operation("tile", _describe_tile, {"a": ANY}, moves_only=True)
+_TAKE = Operation(
+    "take", _describe_take, {"a": ANY, "indices": INDEX}, moves_only=True, check=_check_indices
+)

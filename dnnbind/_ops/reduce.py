@@ -48,8 +48,8 @@ def max_argmax(
 ) -> Any:
     """Return the maxima along an axis, and their int64 positions. `out` is a pair too.
 
-    `a` has any dtype. The first maximum wins, and the first NaN beats all. An empty axis is a
-    `ValueError`.
+    `a` has any dtype but float8. The first maximum wins, and the first NaN beats all. An empty axis
+    is a `ValueError`.
 
     >>> values, indices = db.max_argmax([[1, 7, 7], [9, 2, 3]], 1)
     >>> values.tolist(), indices.tolist()

@@ -15,8 +15,8 @@ from dnnbind._dispatch.schema import ANY, Operation
 def sort(a: Any, *, descending: bool = False, out: Any = None, stream: Any = None) -> Any:
     """Sort along the last axis; return the values and their old int64 positions. `out` is a pair.
 
-    `a` has any dtype. In both directions equal values keep their order, -0.0 equals 0.0, and NaN
-    comes last.
+    `a` has any dtype but float8. In both directions equal values keep their order, -0.0 equals 0.0,
+    and NaN comes last.
 
     >>> values, indices = db.sort([2.0, np.nan, 5.0, 2.0], descending=True)
     >>> values.tolist(), indices.tolist()

@@ -9,6 +9,7 @@ from dnnbind._core import ordering
 from dnnbind._core.arguments import LEGACY_STREAM, integer
 from dnnbind._core.capture import refuse_in_capture
 from dnnbind._core.device import CPU
+from dnnbind._core.dtypes import is_float8
 from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
 from dnnbind._runtime.transfer import clone
@@ -72,7 +73,8 @@ def cuda_array_interface(view: View) -> dict[str, Any]:
         "version": 3,
         "shape": spec.shape,
         "strides": None if spec.is_packed(False) else tuple(s * width for s in spec.strides),
-        "typestr": spec.dtype.str,
+        # Opaque bytes, as for bfloat16. NumPy cannot read float8_e5m2's own "<f1".
+        "typestr": "<V1" if is_float8(spec.dtype) else spec.dtype.str,
         "data": (view.ptr if spec.size else 0, view.buffer.readonly),
         "stream": writer.handle if writer.handle_is_valid else LEGACY_STREAM,
     }

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import functools
 import math
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +27,9 @@ from dnnbind._tensor.frameworks import GPU_IMPORTERS, cupy_stream, is_instance
 from dnnbind._tensor.literals import is_literal, literal_array
 from dnnbind.bindings import _dlpack
 from dnnbind.bindings.cuda._memory import pointer_device
+
+# By a typestr without its byte order, the names of the dtypes that it may stand for.
+_OPAQUE_TYPES = {"V2": "bfloat16", "V1": r"float8_\w+", "f1": r"float8_\w+"}
 
 
 class Imported(NamedTuple):
@@ -132,9 +136,7 @@ def _from_dlpack(obj: Any) -> Imported:
 def _from_cuda_interface(obj: Any, interface: dict[str, Any]) -> Imported:
     if interface.get("mask") is not None:
         raise TypeError("a masked array would lose its mask; fill the masked elements first")
-    dtype = np.dtype(interface["typestr"])
-    if dtype.kind == "V" and "bfloat16" in str(getattr(obj, "dtype", "")):
-        dtype = as_dtype("bfloat16")
+    dtype = _interface_dtype(obj, interface["typestr"])
     shape, (ptr, readonly) = tuple(map(int, interface["shape"])), interface["data"]
     strides = interface.get("strides") or [s * dtype.itemsize for s in layout_strides(shape)]
     index = pointer_device(ptr or 0)
@@ -148,6 +150,14 @@ def _from_cuda_interface(obj: Any, interface: dict[str, Any]) -> Imported:
     buffer = borrowed(obj, stream or backend.default_stream, extent)
     buffer.shared, buffer.readonly = (theirs,), readonly
     return _describe(buffer, ptr or 0, shape, tuple(map(int, strides)), dtype, device, stream)
+
+
+def _interface_dtype(obj: Any, typestr: str) -> DType:
+    """Return an array's dtype. No typestr identifies ml_dtypes' types, so `obj` must name those."""
+    pattern = _OPAQUE_TYPES.get(typestr[1:])
+    if pattern and (named := re.search(pattern, str(getattr(obj, "dtype", "")))):
+        return as_dtype(named[0])
+    return np.dtype(typestr)
 
 
 def _stream_object(obj: Any, handle: int) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dnnbind._core.dtypes import FLOAT32, INT64, Array, DType, as_dtype, convert
+from dnnbind._core.dtypes import FLOAT32, INT64, Array, DType, as_dtype, convert, is_float8
 
 _LITERALS = (list, tuple, range, bool, int, float)
 _EXACT_IN_FLOAT64 = 2**53
@@ -53,5 +53,6 @@ def _values(literal: Any) -> Array:
     values = np.asarray(literal)
     if values.dtype == object and all(isinstance(each, int | float) for each in values.flat):
         return values.astype(np.float64)
-    as_dtype(values.dtype)
+    if is_float8(as_dtype(values.dtype)):  # NumPy may have rounded other entries to that type
+        return np.asarray(literal, FLOAT32)
     return values

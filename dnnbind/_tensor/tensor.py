@@ -12,7 +12,7 @@ from dnnbind._core.arguments import Shape, integer, integers
 from dnnbind._core.buffer import Buffer
 from dnnbind._core.capture import refuse_in_capture
 from dnnbind._core.device import CPU, Device, DeviceLike
-from dnnbind._core.dtypes import Array, DType, as_dtype
+from dnnbind._core.dtypes import Array, DType, as_dtype, widen
 from dnnbind._core.layout import Layout, layout_strides
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec, make_spec, packed_spec
 from dnnbind._core.view import View, resolve_shape
@@ -258,7 +258,7 @@ class Tensor(Operators):
         return float(self.item())
 
     def __contains__(self, value: Any) -> bool:
-        return np.asarray(value) in self.numpy()
+        return np.asarray(value) in widen(self.numpy())
 
     def __len__(self) -> int:
         if not self.shape:
@@ -281,8 +281,9 @@ class Tensor(Operators):
     ) -> Any:
         """Return the tensor on another device, in another dtype or layout; itself if it is so.
 
-        To an integer type, values are rounded half to even and saturate, and NaN gives 0. `out`
-        receives the values instead of a new tensor, and is returned.
+        To an integer type, values are rounded half to even and saturate, and NaN gives 0. To
+        float8 they are too, infinities included, but NaN stays NaN. `out` receives the values
+        instead of a new tensor, and is returned.
 
         >>> db.asarray([-400, 300, 2.5]).to(dtype="uint8").tolist()
         [0, 255, 2]

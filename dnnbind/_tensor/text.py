@@ -16,7 +16,7 @@ import numpy as np
 
 from dnnbind._core.arguments import Shape, choice
 from dnnbind._core.device import CPU, DeviceLike
-from dnnbind._core.dtypes import FLOATS, Array, DType, as_dtype, convert, widen
+from dnnbind._core.dtypes import FLOAT8S, FLOATS, Array, DType, as_dtype, convert, is_float8, widen
 from dnnbind._core.files import replace_file
 from dnnbind._core.layout import Layout
 from dnnbind._core.spec import check_size
@@ -25,17 +25,18 @@ from dnnbind._tensor import printing
 from dnnbind._tensor.creation import asarray
 from dnnbind._tensor.tensor import Tensor
 
+_FLOATS = FLOATS + FLOAT8S
 # Each line as it is written, and the pattern that reads it once its blanks are gone.
 _HEADER = (
     ("=== Meta data ===:", r"===Metadata===:()"),
     ("Shape: [{shape}]", r"Shape:\[((?:[0-9]{1,40}(?:,[0-9]{1,40})*)?)\]"),
     ("Numel: {count}", r"Numel:([0-9]{1,80})"),
-    ("Dtype: {dtype}", r"Dtype:(bool|u?int(?:8|16|32|64)|b?float16|float32|float64)"),
+    ("Dtype: {dtype}", f"Dtype:(bool|u?int(?:8|16|32|64)|{'|'.join(_FLOATS)})"),
     ("Size_byte: {bytes}", r"Size_byte:([0-9]{1,80})"),
     ("===== Values ====", r"=====Values====()"),
 )
 # The digits that identify every value of a type.
-_EXACT = dict(zip(FLOATS, ("%.5g", "%.4g", "%.9g", "%.17g"), strict=True))
+_EXACT = dict(zip(_FLOATS, ("%.5g", "%.4g", "%.9g", "%.17g", "%.3g", "%.3g"), strict=True))
 _MOST_AXES = 64
 _LONGEST_LINE = 1024
 _LINES_AT_ONCE = 1 << 14
@@ -112,7 +113,7 @@ def _is_channels_last(layout: Any) -> bool:
 
 def _text(values: Array, fmt: str) -> str:
     words = printing.words(values, fmt)
-    if values.dtype.name in FLOATS:
+    if values.dtype.name in _FLOATS:
         wide = widen(values)
         for i in np.flatnonzero(~np.isfinite(wide)):  # C++ pads these with blanks, never zeros
             words[i] = words[i].replace("0", "").rjust(len(words[i]))
@@ -200,17 +201,27 @@ def _numbers(words: list[str], dtype: DType) -> Array:
     joined = "".join(words)
     if "_" in joined or not joined.isascii():  # Python reads 1_0, and the digits of other scripts
         raise ValueError
-    if dtype.name not in FLOATS:
+    if dtype.name not in _FLOATS:
         whole = [_whole(word) for word in words]
         if dtype.kind == "b" and set(whole) - {0, 1}:
             raise ValueError
         return np.array(whole, dtype)
     if "(" in joined:  # Microsoft's C++ prints -nan(ind)
         words = [re.sub(r"(?i)(?<=nan)\([a-z]+\)$", "", word) for word in words]
-    values = convert(np.fromiter(map(float, words), np.float64, len(words)), dtype)
+    numbers = np.fromiter(map(float, words), np.float64, len(words))
+    values = _float8_values(numbers, dtype) if is_float8(dtype) else convert(numbers, dtype)
     if any("inf" not in words[i].lower() for i in np.flatnonzero(np.isinf(widen(values)))):
         raise OverflowError
     return values
+
+
+def _float8_values(numbers: Array, dtype: DType) -> Array:
+    """Round without saturating, so that a dump's infinities return and an overflow shows."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        unsaturated = numbers.astype(dtype)
+    if (np.isnan(unsaturated) & ~np.isnan(numbers)).any():  # float8_e4m3fn has no infinity
+        raise OverflowError
+    return np.where(np.isfinite(unsaturated), convert(numbers, dtype), unsaturated)
 
 
 def _whole(word: str) -> int:

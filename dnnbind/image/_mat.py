@@ -253,7 +253,8 @@ def _checked_dtype(dtype: Any) -> DType:
     element = as_dtype(dtype)
     if element.name not in _DTYPES:
         raise TypeError(
-            f"a Mat holds {', '.join(_DTYPES)}, not {element}; a Tensor holds any dtype"
+            f"a Mat holds {', '.join(_DTYPES)}, not {element}; a Tensor holds any dtype, and "
+            "converts it with .to(dtype='float32')"
         )
     return element
 

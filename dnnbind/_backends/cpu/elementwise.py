@@ -37,6 +37,9 @@ def elementwise(problem: ElementwiseProblem, views: Sequence[View], scalars: Sca
     root = problem.expression
     if problem.is_copy and inputs[0].dtype == result.dtype:
         result[...] = inputs[0]
+    elif problem.is_copy:
+        for box in _boxes(problem.result):
+            result[box] = convert(_without_repeats(inputs[0][box]), result.dtype)
     elif isinstance(root, Apply) and _is_one_ufunc(root, result):
         arguments = (
             inputs[leaf.position] if isinstance(leaf, Input) else _value(leaf, {}, [], scalars)
@@ -54,7 +57,8 @@ def elementwise(problem: ElementwiseProblem, views: Sequence[View], scalars: Sca
 
 def _is_one_ufunc(root: Apply, result: Array) -> bool:
     has_leaves = not any(isinstance(each, Apply | Convert) for each in root.arguments)
-    rounds_alike = root.dtype.kind == "f" and result.dtype.kind not in "biu"
+    # NumPy's casts to integers and to float8 do not saturate.
+    rounds_alike = root.dtype.kind == "f" and result.dtype.kind not in "iu" and result.itemsize > 1
     return has_leaves and rounds_alike and isinstance(TABLE[root.name].numpy, np.ufunc)
 
 

@@ -13,9 +13,39 @@ using float32 = float;
 using float64 = double;
 struct float16 { uint16 bits; };
 struct bfloat16 { uint16 bits; };
+struct float8_e4m3fn {
+  static constexpr int FRACTION_BITS = 3, BIAS = 7, LARGEST_CODE = 0x7e;
+  uint8 bits;
+};
+struct float8_e5m2 {
+  static constexpr int FRACTION_BITS = 2, BIAS = 15, LARGEST_CODE = 0x7b;
+  uint8 bits;
+};
 
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
+template <class T> constexpr bool is_float8 = is_same<T, float8_e4m3fn> || is_same<T, float8_e5m2>;
+
+// The float8 conversions in software, with the bits that the instructions of sm_89 and later give.
+template <class T> __device__ float decode_float8(T x) {
+  const uint32 code = x.bits & 0x7f, sign = uint32(x.bits & 0x80) << 24;
+  if (is_same<T, float8_e5m2> && code == 0x7c) return __uint_as_float(sign | 0x7f800000);
+  if (code > T::LARGEST_CODE) return __uint_as_float(0x7fffffff);
+  // Multiplying by 2^(127 - BIAS) corrects the exponent, of subnormals too.
+  const float scale = __uint_as_float((254 - T::BIAS) << 23);
+  return __uint_as_float(sign | code << (23 - T::FRACTION_BITS)) * scale;
+}
+
+template <class T> __device__ T encode_float8(float x) {
+  constexpr int DROPPED = 23 - T::FRACTION_BITS;
+  constexpr uint32 REBIAS = (127 - T::BIAS) << 23, SMALLEST_NORMAL = REBIAS + (1 << 23);
+  if (x != x) return {0x7f};
+  const uint32 magnitude = __float_as_uint(x) & 0x7fffffff, sign = __float_as_uint(x) >> 24 & 0x80;
+  const uint32 half = (1 << (DROPPED - 1)) - 1 + (magnitude >> DROPPED & 1);  // ties go to even
+  const uint32 normal = min((magnitude - REBIAS + half) >> DROPPED, uint32(T::LARGEST_CODE));
+  const uint32 subnormal = __float2uint_rn(fabsf(x) * (1 << (T::BIAS - 1 + T::FRACTION_BITS)));
+  return {uint8(sign | (magnitude < SMALLEST_NORMAL ? subnormal : normal))};
+}
 
 // The value in a type that has arithmetic.
 template <class T> __device__ T widen(T x) { return x; }
@@ -25,6 +55,22 @@ __device__ float widen(float16 x) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
   return wide;
 }
+
+template <class T> __device__ float from_float8(T x) {
+#if __CUDA_ARCH__ >= 890
+  uint32 pair;
+  if constexpr (is_same<T, float8_e4m3fn>) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(uint16(x.bits)));
+  } else {
+    asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(pair) : "h"(uint16(x.bits)));
+  }
+  return widen(float16{uint16(pair)});
+#else
+  return decode_float8(x);
+#endif
+}
+__device__ float widen(float8_e4m3fn x) { return from_float8(x); }
+__device__ float widen(float8_e5m2 x) { return from_float8(x); }
 
 template <class T> using Wide = decltype(widen(T()));
 template <class T> constexpr bool is_float = is_same<Wide<T>, float> || is_same<Wide<T>, double>;
@@ -62,6 +108,29 @@ template <class To, class From> __device__ To to_integer(From x) {
   }
 }
 
+// Rounds half to even, once, and saturates, infinities too; NaN gives 0x7f.
+template <class To, class From> __device__ To to_float8(From x) {
+  float wide;
+  if constexpr (is_same<From, double>) {
+    // Round to odd: the last bit says whether any later one was set, which is all that ties need.
+    const float truncated = __double2float_rz(x);
+    wide = __uint_as_float(__float_as_uint(truncated) | (truncated != x));
+  } else {
+    wide = float(x);  // an integer that a float cannot hold saturates either way
+  }
+#if __CUDA_ARCH__ >= 890
+  uint16 pair;  // the last operand goes to the low byte
+  if constexpr (is_same<To, float8_e4m3fn>) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(wide));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(0.0f), "f"(wide));
+  }
+  return {uint8(pair)};
+#else
+  return encode_float8<To>(wide);
+#endif
+}
+
 // Stores a widened value as any element type.
 template <class To, class From> __device__ To convert(From x) {
   if constexpr (is_same<To, From>) {
@@ -82,8 +151,10 @@ template <class To, class From> __device__ To convert(From x) {
     return narrow;
 #else
     const uint32 bits = __float_as_uint(wide);
-    return {uint16(wide != wide ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+    return {uint16(wide != wide ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
 #endif
+  } else if constexpr (is_float8<To>) {
+    return to_float8<To>(x);
   } else if constexpr (is_same<To, bool> || is_same<To, float> || is_same<To, double>) {
     return To(x);
   } else {
