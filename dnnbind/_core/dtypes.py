@@ -58,9 +58,10 @@ def _unsupported(dtype: DType | str) -> TypeError:
     return TypeError(f"dtype {dtype} is not supported; use bool, an integer type or {floats}")
 
 
+@functools.cache
 def is_float8(dtype: DType) -> bool:
     """Tell whether `dtype` is one of `FLOAT8S`."""
-    return dtype.type.__name__ in FLOAT8S  # NumPy takes a microsecond to make `dtype.name`
+    return dtype.name in FLOAT8S
 
 
 def is_half(dtype: DType) -> bool:
@@ -99,12 +100,12 @@ def convert(values: Array, dtype: DType) -> Array:
     """
     if values.dtype == dtype:
         return values
-    if values.dtype.type.__name__ in FLOAT8S:
+    if is_float8(values.dtype):
         return np.asarray(_float8_table(values.dtype, dtype)[values.view(UINT8)])
     with np.errstate(over="ignore", invalid="ignore"):
-        if (name := dtype.type.__name__) in FLOAT8S:
+        if is_float8(dtype):
             return _to_float8(values, dtype)
-        if is_half(values.dtype) or name == "bfloat16":
+        if is_half(values.dtype) or dtype.type.__name__ == "bfloat16":
             values = values.astype(FLOAT32, copy=False)
         if dtype.kind not in "iu" or values.dtype.kind == "b":
             return values.astype(dtype, copy=False)
