@@ -1,9 +1,8 @@
-"""CuPy's memory pool for dnnbind, and the convolutions that CuPy 14 dropped with ``cupyx.cudnn``.
+"""The three convolutions, which write in place.
 
-They write in place, on CuPy's current stream, with scratch memory from its pool. `pad`, `stride`
-and `dilation` have one entry per spatial axis; a `dilation` of ``None`` is all ones. A layout is 0
-for channels first, or 1 for arrays that are shaped (N, ..., C) and filters that are shaped
-(K, ..., C / groups).
+`pad`, `stride` and `dilation` have one entry per spatial axis; a `dilation` of ``None`` is all
+ones. A layout is 0 for channels first, or 1 for arrays that are shaped (N, ..., C) and filters that
+are shaped (K, ..., C / groups).
 
 `auto_tune` turns the option ``autotune`` on. `tensor_core` changes nothing: half types may always
 use tensor cores, and float32 only under ``options(tf32=True)``.
@@ -12,39 +11,14 @@ use tensor cores, and float32 only under ``options(tf32=True)``.
 from __future__ import annotations
 
 import contextlib
-import types
 from collections.abc import Sequence
 from typing import Any
 
 import dnnbind as db
-
-__all__ = [
-    "allocator",
-    "convolution_backward_data",
-    "convolution_backward_filter",
-    "convolution_forward",
-]
+from dnnbind.integrations.cupy._arguments import is_channels_last
+from dnnbind.integrations.cupy._memory import cupy_pool
 
 _FORWARD: dict[int, Any] = {3: db.conv1d, 4: db.conv2d, 5: db.conv3d}
-
-
-def allocator(nbytes: int, device_index: int, stream_ptr: int) -> tuple[int, Any]:
-    """Take GPU memory from CuPy's current allocator. For ``options(allocator=allocator)``."""
-    import cupy  # noqa: PLC0415 - the convolutions also take NumPy's arrays, without a GPU
-
-    with cupy.cuda.Device(device_index):
-        if stream_ptr == cupy.cuda.get_current_stream().ptr:
-            scope = contextlib.nullcontext()
-        elif not stream_ptr:
-            scope = cupy.cuda.Stream.null
-        elif hasattr(cupy.cuda.Stream, "from_external"):
-            stream = types.SimpleNamespace(__cuda_stream__=lambda: (0, stream_ptr))
-            scope = cupy.cuda.Stream.from_external(stream)
-        else:  # CuPy 13. Version 14 deprecates this class.
-            scope = cupy.cuda.ExternalStream(stream_ptr, device_index)
-        with scope:
-            block = cupy.cuda.alloc(nbytes)
-    return block.ptr, block
 
 
 def convolution_forward(
@@ -138,9 +112,9 @@ def _window(
 
 def _logical(name: str, layout: int, *arrays: Any) -> Sequence[Any]:
     """Return views whose shapes have the channels second."""
-    if layout not in (0, 1):
-        raise ValueError(f"{name} must be 0 for NCHW or 1 for NHWC, not {layout!r}")
-    return [a.transpose(0, -1, *range(1, a.ndim - 1)) for a in arrays] if layout else arrays
+    if not is_channels_last(name, layout):
+        return arrays
+    return [a.transpose(0, -1, *range(1, a.ndim - 1)) for a in arrays]
 
 
 def _options(
@@ -148,9 +122,9 @@ def _options(
 ) -> contextlib.AbstractContextManager[object]:
     if tensor_core not in ("always", "auto", "never"):
         raise ValueError(f"tensor_core must be 'always', 'auto' or 'never', not {tensor_core!r}")
-    with db.options() as current:
+    with cupy_pool() as current:
         return db.options(
-            allocator=current["allocator"] or allocator,
+            allocator=current["allocator"],
             deterministic=current["deterministic"] or bool(deterministic),
             autotune=current["autotune"] or bool(auto_tune),
         )
