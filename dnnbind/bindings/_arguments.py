@@ -20,6 +20,11 @@ def _interface(memory: Any) -> Any:
     return cuda or getattr(memory, "__array_interface__", None)
 
 
+def _item_size(interface: Any) -> int:
+    typestr = interface["typestr"]
+    return 1 if typestr[1:] == "f1" else np.dtype(typestr).itemsize  # NumPy lacks float8_e5m2's
+
+
 def address(memory: Any) -> int:
     """Return the address of an int, of anything with ``.ptr``, or of a GPU or NumPy array."""
     if isinstance(memory, int | np.integer):
@@ -41,7 +46,7 @@ def capacity(memory: Any) -> int | None:
     if (nbytes := getattr(memory, "nbytes", None)) is not None:
         return int(nbytes)
     if (interface := _interface(memory)) is not None:
-        return int(math.prod(interface["shape"]) * np.dtype(interface["typestr"]).itemsize)
+        return int(math.prod(interface["shape"]) * _item_size(interface))
     return None
 
 
@@ -53,7 +58,7 @@ def reach(memory: Any) -> int | None:
     if not (interface and interface.get("strides")) or 0 in interface["shape"]:
         return capacity(memory)
     axes = zip(interface["shape"], interface["strides"], strict=True)
-    return int(sum(max((n - 1) * s, 0) for n, s in axes) + np.dtype(interface["typestr"]).itemsize)
+    return int(sum(max((n - 1) * s, 0) for n, s in axes) + _item_size(interface))
 
 
 def sized_address(name: str, memory: Any, nbytes: int, available: int | None) -> int:

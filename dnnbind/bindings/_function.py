@@ -44,8 +44,8 @@ C_TYPES: dict[str, Any] = {
 _ITEM_SIZES = {"__half": {2}, "__nv_bfloat16": {2}, "cuComplex": {4, 8}, "cuDoubleComplex": {8, 16}}
 _REFERENCE = type(ctypes.byref(ctypes.c_int()))
 _CALLBACK = ctypes.CFUNCTYPE(None).__mro__[1]
-_POINTERS = _REFERENCE, ctypes.Array, ctypes._Pointer, _CALLBACK, ctypes.c_char_p
-_VALUES = ctypes._SimpleCData, ctypes.Structure
+_POINTERS: tuple[Any, ...] = _REFERENCE, ctypes.Array, ctypes._Pointer, _CALLBACK, ctypes.c_char_p
+_VALUES: tuple[Any, ...] = ctypes._SimpleCData, ctypes.Structure
 # No memory is mapped below this address.
 _FIRST_PAGE = 4096
 
