@@ -44,6 +44,15 @@ def integers(name: str, values: Any, minimum: int | None = None) -> tuple[int, .
     return tuple(integer(f"each entry of {name}", value, minimum) for value in values)
 
 
+def nested(name: str, value: Any) -> Any:
+    """Return a string, an integer, or nested tuples of integers."""
+    if type(value) is int:
+        return value
+    if isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim):
+        return tuple([each if type(each) is int else nested(name, each) for each in value])
+    return value if isinstance(value, str) else integer(name, value)
+
+
 def _is_number_type(kind: type) -> bool:
     """Tell whether values of a type are real numbers: Python's, or NumPy scalars."""
     if issubclass(kind, np.generic):

@@ -41,6 +41,11 @@ class Geometry:
     groups: int
     flip: bool
 
+    @property
+    def is_uneven(self) -> bool:
+        """Whether any axis has more padding on one side than on the other."""
+        return any(before != after for before, after in self.padding)
+
     def window(self, filter_size: Shape) -> Shape:
         """Return the extent of the dilated filter."""
         return tuple((k - 1) * d + 1 for k, d in zip(filter_size, self.dilation, strict=True))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -44,6 +45,34 @@ def packed_strides(shape: Shape, order: Sequence[int]) -> Shape:
 def layout_strides(shape: Shape, channels_last: bool = False) -> Shape:
     """Return the packed strides of a layout."""
     return packed_strides(shape, axis_order(len(shape), channels_last))
+
+
+def resolve_shape(shape: Shape, size: int) -> Shape:
+    """Fill in the -1 of a shape that must hold `size` elements."""
+    known = math.prod(n for n in shape if n != -1)
+    resolved = shape
+    if shape.count(-1) == 1 and known:
+        resolved = tuple(size // known if n == -1 else n for n in shape)
+    if math.prod(resolved) != size or any(n < 0 for n in resolved):
+        raise ValueError(f"cannot reshape {size} elements to {shape}")
+    return resolved
+
+
+def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
+    """Return the strides that regroup elements in row-major order; ``None`` if there are none."""
+    runs = [(n, s) for n, s in zip(shape, strides, strict=True) if n > 1]
+    result, left, step = [], 1, 1
+    for size in reversed(new_shape):
+        while left % size:  # merge old axes until they hold this new one
+            more, stride = runs.pop()
+            if left == 1:
+                step = stride
+            elif stride != step * left:
+                return None
+            left *= more
+        result.append(step)
+        step, left = step * size, left // size
+    return tuple(reversed(result))
 
 
 def same_strides(shape: Shape, first: Shape, second: Shape) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from dnnbind._core.arguments import Shape, integer
 from dnnbind._core.buffer import Buffer
 from dnnbind._core.dtypes import UINT8, Array
-from dnnbind._core.layout import layout_strides
+from dnnbind._core.layout import layout_strides, reshaped_strides
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec, make_spec
 
 
@@ -94,19 +93,8 @@ class View:
         """Regroup the elements in row-major order; ``None`` if no strides can express that."""
         if self.spec.is_packed(False):
             return self.restride(shape, layout_strides(shape))
-        runs = [(n, s) for n, s in zip(self.spec.shape, self.spec.strides, strict=True) if n > 1]
-        strides, left, step = [], 1, 1
-        for size in reversed(shape):
-            while left % size:  # merge old axes until they hold this new one
-                more, stride = runs.pop()
-                if left == 1:
-                    step = stride
-                elif stride != step * left:
-                    return None
-                left *= more
-            strides.append(step)
-            step, left = step * size, left // size
-        return self.restride(shape, tuple(reversed(strides)))
+        strides = reshaped_strides(self.spec.shape, self.spec.strides, shape)
+        return None if strides is None else self.restride(shape, strides)
 
     def as_bytes(self) -> View:
         """Return the same memory as uint8, with one more axis for the bytes of each element."""
@@ -141,17 +129,6 @@ def check_broadcast(shape: Shape, target: Shape) -> None:
     wanted = (1,) * len(shape) + target
     if any(n not in (1, m) for n, m in zip(reversed(shape), reversed(wanted), strict=False)):
         raise ValueError(f"cannot broadcast shape {shape} to {target}")
-
-
-def resolve_shape(shape: Shape, size: int) -> Shape:
-    """Fill in the -1 of a shape that must hold `size` elements."""
-    known = math.prod(n for n in shape if n != -1)
-    resolved = shape
-    if shape.count(-1) == 1 and known:
-        resolved = tuple(size // known if n == -1 else n for n in shape)
-    if math.prod(resolved) != size or any(n < 0 for n in resolved):
-        raise ValueError(f"cannot reshape {size} elements to {shape}")
-    return resolved
 
 
 def _expand_ellipsis(key: tuple[Any, ...], rank: int) -> list[int | slice | None]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from dnnbind._core.arguments import choice, flag, integer
+from dnnbind._core.arguments import choice, flag, integer, nested
 from dnnbind._core.device import DeviceLike
 from dnnbind._core.dtypes import as_dtype, convert
 from dnnbind._core.geometry import Conv2dParam, Window
@@ -16,7 +16,7 @@ from dnnbind._core.spec import Spec
 from dnnbind._dispatch.plan import dispatch
 from dnnbind._dispatch.schema import BIAS, FLOAT, Operation
 from dnnbind._ops.checks import layout_spec
-from dnnbind._ops.conv_arguments import Padding, PerAxis, check_ranks, nested
+from dnnbind._ops.conv_arguments import Padding, PerAxis, check_ranks
 from dnnbind._tensor.tensor import Tensor
 
 

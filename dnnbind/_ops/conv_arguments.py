@@ -3,25 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
-import numpy as np
-
-from dnnbind._core.arguments import Shape, integer
+from dnnbind._core.arguments import Shape
 
 PerAxis = int | Sequence[int]
 Padding = int | str | Sequence[int | Sequence[int]]
 
 _AXES = {1: "(N, C, W)", 2: "(N, C, H, W)", 3: "(N, C, D, H, W)"}
-
-
-def nested(name: str, value: Any) -> Any:
-    """Return a string, an integer, or nested tuples of integers."""
-    if type(value) is int:
-        return value
-    if isinstance(value, tuple | list) or (isinstance(value, np.ndarray) and value.ndim):
-        return tuple([each if type(each) is int else nested(name, each) for each in value])
-    return value if isinstance(value, str) else integer(name, value)
 
 
 def check_ranks(operation: str, shapes: Mapping[str, Shape], rank: int | None = None) -> None:

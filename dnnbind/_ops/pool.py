@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from dnnbind._core.arguments import Shape, flag, integers
+from dnnbind._core.arguments import Shape, flag, integers, nested
 from dnnbind._core.problems.pool import PoolGradientProblem, Pooling, PoolProblem, slides_over
 from dnnbind._core.spec import Spec
 from dnnbind._dispatch.plan import dispatch
 from dnnbind._dispatch.schema import FLOAT, Operation
 from dnnbind._ops.checks import check_gradient, layout_spec
-from dnnbind._ops.conv_arguments import PerAxis, check_ranks, nested
+from dnnbind._ops.conv_arguments import PerAxis, check_ranks
 
 
 def max_pool(

@@ -13,9 +13,9 @@ from dnnbind._core.buffer import Buffer
 from dnnbind._core.capture import refuse_in_capture
 from dnnbind._core.device import CPU, Device, DeviceLike
 from dnnbind._core.dtypes import Array, DType, as_dtype, widen
-from dnnbind._core.layout import Layout, layout_strides
+from dnnbind._core.layout import Layout, layout_strides, resolve_shape
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec, make_spec, packed_spec
-from dnnbind._core.view import View, resolve_shape
+from dnnbind._core.view import View
 from dnnbind._runtime import transfer
 from dnnbind._runtime.launch import choose_stream
 from dnnbind._runtime.streams import Stream

@@ -17,7 +17,7 @@ from ml_dtypes import bfloat16
 from dnnbind import errors
 from dnnbind.bindings._library import Library
 from dnnbind.bindings.cublas import raw as cublas
-from dnnbind.bindings.cudnn._graph import OperationGraph
+from dnnbind.bindings.cudnn._backend import Descriptor
 from tests.helpers.cards import H100
 
 OK = driver.CUresult.CUDA_SUCCESS
@@ -196,6 +196,18 @@ class MockDriver:
         self._sizes[ptr := next(self._addresses)] = nbytes
         return OK, ptr
 
+    def cuMemAlloc(self, nbytes):
+        return self.cuMemAllocFromPoolAsync(nbytes, None, None)
+
+    def cuMemAllocAsync(self, nbytes, stream):
+        return self.cuMemAllocFromPoolAsync(nbytes, None, stream)
+
+    def cuMemFree(self, ptr):
+        return self._wait() if self.capturing else self.cuMemFreeAsync(ptr, 1)
+
+    def cuPointerGetAttributes(self, count, kinds, ptr):
+        return OK, [2 * (ptr >= _FIRST_ADDRESS), 0]
+
     def cuMemFreeAsync(self, ptr, stream):
         self._touch(stream, [], [ptr])
         del self._sizes[ptr]
@@ -303,6 +315,6 @@ def install(cuda_version=13000, kind=MockDriver, card=H100, **attributes):
     """Stand in for the driver, in a process that has not started it. Call `intercept` earlier."""
     mock = kind(cuda_version, card, attributes)
     intercept(mock.functions().get)
-    start = OperationGraph.__init__
-    OperationGraph.__init__ = lambda self, handle, dtype: start(self, card.target(), dtype)
+    link, target = Descriptor.link_gpu, functools.cache(card.target)
+    Descriptor.link_gpu = lambda self, handle, *attributes: link(self, target(), *attributes)
     return mock

@@ -13,6 +13,7 @@ from dnnbind._backends.cuda.planning.autotune import Tuner
 from dnnbind._backends.cuda.planning.explain import Report
 from dnnbind._core.options import Policy
 from dnnbind.bindings import cublas
+from dnnbind.bindings.cudnn import _errata
 from dnnbind.bindings.cudnn._engines import Engine
 from tests.helpers.cards import A100, H100, OTHER_CARDS, RTX_4090, T4
 from tests.helpers.support import (
@@ -111,7 +112,7 @@ def test_the_disk_brings_no_banned_engine_back(tmp_path, monkeypatch):
         return executable(A100, layer("dgrad", 3), Policy(autotune=True), tuner).engine
 
     with monkeypatch.context() as earlier:
-        earlier.setattr(errata, "ERRATA", ())
+        earlier.setattr(_errata, "ERRATA", ())
         assert "engine 23," in tuned()
     assert {file.suffix for file in tmp_path.iterdir()} == {".choice", ".plan"}
     assert "engine 23," not in tuned()

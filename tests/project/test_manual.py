@@ -20,7 +20,11 @@ REFERENCE = ROOT / "docs" / "reference.md"
 @pytest.mark.parametrize(
     "page",
     [
-        pytest.param(page, id=page.name, marks=needs_cudnn if page.stem == "bindings" else ())
+        pytest.param(
+            page,
+            id=page.name,
+            marks=needs_cudnn if page.stem in ("bindings", "graphs", "raw") else (),
+        )
         for page, text in PAGES.items()
         if "```python" in text
     ],

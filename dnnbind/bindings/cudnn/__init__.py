@@ -23,7 +23,16 @@ from dnnbind.bindings.cudnn._generated import (
     BackwardDataAlgorithm,
     BackwardFilterAlgorithm,
     ForwardAlgorithm,
+    NormMode,
+    NumericalNote,
+    PointwiseMode,
+    ReductionMode,
+    ResampleMode,
+    RngDistribution,
 )
+from dnnbind.bindings.cudnn._graph.graph import EngineConfig, OperationGraph
+from dnnbind.bindings.cudnn._graph.plan import Plan
+from dnnbind.bindings.cudnn._graph.tensors import GraphTensor
 from dnnbind.bindings.cudnn._handle import Handle
 from dnnbind.bindings.cudnn._library import version
 
@@ -32,9 +41,19 @@ __all__ = [
     "BackwardDataAlgorithm",
     "BackwardFilterAlgorithm",
     "ConvolutionDescriptor",
+    "EngineConfig",
     "FilterDescriptor",
     "ForwardAlgorithm",
+    "GraphTensor",
     "Handle",
+    "NormMode",
+    "NumericalNote",
+    "OperationGraph",
+    "Plan",
+    "PointwiseMode",
+    "ReductionMode",
+    "ResampleMode",
+    "RngDistribution",
     "TensorDescriptor",
     "add_tensor",
     "convolution_backward_data",

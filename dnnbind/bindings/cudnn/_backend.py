@@ -15,6 +15,7 @@ _C_TYPES: dict[int, Any] = {
     raw.CUDNN_TYPE_BOOLEAN: ctypes.c_bool,
     raw.CUDNN_TYPE_DOUBLE: ctypes.c_double,
     raw.CUDNN_TYPE_FLOAT: ctypes.c_float,
+    raw.CUDNN_TYPE_FRACTION: raw.cudnnFraction_t,
     raw.CUDNN_TYPE_HANDLE: ctypes.c_void_p,
     raw.CUDNN_TYPE_INT64: ctypes.c_int64,
     raw.CUDNN_TYPE_VOID_PTR: ctypes.c_void_p,
@@ -47,6 +48,13 @@ class Descriptor(Owner):
         is_handle = isinstance(parts[0], Handle)
         kind = raw.CUDNN_TYPE_HANDLE if is_handle else raw.CUDNN_TYPE_BACKEND_DESCRIPTOR
         return self.set(attribute, kind, *(part.ptr for part in parts))
+
+    def link_gpu(
+        self, target: Target, as_handle: int | None, as_described: int | None
+    ) -> Descriptor:
+        """Link the GPU under the attribute for its kind, if this descriptor needs that kind."""
+        attribute = as_handle if isinstance(target, Handle) else as_described
+        return self if attribute is None else self.link(attribute, target)
 
     def finalize(self) -> Descriptor:
         raw.cudnnBackendFinalize(self.ptr)

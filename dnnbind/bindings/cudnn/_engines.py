@@ -2,33 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import re
 from collections.abc import Iterator
 
 from dnnbind.bindings._library import pointer_argument
+from dnnbind.bindings.cuda._driver import sticky_error
 from dnnbind.bindings.cudnn import raw
-from dnnbind.bindings.cudnn._backend import Descriptor
+from dnnbind.bindings.cudnn._backend import Descriptor, Target
 from dnnbind.bindings.cudnn._generated import NumericalNote
-from dnnbind.bindings.cudnn._graph import OperationGraph
-from dnnbind.bindings.cudnn._handle import Handle
+from dnnbind.bindings.cudnn._graph.base import Graph
 from dnnbind.bindings.cudnn._loading import take_last_error
+from dnnbind.bindings.cudnn._logs import warnings_of
+from dnnbind.errors import CudnnError, OutOfMemoryError
 
 # The heuristics take about 0.1 ms for each configuration that is asked for, always from the top.
 # The first is usually taken, so they are asked for one, then a few, then all.
 _FETCH_SIZES = (1, 5, None)
+# A logged reason is a sentence or a failed condition. Those that follow it are its callers.
+_TRACEBACK = re.compile(r"^(check|init|finalize|analyze)_|isSupported|isValidSetting|\bstatus\b")
+# Categories of status with which cuDNN declines a graph or an engine. The others mean that the
+# library or the GPU is in trouble, which no other engine would mend.
+_BAD_PARAM, _NOT_SUPPORTED, _INTERNAL = _DECLINED = 2, 3, 4
 
 
-def engines(graph: OperationGraph, *, fallback: bool = False) -> Iterator[Engine]:
+def engines(graph: Graph, *, fallback: bool = False) -> Iterator[Engine]:
     """Yield what cuDNN's heuristics offer, best first; or its fallbacks, which are slow."""
     mode = raw.CUDNN_HEUR_MODE_FALLBACK if fallback else raw.CUDNN_HEUR_MODE_A
     heuristics = (
         Descriptor(raw.CUDNN_BACKEND_ENGINEHEUR_DESCRIPTOR)
-        .link(raw.CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph.descriptor)
+        .link(raw.CUDNN_ATTR_ENGINEHEUR_OPERATION_GRAPH, graph._descriptor)
         .set(raw.CUDNN_ATTR_ENGINEHEUR_MODE, raw.CUDNN_TYPE_HEUR_MODE, mode)
     )
-    if not isinstance(graph.target, Handle):
-        heuristics.link(raw.CUDNN_ATTR_ENGINEHEUR_DEVICEPROP, graph.target)
-    heuristics.finalize()
+    heuristics.link_gpu(graph._target, None, raw.CUDNN_ATTR_ENGINEHEUR_DEVICEPROP).finalize()
     attribute, kind = raw.CUDNN_ATTR_ENGINEHEUR_RESULTS, raw.CUDNN_BACKEND_ENGINECFG_DESCRIPTOR
     seen = 0
     for size in _FETCH_SIZES:
@@ -41,10 +48,33 @@ def engines(graph: OperationGraph, *, fallback: bool = False) -> Iterator[Engine
             return
 
 
+def refusals(graph: Graph) -> list[str]:
+    """Return why a graph or its engines are passed over, sentences first. Only the log tells."""
+
+    def ask() -> None:
+        with contextlib.suppress(CudnnError):
+            for fallback in (False, True):
+                list(engines(graph, fallback=fallback))
+
+    logged = [found[1] for line in warnings_of(ask) if (found := re.search("Reason: (.+)", line))]
+    sentences = [each.partition(" at: ")[0] for each in logged if " at: " in each]
+    return sentences + [e for e in logged if " at: " not in e and not _TRACEBACK.search(e)]
+
+
+def declined(error: CudnnError) -> str:
+    """Return the reason for a refusal, or raise an error that is none."""
+    category = error.status // 1000
+    if category not in _DECLINED or isinstance(error, OutOfMemoryError):
+        raise error
+    if category == _INTERNAL and sticky_error():
+        raise error
+    return f"declined with {error.status_name}"
+
+
 class Engine:
     """One configuration of one engine. It may still turn out not to support the graph."""
 
-    def __init__(self, graph: OperationGraph, config: Descriptor, rank: str) -> None:
+    def __init__(self, graph: Graph, config: Descriptor, rank: str) -> None:
         self.graph = graph
         #: Where cuDNN lists it, which tells one engine's configurations apart.
         self.rank = rank
@@ -72,6 +102,13 @@ class Engine:
     def _behavior(self) -> list[int]:
         return self._engine.get(
             raw.CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, raw.CUDNN_TYPE_BEHAVIOR_NOTE, 32
+        )
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The workspace that its plan will need."""
+        return int(
+            self._config.get(raw.CUDNN_ATTR_ENGINECFG_WORKSPACE_SIZE, raw.CUDNN_TYPE_INT64)[0]
         )
 
     @property
@@ -127,34 +164,32 @@ class Engine:
 
     def build(self) -> ExecutionPlan:
         """Make the plan, or raise the `CudnnError` that says why not."""
-        plan, target = Descriptor(raw.CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR), self.graph.target
-        if isinstance(target, Handle):
-            plan.link(raw.CUDNN_ATTR_EXECUTION_PLAN_HANDLE, target)
+        plan = Descriptor(raw.CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)
+        plan.link_gpu(self.graph._target, raw.CUDNN_ATTR_EXECUTION_PLAN_HANDLE, None)
         plan.link(raw.CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, self._config).finalize()
-        return ExecutionPlan(plan, self.graph.real_tensors)
+        return ExecutionPlan(plan, len(self.graph._real))
 
 
 class ExecutionPlan:
     """A built engine, for a graph with so many `tensors` in memory. `Executor` runs it."""
 
     def __init__(self, plan: Descriptor, tensors: int) -> None:
-        self._plan = plan
+        self.descriptor = plan
         self.argument = pointer_argument(plan.ptr)
         self.tensors = tensors
         attribute = raw.CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE
         self.workspace_bytes: int = plan.get(attribute, raw.CUDNN_TYPE_INT64)[0]
 
     @classmethod
-    def restore(cls, graph: OperationGraph, saved: bytes) -> ExecutionPlan:
+    def restore(cls, target: Target, saved: bytes, tensors: int) -> ExecutionPlan:
         """Return the plan that `saved` describes, or raise a `CudnnError`."""
         plan = Descriptor(raw.CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)
-        if isinstance(graph.target, Handle):
-            plan.link(raw.CUDNN_ATTR_EXECUTION_PLAN_HANDLE, graph.target)
-        else:
-            plan.link(raw.CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP, graph.target)
+        plan.link_gpu(
+            target, raw.CUDNN_ATTR_EXECUTION_PLAN_HANDLE, raw.CUDNN_ATTR_EXECUTION_PLAN_DEVICEPROP
+        )
         plan.set_text(raw.CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION, saved)
-        return cls(plan.finalize(), graph.real_tensors)
+        return cls(plan.finalize(), tensors)
 
     def saved(self) -> bytes:
         """Return the plan as JSON, with any kernel that was compiled for it."""
-        return self._plan.get_text(raw.CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION)
+        return self.descriptor.get_text(raw.CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION)

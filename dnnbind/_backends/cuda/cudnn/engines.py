@@ -29,11 +29,11 @@ from dnnbind._core.options import Policy
 from dnnbind._core.problems.conv import ConvProblem, Direction
 from dnnbind._core.spec import packed_spec
 from dnnbind.bindings import cudnn
-from dnnbind.bindings.cuda._driver import DeviceProperties, sticky_error
+from dnnbind.bindings.cuda._driver import DeviceProperties
 from dnnbind.bindings.cudnn._backend import Target
-from dnnbind.bindings.cudnn._engines import Engine, ExecutionPlan, engines
+from dnnbind.bindings.cudnn._engines import Engine, ExecutionPlan, declined, engines
 from dnnbind.bindings.cudnn._generated import NumericalNote as Note
-from dnnbind.errors import CudnnError, NativeError, OutOfMemoryError
+from dnnbind.errors import CudnnError, NativeError
 
 #: The engine of a problem without multiply-adds.
 IDLE = "direct, with nothing to multiply"
@@ -41,9 +41,6 @@ IDLE = "direct, with nothing to multiply"
 _WORTH_TRANSFORMING = 1 << 26
 # As the product over the axes.
 _LARGE_STRIDE = 16
-# Categories of status with which cuDNN declines a graph or an engine. The others mean that the
-# library or the GPU is in trouble, which no other engine would mend.
-_BAD_PARAM, _NOT_SUPPORTED, _INTERNAL = _DECLINED = 2, 3, 4
 
 
 class Cudnn(NamedTuple):
@@ -160,7 +157,7 @@ class EngineCandidate(Candidate):
         key = self.library.platform, problem.signature, self.key, *self.staging.tensors
         if saved := disk_cache.load("plan", key):
             with contextlib.suppress(CudnnError):
-                return ExecutionPlan.restore(self.engine.graph, saved)
+                return ExecutionPlan.restore(self.library.target, saved, len(self.staging.tensors))
         plan = self.engine.build()
         with contextlib.suppress(CudnnError):  # not every engine can save one
             disk_cache.store("plan", key, f"{problem}: {self}", plan.saved())
@@ -254,13 +251,3 @@ def _objection(candidate: EngineCandidate, policy: Policy) -> str | None:
     if Note.NONDETERMINISTIC in notes and policy.deterministic:
         return "is not deterministic"
     return None
-
-
-def declined(error: CudnnError) -> str:
-    """Return the reason for a refusal, or raise an error that is none."""
-    category = error.status // 1000
-    if category not in _DECLINED or isinstance(error, OutOfMemoryError):
-        raise error
-    if category == _INTERNAL and sticky_error():
-        raise error
-    return f"declined with {error.status_name}"

@@ -13,7 +13,7 @@ from dnnbind._core.dtypes import FLOAT32, FLOAT64, is_half
 from dnnbind._core.problems.conv import ConvProblem, Direction
 from dnnbind.bindings.cudnn._engines import Engine, engines
 from dnnbind.bindings.cudnn._generated import NumericalNote as Note
-from dnnbind.bindings.cudnn._graph import OperationGraph
+from dnnbind.bindings.cudnn._graph.graph import OperationGraph
 
 #: This engine takes nearly any graph, and can be 15 times slower than another.
 GENERIC_ENGINE = 0

@@ -17,21 +17,14 @@ from dnnbind._core.dtypes import FLOAT32, DType, compute_dtype
 from dnnbind._core.elementwise.expression import Expression, Scalar, apply, inputs_for, total
 from dnnbind._core.geometry import Geometry
 from dnnbind._core.layout import axis_order
-from dnnbind._core.problems.conv import ConvProblem, Direction
-from dnnbind._core.spec import FULL_ALIGNMENT, Spec, aligned, make_spec, packed_spec
+from dnnbind._core.problems.conv import ConvProblem
+from dnnbind._core.spec import FULL_ALIGNMENT, Spec, aligned, packed_spec
 from dnnbind.bindings.cudnn._backend import Target
-from dnnbind.bindings.cudnn._generated import PointwiseMode
-from dnnbind.bindings.cudnn._graph import ConvolutionWindow, OperationGraph
+from dnnbind.bindings.cudnn._graph.graph import OperationGraph
 
 #: Some engines count bytes in 32 bits without saying so; cuDNN gets no tensor that spans more.
 LARGEST_TENSOR = 2**31 - 1
 _MIN_SM_FOR_BFLOAT16 = 80
-
-_CONVOLUTIONS = {
-    Direction.FORWARD: OperationGraph.conv_fprop,
-    Direction.DATA: OperationGraph.conv_dgrad,
-    Direction.FILTER: OperationGraph.conv_wgrad,
-}
 
 
 @dataclass(frozen=True)
@@ -106,19 +99,22 @@ class StagingPlan:
 
     def graph(self, target: Target) -> OperationGraph:
         """Describe the work between the steps. It takes its pointers in the order of `tensors`."""
-        direction = self.problem.direction
+        direction, layout = self.problem.direction, "NHWC" if self.variant.channels_last else "NCHW"
         graph = OperationGraph(target, compute_dtype(self.problem.x.dtype))
-        specs = {name: self._as_seen(each.spec) for name, each in self.tensors.items()}
+        specs = {name: each.spec for name, each in self.tensors.items()}
         result = specs.pop(direction.target)
-        inputs = {name: graph.input(spec) for name, spec in specs.items()}
+        inputs = {
+            name: graph.tensor(spec.shape, spec.dtype, layout, spec.strides, name=name)
+            for name, spec in specs.items()
+        }
         first, second = map(inputs.__getitem__, direction.inputs)
-        value = _CONVOLUTIONS[direction](graph, first, second, result, _window(self.geometry))
+        value = graph._convolve(direction, first, second, result.shape, self.geometry)
         # This order is the pattern that cuDNN has precompiled engines for.
         for addend in filter(None, map(inputs.get, ("residual", "bias"))):
-            value = graph.pointwise(PointwiseMode.ADD, value, addend)
+            value = graph.pointwise("ADD", value, addend)
         if self.variant.fused and self.problem.activation:
-            value = graph.pointwise(PointwiseMode.RELU_FWD, value)
-        graph.output(value, result)
+            value = graph.pointwise("RELU_FWD", value)
+        graph.output(value, result.dtype, layout, result.strides)
         return graph
 
     def _fits(self, spec: Spec) -> bool:
@@ -187,22 +183,6 @@ class StagingPlan:
         value = apply(problem.activation, value) if problem.activation else value
         self.after.append(_elementwise("epilogue kernel", value, terms, result))
 
-    def _as_seen(self, spec: Spec) -> Spec:
-        """Return a spec of at least two spatial axes whose size-1 axes agree with the layout.
-
-        Their strides mean nothing, but cuDNN reads the layout from them.
-        """
-        shape, strides = list(spec.shape), list(spec.strides)
-        if len(shape) == 3:
-            shape.insert(2, 1)
-            strides.insert(2, 0)
-        step = 1
-        for axis in reversed(axis_order(len(shape), self.variant.channels_last)):
-            if shape[axis] == 1:
-                strides[axis] = step
-            step = strides[axis] * shape[axis]
-        return make_spec(tuple(shape), tuple(strides), spec.dtype, spec.device, spec.alignment)
-
 
 def staged_dtype(dtype: DType, sm: int) -> DType:
     """Return the dtype that cuDNN gets. Before Ampere it has no engines for bfloat16."""
@@ -240,16 +220,3 @@ def even_out(problem: ConvProblem) -> Geometry:
     even = dataclasses.replace(geometry, padding=tuple((p, p) for p, _ in geometry.padding))
     same = even.output_size(problem.x.shape[2:], problem.w.shape[2:]) == problem.y.shape[2:]
     return even if same else geometry
-
-
-def is_uneven(geometry: Geometry) -> bool:
-    """Tell whether any axis has more padding on one side than on the other."""
-    return any(before != after for before, after in geometry.padding)
-
-
-def _window(geometry: Geometry) -> ConvolutionWindow:
-    """Return cuDNN's window. A 1-D one becomes that of a single row, which has far more engines."""
-    stride, padding, dilation = geometry.stride, geometry.padding, geometry.dilation
-    if len(stride) == 1:
-        stride, padding, dilation = (1, *stride), ((0, 0), *padding), (1, *dilation)
-    return ConvolutionWindow(stride, padding, dilation, geometry.flip)

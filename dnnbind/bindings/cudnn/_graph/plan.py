@@ -1,0 +1,196 @@
+"""A graph's execution plan, as users run it."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from dnnbind._core.bounded_cache import BoundedCache
+from dnnbind._core.spec import BLOCK_ALIGNMENT
+from dnnbind.bindings._function import direct
+from dnnbind.bindings._owner import Owner
+from dnnbind.bindings.cuda._memory import pointer_device
+from dnnbind.bindings.cudnn import raw
+from dnnbind.bindings.cudnn._engines import ExecutionPlan
+from dnnbind.bindings.cudnn._executor import VariantPack
+from dnnbind.bindings.cudnn._graph import saved
+from dnnbind.bindings.cudnn._graph.base import scalar_value
+from dnnbind.bindings.cudnn._graph.buffers import READERS, check_fit, check_place
+from dnnbind.bindings.cudnn._graph.signature import Signature, fields_of
+from dnnbind.bindings.cudnn._graph.tensors import GraphTensor, Storage
+from dnnbind.bindings.cudnn._handle import Handle
+
+# A pack takes 4 KB.
+_MAX_PACKS = 1024
+_UNCHECKED = object()
+
+
+class Plan(Owner):
+    """What `OperationGraph.build` returns. Like its handle, it is for one thread at a time."""
+
+    def __init__(self, handle: Handle, plan: ExecutionPlan, signature: Signature) -> None:
+        self._handle, self._plan, self._signature = handle, plan, signature
+        self._own(plan.descriptor.ptr, None)
+        self._workspace_bytes = signature.workspace_bytes + plan.workspace_bytes
+        tensors = signature.tensors
+        #: A launch's arguments before it has its memory. Those of scalars are their bytes.
+        self._defaults: list[Any] = [
+            *(_bytes_of(t, t._value) if t._storage is Storage.SCALAR else None for t in tensors),
+            0,
+        ]
+        self._positions = {key: n for n, each in enumerate(tensors) for key in (each, each.name)}
+        #: For each argument, the traits of the memory that last passed its check.
+        self._checked: list[Any] = [_UNCHECKED] * len(self._defaults)
+        #: For each argument, whether that memory said which GPU it is on.
+        self._located = [True] * len(self._defaults)
+        self._packs: BoundedCache[VariantPack] = BoundedCache(_MAX_PACKS)
+        self._execute = direct(raw.cudnnBackendExecute)
+        self._is_loaded = False
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The scratch memory that a launch needs."""
+        return self._workspace_bytes
+
+    @property
+    def tensors(self) -> dict[str, GraphTensor]:
+        """The inputs, the outputs and the scalars, by name."""
+        return {each.name: each for each in self._signature.tensors}
+
+    def execute(self, buffers: Mapping[Any, Any], workspace: Any = None) -> None:
+        """Queue the graph on the handle's stream.
+
+        Args:
+            buffers: The memory for each input and output, keyed by the tensor or its name. An array
+                must have the tensor's dtype and strides. A scalar may be given a new number.
+            workspace: At least `workspace_bytes` of GPU memory. By default, the handle's own.
+        """
+        arguments, positions, checked = self._defaults.copy(), self._positions, self._checked
+        for key, memory in buffers.items():
+            if (n := positions.get(key)) is None:
+                n = self._position(key)
+            if arguments[n] is None:
+                try:
+                    arguments[n], traits = READERS[type(memory)].read(memory)
+                except (TypeError, ValueError) as error:
+                    raise type(error)(f"{self._signature.tensors[n]}: {error}") from None
+                if traits != checked[n]:
+                    self._check(n, memory, traits)
+            else:
+                arguments[n] = self._scalar(n, memory)
+        if not self._workspace_bytes:
+            self._run(0, arguments)
+        elif workspace is None:
+            self._handle._call_with_workspace(self._run, self._workspace_bytes, arguments)
+        else:
+            ptr, traits = READERS[type(workspace)].read(workspace)
+            if traits != checked[-1]:
+                self._check(-1, workspace, traits)
+            self._run(ptr, arguments)
+
+    def save(self) -> bytes:
+        """Return the plan as bytes for `load`, with any kernel that was compiled for it."""
+        return saved.pack(self._handle, self._signature, self._plan.saved())
+
+    @classmethod
+    def load(cls, handle: Handle, data: bytes) -> Plan:
+        """Return a saved plan, without planning or compiling. It holds code, so trust its source.
+
+        Its keys are the tensors' names, its own `tensors`, or those of a graph that was declared in
+        the same way. Damaged bytes are a `ValueError`, and a plan for another model of GPU or
+        version of cuDNN is a `NotSupportedError`.
+        """
+        if not isinstance(handle, Handle):
+            raise TypeError(f"handle must be a cudnn.Handle, not {type(handle).__name__}")
+        signature, text = saved.unpack(handle, bytes(memoryview(data)))
+        restored = handle._context.call(ExecutionPlan.restore, handle, text, len(signature.places))
+        plan = cls(handle, restored, signature)
+        plan._is_loaded = True
+        return plan
+
+    def close(self) -> None:
+        """Release the plan now. Closing twice does nothing."""
+        super().close()
+        self._packs.clear()
+        self._plan.descriptor.close()
+
+    def _run(self, workspace: int, arguments: list[Any]) -> None:
+        arguments[-1] = workspace
+        pack = self._packs.get(key := tuple(arguments)) or self._packs.add(key, self._pack(key))
+        self._handle._launch(self._execute, self.ptr, pack._ptr)
+
+    def _position(self, key: Any) -> int:
+        """Find a key that is not the plan's own."""
+        if not isinstance(key, GraphTensor | str):
+            raise TypeError(f"the keys are the graph's tensors or names, not {type(key).__name__}")
+        if self._is_loaded and isinstance(key, GraphTensor):
+            n = self._positions.get(key.name)
+            if n is not None and fields_of(key) == fields_of(self._signature.tensors[n]):
+                return n
+        raise ValueError(
+            f"{key!r} is no input, output or scalar of this plan, which has "
+            + ", ".join(map(repr, self.tensors))
+        )
+
+    def _scalar(self, n: int, value: Any) -> bytes:
+        tensor = self._signature.tensors[n]
+        if tensor._storage is not Storage.SCALAR:
+            raise ValueError(f"{tensor} was given memory twice")
+        return _bytes_of(tensor, scalar_value(tensor.name, value, tensor.dtype))
+
+    def _check(self, n: int, memory: Any, traits: Any) -> None:
+        given, device = READERS[type(memory)].describe(traits), self._handle._context.index
+        if n < 0:
+            check_place("the workspace", given, self._workspace_bytes, device, written=True)
+        else:
+            check_fit(self._signature.tensors[n], given, device)
+        self._checked[n], self._located[n] = traits, given.device is not None
+
+    def _pack(self, arguments: tuple[Any, ...]) -> VariantPack:
+        """Check the addresses, which a kernel would fault on, and make their variant pack."""
+        addresses = [self._address(n, each) for n, each in enumerate(arguments)]
+        if len(set(addresses)) < len(addresses):
+            self._check_aliases(addresses)
+        pointers = [addresses[n] + offset for n, offset in self._signature.places]
+        pointers.append(addresses[-1] + self._signature.workspace_bytes)
+        return VariantPack(len(pointers) - 1, tuple(pointers))
+
+    def _address(self, n: int, argument: Any) -> int:
+        if type(argument) is bytes:  # which the cache's key keeps alive as long as the pack
+            return ctypes.cast(argument, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+        tensor = self._signature.tensors[n] if n < len(self._signature.tensors) else None
+        if argument is None:
+            raise ValueError(f"{tensor} was given no memory")
+        if not self._located[n] and not (
+            0 < argument < 1 << 64 and pointer_device(argument) is not None
+        ):
+            raise ValueError(f"{tensor or 'the workspace'} was given memory that is not on a GPU")
+        if argument % (alignment := tensor._spec.alignment if tensor else BLOCK_ALIGNMENT):
+            raise ValueError(
+                f"{tensor or 'the workspace'} is at {argument:#x}, which is no multiple of "
+                f"{alignment}" + "; declare it with a smaller alignment" * bool(tensor)
+            )
+        return int(argument)
+
+    def _check_aliases(self, addresses: list[int]) -> None:
+        tensors, overwritable = self._signature.tensors, self._signature.overwritable
+        for (n, output), (m, other) in itertools.permutations(enumerate([*tensors, None]), 2):
+            is_written = output and output._storage is Storage.OUTPUT
+            if (
+                is_written
+                and addresses[m] == addresses[n]
+                and not (m in overwritable and _alike(output, other))
+            ):
+                raise ValueError(f"{output} cannot be written over {other or 'the workspace'}")
+
+
+def _alike(a: Any, b: Any) -> bool:
+    return (a.shape, a.dtype) == (b.shape, b.dtype) and a._spec.has_strides(b.strides)
+
+
+def _bytes_of(scalar: GraphTensor, value: float) -> bytes:
+    return np.array(value, scalar.dtype).tobytes()

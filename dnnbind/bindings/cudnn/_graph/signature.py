@@ -1,0 +1,67 @@
+"""What a plan needs to know of its graph: the tensors, and where cuDNN finds each."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from dnnbind._core.dtypes import as_dtype
+from dnnbind._core.spec import aligned, make_spec
+from dnnbind.bindings.cudnn import raw
+from dnnbind.bindings.cudnn._graph.base import Graph
+from dnnbind.bindings.cudnn._graph.tensors import GraphTensor, Storage
+
+
+class Signature(NamedTuple):
+    """The arguments of a launch are those of `tensors`, then the workspace."""
+
+    #: The inputs, the outputs and the scalars.
+    tensors: list[GraphTensor]
+    #: For each uid, the argument that it lies in, and its offset there.
+    places: list[tuple[int, int]]
+    #: The bytes that the graph's own tensors take, ahead of the engine's workspace.
+    workspace_bytes: int
+    #: The inputs that only pointwise nodes read, so that an output may take their place.
+    overwritable: list[int]
+
+    @classmethod
+    def of(cls, graph: Graph) -> Signature:
+        """Return the signature of a finalized graph."""
+        scalars = [each for each in graph._tensors.values() if each._storage is Storage.SCALAR]
+        tensors = [*graph._declared, *scalars]
+        places, nbytes = [], 0
+        for tensor in graph._real:
+            if tensor._storage is Storage.WORKSPACE:
+                places.append((len(tensors), nbytes))
+                nbytes += aligned(tensor.nbytes)
+            else:
+                places.append((tensors.index(tensor._base or tensor), 0))
+        shared = {
+            each._base or each
+            for node in graph._nodes
+            for each in node.inputs.values()
+            if each._base or node.kind != raw.CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR
+        }
+        inputs = (each for each in tensors if each._storage is Storage.INPUT)
+        return cls(tensors, places, nbytes, [tensors.index(t) for t in inputs if t not in shared])
+
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict() | {"tensors": [fields_of(each) for each in self.tensors]}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Signature:
+        return cls(**fields)._replace(tensors=[_tensor(*each) for each in fields["tensors"]])
+
+
+def fields_of(tensor: GraphTensor) -> tuple[Any, ...]:
+    """Return what identifies a tensor in a saved plan."""
+    spec = tensor._spec
+    layout = spec.shape, spec.strides, spec.dtype.name, spec.alignment
+    return tensor.name, tensor._storage.value, tensor._value, *layout
+
+
+def _tensor(name: str, storage: str, value: float, *layout: Any) -> GraphTensor:
+    shape, strides, dtype, alignment = layout
+    spec = make_spec(tuple(shape), tuple(strides), as_dtype(dtype), None, alignment)
+    tensor = GraphTensor(name, spec, Storage(storage))
+    tensor._value = value
+    return tensor
