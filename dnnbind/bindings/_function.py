@@ -18,6 +18,7 @@ import numpy as np
 from dnnbind._core.arguments import real, stream_handle
 from dnnbind.bindings._arguments import address
 from dnnbind.bindings._library import Library
+from dnnbind.bindings._owner import Owner
 
 _Convert = Callable[[Any], Any]
 
@@ -40,12 +41,20 @@ C_TYPES: dict[str, Any] = {
     "cudaStream_t": ctypes.c_void_p,
     "cudaGraph_t": ctypes.c_void_p,
 }
-# The sizes of the items that such a pointer may point at. A complex number is also two floats.
-_ITEM_SIZES = {"__half": {2}, "__nv_bfloat16": {2}, "cuComplex": {4, 8}, "cuDoubleComplex": {8, 16}}
+# The dtypes that hold the types that ctypes lacks. A complex number is also two floats.
+_ITEMS = {
+    "__half": ("float16", "int16", "uint16"),
+    "__nv_bfloat16": ("bfloat16", "int16", "uint16"),
+    "cuComplex": ("complex64", "float32", "structs of 8 bytes"),
+    "cuDoubleComplex": ("complex128", "float64", "structs of 16 bytes"),
+}
+_BYTES = "int8", "uint8"
 _REFERENCE = type(ctypes.byref(ctypes.c_int()))
 _CALLBACK = ctypes.CFUNCTYPE(None).__mro__[1]
+_ADDRESSES: tuple[Any, ...] = ctypes.c_void_p, ctypes._Pointer, _CALLBACK
 _POINTERS: tuple[Any, ...] = _REFERENCE, ctypes.Array, ctypes._Pointer, _CALLBACK, ctypes.c_char_p
 _VALUES: tuple[Any, ...] = ctypes._SimpleCData, ctypes.Structure
+_HANDLES = "cudnnHandle_t", "cublasHandle_t"
 # No memory is mapped below this address.
 _FIRST_PAGE = 4096
 
@@ -113,21 +122,13 @@ class Function:
             return lambda value: real(label, _unboxed(value))
         if c_type is not ctypes.c_void_p:
             return _integer(label, c_type)
-        if "*" not in kind:
-            return _Pointer(label, is_stream=kind == "cudaStream_t").convert
-        pointee = kind.removesuffix("*")
-        written = not pointee.endswith("const") if "*" in pointee else "const" not in pointee
-        pointee = pointee.removeprefix("const ")
-        known = "*" in pointee or pointee in C_TYPES or pointee in self._types
-        item = self._c_type(pointee) if known else None
-        return _Pointer(
-            label,
-            item_sizes={ctypes.sizeof(item)} if item else _ITEM_SIZES.get(pointee),
-            written=written,
-            receives_pointer=written and item is ctypes.c_void_p,
-            is_text=kind == "const char*",
-            is_factor=name.startswith(("alpha", "beta")),
-        ).convert
+        if "*" in kind:
+            pointee = kind.removesuffix("*").removeprefix("const ")
+            known = "*" in pointee or pointee in C_TYPES or pointee in self._types
+            return _Pointer(label, kind, name, self._c_type(pointee) if known else None).convert
+        if issubclass(self._types.get(kind, c_type), _CALLBACK):
+            return _callback(label, self._types[kind])
+        return _handle(label, kind, self._types)
 
 
 #: Takes a raw function, and returns it for a warm path: ctypes gets the arguments as they are, and
@@ -156,90 +157,161 @@ def _integer(label: str, c_type: Any) -> _Convert:
     return convert
 
 
+def _callback(label: str, c_type: Any) -> _Convert:
+    # The library may call a callback at any time, even after another has taken its place.
+    kept: dict[int, Any] = {}
+
+    def convert(value: Any) -> Any:
+        if _is_address(value) or isinstance(value, ctypes.c_void_p):
+            return value
+        if not callable(value):
+            raise TypeError(f"{label} takes a function or None, not {type(value).__name__}")
+        return kept.setdefault(id(value), value if isinstance(value, _CALLBACK) else c_type(value))
+
+    return convert
+
+
+def _handle(label: str, kind: str, types: Mapping[str, Any]) -> _Convert:
+    """Return the converter for an opaque pointer, such as a handle, a descriptor or a stream."""
+    fitting = kind, kind.replace("cublasLtHandle", "cublasHandle")  # cuBLASLt takes cuBLAS's too
+
+    def is_of_another_kind(owner: Owner) -> bool:
+        c_name = owner._kind.replace(".", "") + "_t"  # cudnn.Handle holds a cudnnHandle_t
+        known = c_name in types or c_name in _HANDLES
+        return owner._kind.startswith("cuda.") or (known and c_name not in fitting)
+
+    def convert(value: Any) -> Any:
+        if _is_address(value) or isinstance(value, _ADDRESSES):
+            return value
+        # A descriptor of cuBLASLt may be a struct of the caller's.
+        if isinstance(getattr(value, "_obj", value), ctypes.Structure):
+            return value if isinstance(value, _REFERENCE) else ctypes.byref(value)
+        if isinstance(value, np.integer) or hasattr(value, "getPtr"):  # the latter is cuda-python's
+            return convert(int(value))
+        if kind == "cudaStream_t":
+            try:
+                return stream_handle(value)
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"{label}: {error}") from None
+        wrong = is_of_another_kind(value) if isinstance(value, Owner) else hasattr(value, "dtype")
+        if wrong or (ptr := getattr(value, "ptr", None)) is None:
+            given = value._kind if isinstance(value, Owner) else type(value).__name__
+            raise TypeError(
+                f"{label} takes such a handle, as an int, a ctypes.c_void_p or its owner, "
+                f"not {value if type(value) is int else given}"
+            )
+        return int(ptr)
+
+    return convert
+
+
+def _is_address(value: Any, least: int = 0) -> bool:
+    return value is None or (type(value) is int and least <= value < 1 << 64)
+
+
 class _Pointer:
-    """A parameter that is a pointer or a handle.
+    """A parameter that points at data.
 
     Args:
         label: Its function and its declaration.
-        item_sizes: Those that it may point at, if its type tells. Bytes always pass.
-        written: Whether the function may write through it.
-        receives_pointer: Whether what the function writes is a pointer or a handle.
-        is_text: Whether it is a C string.
-        is_stream: Whether it is a ``cudaStream_t``.
-        is_factor: Whether it is an alpha or a beta, which is easily passed by value in error.
+        kind: Its C type.
+        name: Its name.
+        item: The ctypes type that it points at, if there is one.
     """
 
-    def __init__(
-        self,
-        label: str,
-        *,
-        item_sizes: set[int] | None = None,
-        written: bool = False,
-        receives_pointer: bool = False,
-        is_text: bool = False,
-        is_stream: bool = False,
-        is_factor: bool = False,
-    ) -> None:
-        self._label, self._item_sizes, self._written = label, item_sizes, written
-        self._receives_pointer, self._is_text, self._is_stream = (
-            receives_pointer,
-            is_text,
-            is_stream,
-        )
-        self._least = _FIRST_PAGE if is_factor else 0
+    def __init__(self, label: str, kind: str, name: str, item: Any) -> None:
+        self._label, self._item, self._is_text = label, item, kind == "const char*"
+        pointee = kind.removesuffix("*")
+        self._written = not pointee.endswith("const") if "*" in pointee else "const" not in pointee
+        self._receives_pointer = self._written and item is ctypes.c_void_p
+        # An alpha or a beta is easily passed by value in error.
+        self._least = _FIRST_PAGE if name.startswith(("alpha", "beta")) else 0
+        #: The dtypes that it may point at, besides bytes. Any, if there are none.
+        self._dtypes = _dtypes_for(item) if item else _ITEMS.get(pointee.removeprefix("const "), ())
+        self._is_integers = "int32" in self._dtypes or "int64" in self._dtypes
+        on_gpu = item is ctypes.c_void_p or name.startswith("dev")
+        self._takes_list = self._is_integers and not (self._written or on_gpu)
 
     def convert(self, value: Any) -> Any:
         """Return what ctypes takes as this ``void*``."""
-        if value is None or (type(value) is int and self._least <= value < 1 << 64):
-            return value
-        if isinstance(value, ctypes.c_void_p) and not self._receives_pointer:
+        if _is_address(value, self._least):
             return value
         if isinstance(value, _POINTERS + _VALUES):
-            if self._item_sizes:
-                self._check_item_size(_item_size(value))
-            return value if isinstance(value, _POINTERS) else ctypes.byref(value)
+            return self._ctypes_object(value)
+        if isinstance(value, np.integer) or hasattr(value, "getPtr"):
+            return self.convert(int(value))
         if isinstance(value, int | float | complex | np.number):
-            if isinstance(value, np.integer) and self._least <= value:
-                return int(value)
             raise (ValueError if type(value) is int else TypeError)(
                 f"{self._label} is a pointer, and {value!r} is no address; "
                 "pass a number as a ctypes value, such as ctypes.c_float(1)"
             )
+        if self._takes_list and isinstance(value, list | tuple):
+            entries = map(_integer(f"{self._label}: each entry", self._item), value)
+            return (self._item * len(value))(*entries)
         if self._is_text and isinstance(value, str | os.PathLike):
             return os.fsencode(value)
-        return stream_handle(value) if self._is_stream else self._memory(value)
+        return self._memory(value)
+
+    def _ctypes_object(self, value: Any) -> Any:
+        kind: Any = type(getattr(value, "_obj", value))
+        if isinstance(value, ctypes._Pointer):
+            kind = kind._type_
+        if isinstance(value, _ADDRESSES):
+            is_slot = not (isinstance(value, ctypes._Pointer) and issubclass(kind, _ADDRESSES))
+            if self._receives_pointer and is_slot:
+                return ctypes.byref(value)
+            if isinstance(value, ctypes.c_void_p):
+                return value
+        if self._dtypes and not isinstance(value, ctypes.c_char_p):
+            self._check_dtype(_ctypes_dtype(kind))
+            is_scalar = isinstance(getattr(value, "_obj", value), ctypes._SimpleCData)
+            if is_scalar and self._dtypes[0].startswith("complex"):
+                raise TypeError(f"{self._label} points at two floats, but was given one")
+        return value if isinstance(value, _POINTERS) else ctypes.byref(value)
 
     def _memory(self, value: Any) -> Any:
-        is_frozen = isinstance(value, np.ndarray) and not value.flags.writeable
-        if self._written and (is_frozen or isinstance(value, bytes)):
+        is_numpy = isinstance(value, np.ndarray)
+        if self._written and (isinstance(value, bytes) or (is_numpy and not value.flags.writeable)):
             raise ValueError(f"{self._label} is written to, but was given read-only memory")
         if isinstance(value, bytes):
             return value
-        if self._item_sizes:
-            self._check_item_size(getattr(getattr(value, "dtype", None), "itemsize", 1))
+        if self._dtypes and hasattr(value, "dtype"):
+            self._check_dtype(_dtype_name(value.dtype))
+        if self._is_integers and is_numpy and not value.flags.forc:  # these never have a stride
+            raise ValueError(f"{self._label} is not one block of memory; pass a contiguous copy")
+        if callable(data_ptr := getattr(value, "data_ptr", None)):
+            return data_ptr()  # PyTorch has no array interface on the CPU, nor for a parameter
         try:
             return address(value)
         except TypeError:
             raise TypeError(
-                f"{self._label} takes an address, None, a ctypes value, an owner or an array, "
-                f"not {type(value).__name__}"
+                f"{self._label} takes an address, None, a ctypes value, an owner"
+                f"{', a list' * self._takes_list} or an array, not {type(value).__name__}"
             ) from None
 
-    def _check_item_size(self, size: int) -> None:
-        if self._item_sizes and size != 1 and size not in self._item_sizes:
-            raise TypeError(
-                f"{self._label} points at items of {max(self._item_sizes)} bytes, "
-                f"but was given items of {size}"
-            )
+    def _check_dtype(self, dtype: str) -> None:
+        if dtype not in self._dtypes and dtype not in _BYTES:
+            raise TypeError(f"{self._label} points at {self._dtypes[0]}, but was given {dtype}")
 
 
-def _item_size(value: Any) -> int:
-    """Return the size of what a ctypes object holds, or points at."""
-    if isinstance(value, ctypes.c_char_p):
-        return 1
-    kind: Any = type(getattr(value, "_obj", value))
-    if isinstance(value, ctypes._Pointer):
-        kind = kind._type_
+def _dtypes_for(item: Any) -> tuple[str, ...]:
+    """Return the dtype of a ctypes type and, for an integer, those of either sign."""
+    dtype = _ctypes_dtype(item)
+    signed = dtype.removeprefix("u")
+    return (dtype, signed, f"u{signed}") if signed.startswith("int") else (dtype,)
+
+
+@functools.lru_cache(256)
+def _dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _ctypes_dtype(kind: Any) -> str:
+    """Return NumPy's name for a ctypes type, or for its items. A pointer is an unsigned integer."""
     while issubclass(kind, ctypes.Array):
         kind = kind._type_
-    return ctypes.sizeof(kind)
+    size = ctypes.sizeof(kind)
+    if issubclass(kind, ctypes.Structure):
+        return f"structs of {size} bytes"
+    code = kind._type_ if issubclass(kind, ctypes._SimpleCData) else "P"
+    return f"{'float' if code in 'fdg' else 'uint' if code.isupper() else 'int'}{8 * size}"

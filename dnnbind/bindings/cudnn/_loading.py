@@ -106,7 +106,7 @@ def _unusable(path: Path, problem: str) -> LibraryNotFoundError:
 class _Cudnn(Library):
     def symbol(self, name: str) -> Any:
         function = super().symbol(name)
-        if not any(hasattr(part, name) for part in _opened.values()):
+        if not any(hasattr(part, name) for part in _opened.copy().values()):
             _open(Path(self._load()._name), [_PART_ON_DEMAND])
         return function
 
