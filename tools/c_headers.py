@@ -107,6 +107,14 @@ def evaluate(header: str, expressions: Iterable[str]) -> list[int | float]:
     return [float(line) if "." in line else int(line) for line in lines]
 
 
+def exported(wheel: str, library: str) -> set[str]:
+    """Return the symbols that one of a wheel's shared libraries defines."""
+    files = importlib.metadata.files(wheel) or []
+    path = next(file.locate() for file in files if file.name.startswith(f"lib{library}.so"))
+    table = subprocess.check_output(["nm", "--dynamic", "--defined-only", str(path)], text=True)
+    return {line.split()[-1].partition("@")[0] for line in table.splitlines()}
+
+
 def _compile(header: str, code: str, *flags: str) -> str:
     with tempfile.TemporaryDirectory() as folder:
         for wheel in _WHEELS:

@@ -203,10 +203,10 @@ def enum_lines(found: Declarations) -> Iterator[str]:
 def coverage_lines(declarations: dict[Library, Declarations]) -> Iterator[str]:
     """Yield the lines of the manual's page on what is bound."""
     yield f"# Coverage of the C APIs\n\n<!-- {NOTICE.format('the headers')} -->\n"
-    yield "What the [raw modules](bindings.md#the-raw-modules) hold.\n"
+    yield "What the [raw modules](raw.md) hold.\n"
     yield "| Module | Headers | Functions in them | Bound | Macro names | Constants | Structs |"
     yield "| --- | --- | ---: | ---: | ---: | ---: | ---: |"
-    notes = []
+    notes, absent = [], []
     for library, found in declarations.items():
         inline = {name for name in found.inline_functions if name.startswith(library.prefix)}
         inline -= found.functions.keys()  # C++ overloads
@@ -226,8 +226,15 @@ def coverage_lines(declarations: dict[Library, Declarations]) -> Iterator[str]:
         for reason, names in reasons.items():
             listed = f"**{library.title}, {len(names)}** {reason}: {', '.join(sorted(names))}."
             notes += [f"\n{textwrap.fill(listed, 100)}"] if names else []
+        names = {each.name for each in functions(library, found)}
+        if names := names - c_headers.exported(library.wheel, library.prefix):
+            absent.append(f"| {library.release} | {', '.join(sorted(names))} |")
     yield "\n## Functions that are not bound"
     yield from notes
+    yield "\n## Functions that the library lacks\n"
+    yield "These are in the headers and are bound, but are not exported under their C names. A call"
+    yield "raises `LibraryNotFoundError`.\n\n| Library | Functions |\n| --- | --- |"
+    yield from absent
 
 
 def generate() -> dict[str, Iterator[str]]:
