@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from dnnbind import bindings
 from dnnbind.bindings._owner import Owner
 
 PAGE = Path(__file__).parents[1] / "docs" / "reference.md"
@@ -20,6 +21,14 @@ INTRODUCTION = """\
 These are all the public names. `help()` gives each one's full contract, and the linked pages the
 rules that they share. The wording of messages and reports is not part of the API. Each class of the
 bindings that holds a native handle also has `ptr` and `close()`, and works in `with`.
+"""
+RAW_MODULES = """\
+## The raw modules
+
+See [raw](raw.md). They have NVIDIA's names, which [coverage](coverage.md) counts.
+
+| Name | Summary |
+| --- | --- |
 """
 #: The sections for `dnnbind` itself: a title, a page, and the modules that define its names.
 TOPICS = (
@@ -132,6 +141,14 @@ def public(module: str) -> dict[str, Any]:
     return {name: thing for name, thing in things.items() if not inspect.ismodule(thing)}
 
 
+def raw_section() -> str:
+    """Return a row for each raw module, whose own names are thousands."""
+    packages = [getattr(bindings, name) for name in bindings.__all__]
+    modules = [package.raw for package in packages if "raw" in package.__all__]
+    summaries = {module.__name__: module.__doc__.partition(" Generated")[0] for module in modules}
+    return RAW_MODULES + "".join(f"| `{name}` | {text} |\n" for name, text in summaries.items())
+
+
 def reference() -> str:
     """Return the page."""
     top, sections = public("dnnbind"), [INTRODUCTION]
@@ -143,7 +160,7 @@ def reference() -> str:
     for name, page in MODULES.items():
         module = f"dnnbind.{name}"
         sections.append(section(f"`{module}`", page, module, public(module)))
-    return "\n".join(sections)
+    return "\n".join([*sections, raw_section()])
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ MODULES = (
     "dnnbind",
     "dnnbind.bindings",
     "dnnbind.bindings.cublas",
+    "dnnbind.bindings.cublaslt",
     "dnnbind.bindings.cuda",
     "dnnbind.bindings.cudnn",
     "dnnbind.bindings.curand",
@@ -55,7 +56,16 @@ def surface() -> dict[str, list[str]]:
         else:
             entries[name] = [] if name in MADE_ELSEWHERE else _parameters(thing)
             entries |= {f"{name}.{member}": value for member, value in _members(thing).items()}
-    return entries
+    return entries | {name: [] for name in _raw_names()}
+
+
+def _raw_names() -> list[str]:
+    """Return the full names in the raw modules. Their values and types are NVIDIA's to keep."""
+    modules = [thing for name, thing in public_names().items() if name.endswith(".raw")]
+    prefixes = "cu", "CU", "libraryPropertyType", "MAJOR_VERSION", "MINOR_VERSION", "PATCH_LEVEL"
+    return [
+        f"{m.__name__}.{name}" for m in modules for name in vars(m) if name.startswith(prefixes)
+    ]
 
 
 def _members(kind: type) -> dict[str, list[str]]:
