@@ -11,7 +11,15 @@ import dnnbind as db
 from dnnbind.bindings import cuda, cudnn
 from dnnbind.bindings._owner import release_dropped
 from dnnbind.bindings.cudnn import raw
-from tests.helpers.support import FLOATS, TOLERANCE, as_float64, needs_cudnn, random_array, row
+from tests.helpers.support import (
+    FLOATS,
+    TOLERANCE,
+    as_float64,
+    needs_cudnn,
+    random_array,
+    reference_gradients,
+    row,
+)
 
 pytestmark = needs_cudnn
 
@@ -50,6 +58,27 @@ def test_descriptors_read_back(kind, layout, dtype):
         )
 
 
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        *((cudnn.TensorDescriptor, dtype) for dtype in ("int8", "uint8", "int32")),
+        *((cudnn.FilterDescriptor, dtype) for dtype in ("int8", "uint8")),
+    ],
+)
+def test_descriptors_of_integers(kind, dtype):
+    d = kind((2, 3, 4, 5), dtype)
+    assert (d.dtype, d.nbytes) == (dtype, np.empty(d.shape, dtype).nbytes)
+
+
+def test_convolutions_refuse_integers():
+    xd, wd = (
+        cudnn.TensorDescriptor((1, 4, 1, 1), "int8"),
+        cudnn.FilterDescriptor((4, 4, 1, 1), "i1"),
+    )
+    with pytest.raises(TypeError, match="use an OperationGraph"):
+        cudnn.convolution_forward(None, xd, 0, wd, 0, cudnn.ConvolutionDescriptor(), xd, 0)
+
+
 def test_strided_descriptor_spans_its_gaps():
     d = cudnn.TensorDescriptor((1, 1, 2, 3), strides=(16, 16, 8, 1))
     assert (d.strides, d.nbytes) == ((16, 16, 8, 1), 44)
@@ -76,6 +105,8 @@ def test_ints_and_defaults_fit_three_axes():
         (lambda: cudnn.TensorDescriptor((1, 1, 1, 2**32 + 1)), ValueError),
         (lambda: cudnn.TensorDescriptor((1, 1, 1, 1), strides=(1, 1)), ValueError),
         (lambda: cudnn.TensorDescriptor((1, 1, 1, 1), "int64"), TypeError),
+        (lambda: cudnn.TensorDescriptor((1, 1, 1, 1), "float8_e4m3fn"), TypeError),
+        (lambda: cudnn.FilterDescriptor((1, 1, 1, 1), "int32"), TypeError),
         (lambda: cudnn.TensorDescriptor((1, 1, 1, -1)), db.CudnnError),
         (lambda: cudnn.FilterDescriptor((1, 1, 1, 1), layout="HWCN"), ValueError),
         (lambda: cudnn.ConvolutionDescriptor(padding=(0, 0, 0), stride=(2, 2)), ValueError),
@@ -164,6 +195,28 @@ def test_every_algorithm_found_runs_in_float32(handle):
         keywords = {"algorithm": algorithm, "workspace": cuda.malloc(nbytes)}
         cudnn.convolution_forward(handle, xd, x, wd, w, cd, yd, y.fill(np.nan).ptr, **keywords)
         np.testing.assert_allclose(y.numpy()[0, 0, 0], [32, -32, 32, -32, 32, -32, 32], atol=0.5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gradient", ["data", "filter"])
+def test_every_algorithm_found_for_a_gradient_runs(gradient, handle):
+    rng = np.random.default_rng(0)
+    arrays = [random_array(rng, shape) for shape in ((2, 8, 9, 9), (16, 8, 3, 3), (2, 16, 9, 9))]
+    expected = reference_gradients(*arrays, padding=1)[gradient == "filter"]
+    x, w, dy = map(db.asarray, arrays)
+    xd, wd, cd, yd = descriptors(x, w, dy, padding=1)
+    (first_d, first), (result_d, result) = ((wd, w), (xd, x))[:: 1 if gradient == "data" else -1]
+    found = getattr(cudnn, f"find_backward_{gradient}_algorithms")(
+        handle, first_d, yd, cd, result_d
+    )
+    assert 0 < found[0].time_ms <= found[-1].time_ms
+    for algorithm, _, nbytes in found:
+        keywords = {"algorithm": algorithm, "workspace": cuda.malloc(nbytes)}
+        getattr(cudnn, f"convolution_backward_{gradient}")(
+            handle, first_d, first, yd, dy, cd, result_d, result.fill(np.nan), **keywords
+        )
+        atol = 1e-3 * np.abs(expected).max()  # FFT and Winograd are among them
+        np.testing.assert_allclose(result.numpy(), expected, atol=atol, err_msg=algorithm.name)
 
 
 @pytest.mark.gpu

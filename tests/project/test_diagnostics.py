@@ -238,6 +238,8 @@ def test_it_counts_memory_and_plans(device):
         ("cudnn.TensorDescriptor", lambda: cudnn.TensorDescriptor((1, 2, 3, 4))),
         ("cudnn.FilterDescriptor", lambda: cudnn.FilterDescriptor((1, 2, 3, 4))),
         ("cudnn.ConvolutionDescriptor", cudnn.ConvolutionDescriptor),
+        ("cudnn.ActivationDescriptor", lambda: cudnn.ActivationDescriptor("RELU")),
+        ("cudnn.PoolingDescriptor", lambda: cudnn.PoolingDescriptor("MAX", 2, 0, 2)),
         *(
             pytest.param(kind, make, marks=pytest.mark.gpu)
             for kind, make in {

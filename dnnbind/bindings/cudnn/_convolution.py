@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from dnnbind._core.arguments import stream_handle
-from dnnbind._core.dtypes import FLOAT32, is_half
+from dnnbind._core.dtypes import FLOAT32, FLOATS, DType, is_half
 from dnnbind._core.options import current_options
 from dnnbind.bindings._arguments import capacity, member, scalar
 from dnnbind.bindings._library import create_handle
@@ -27,15 +27,16 @@ from dnnbind.bindings.cudnn._generated import (
 )
 from dnnbind.bindings.cudnn._handle import Handle
 from dnnbind.bindings.cudnn._loading import take_last_error
+from dnnbind.bindings.cudnn._operands import checked, launch, pointer
 from dnnbind.errors import NotSupportedError
 
 _Operand = tuple[str, TensorDescriptor | FilterDescriptor, Any]
 
 
 class AlgorithmTiming(NamedTuple):
-    """One result of `find_forward_algorithms`."""
+    """One result of `find_forward_algorithms`, or of the search for either gradient."""
 
-    algorithm: ForwardAlgorithm
+    algorithm: Any  # a member of the enum of the convolution that was searched
     time_ms: float
     workspace_bytes: int
 
@@ -44,6 +45,7 @@ class _Direction(NamedTuple):
     """The names of the functions for one of the three convolutions."""
 
     algorithms: type[enum.IntEnum]
+    find: str
     rank: str
     workspace_size: str
     run: str
@@ -51,18 +53,21 @@ class _Direction(NamedTuple):
 
 _FORWARD = _Direction(
     ForwardAlgorithm,
+    "cudnnFindConvolutionForwardAlgorithm",
     "cudnnGetConvolutionForwardAlgorithm_v7",
     "cudnnGetConvolutionForwardWorkspaceSize",
     "cudnnConvolutionForward",
 )
 _BACKWARD_DATA = _Direction(
     BackwardDataAlgorithm,
+    "cudnnFindConvolutionBackwardDataAlgorithm",
     "cudnnGetConvolutionBackwardDataAlgorithm_v7",
     "cudnnGetConvolutionBackwardDataWorkspaceSize",
     "cudnnConvolutionBackwardData",
 )
 _BACKWARD_FILTER = _Direction(
     BackwardFilterAlgorithm,
+    "cudnnFindConvolutionBackwardFilterAlgorithm",
     "cudnnGetConvolutionBackwardFilterAlgorithm_v7",
     "cudnnGetConvolutionBackwardFilterWorkspaceSize",
     "cudnnConvolutionBackwardFilter",
@@ -77,20 +82,29 @@ def find_forward_algorithms(
     yd: TensorDescriptor,
 ) -> list[AlgorithmTiming]:
     """Time the algorithms that can run this convolution, fastest first. Waits for the GPU."""
-    descriptors = (xd.ptr, wd.ptr, cd.ptr, yd.ptr)
-    timings: dict[int, AlgorithmTiming] = {}
-    for result in _search(raw.cudnnFindConvolutionForwardAlgorithm, handle, descriptors):
-        # cuDNN also times math types that the descriptor does not allow, under the same name.
-        tensor_cores = result.mathType not in (raw.CUDNN_DEFAULT_MATH, raw.CUDNN_FMA_MATH)
-        if result.algo in timings or (tensor_cores and cd._math == raw.CUDNN_FMA_MATH):
-            continue
-        try:
-            nbytes = _workspace_size(_FORWARD, handle, descriptors, result.algo)
-        except NotSupportedError:
-            continue
-        algorithm = ForwardAlgorithm(result.algo)
-        timings[algorithm] = AlgorithmTiming(algorithm, result.time, nbytes)
-    return list(timings.values())
+    return _find(_FORWARD, handle, (xd.ptr, wd.ptr, cd.ptr, yd.ptr), cd)
+
+
+def find_backward_data_algorithms(
+    handle: Handle,
+    wd: FilterDescriptor,
+    dyd: TensorDescriptor,
+    cd: ConvolutionDescriptor,
+    dxd: TensorDescriptor,
+) -> list[AlgorithmTiming]:
+    """Time the algorithms for `convolution_backward_data`, fastest first. Waits for the GPU."""
+    return _find(_BACKWARD_DATA, handle, (wd.ptr, dyd.ptr, cd.ptr, dxd.ptr), cd)
+
+
+def find_backward_filter_algorithms(
+    handle: Handle,
+    xd: TensorDescriptor,
+    dyd: TensorDescriptor,
+    cd: ConvolutionDescriptor,
+    dwd: FilterDescriptor,
+) -> list[AlgorithmTiming]:
+    """Time the algorithms for `convolution_backward_filter`, fastest first. Waits for the GPU."""
+    return _find(_BACKWARD_FILTER, handle, (xd.ptr, dyd.ptr, cd.ptr, dwd.ptr), cd)
 
 
 def forward_workspace_size(
@@ -181,18 +195,50 @@ def add_tensor(
     beta: float = 1,
 ) -> None:
     """Queue ``y = alpha * b + beta * y``. Axes of size 1 in `b` are broadcast."""
-    scaled_b = scalar(alpha, yd.dtype), bd.ptr, _pointer("b", bd, b)
-    scaled_y = scalar(beta, yd.dtype), yd.ptr, _pointer("y", yd, y)
-    handle._launch(raw.cudnnAddTensor, *scaled_b, *scaled_y)
+    scaled_b = scalar(alpha, yd.dtype), bd.ptr, pointer("b", bd, b)
+    scaled_y = scalar(beta, yd.dtype), yd.ptr, pointer("y", yd, y)
+    launch(handle, raw.cudnnAddTensor, *scaled_b, *scaled_y)
 
 
-def _pointer(name: str, descriptor: TensorDescriptor | FilterDescriptor, memory: Any) -> int:
-    return gpu_address(name, memory, descriptor.nbytes, descriptor.dtype.itemsize)
+def require_compute_type(cd: ConvolutionDescriptor, dtype: DType) -> None:
+    """Raise unless `cd` computes in the type that data of `dtype` needs."""
+    if dtype.name not in FLOATS:
+        raise TypeError(f"the data is {dtype}, but this call takes floats; use an OperationGraph")
+    if cd._dtype != dtype and not (cd._dtype == FLOAT32 and is_half(dtype)):
+        raise TypeError(f"the data is {dtype}, but cd is {cd._dtype}; make cd with dtype='{dtype}'")
+
+
+def with_workspace(handle: Handle, run: Callable[[int], None], workspace: Any, nbytes: int) -> None:
+    """Call ``run(ptr)`` with the user's workspace, or else one allocated in stream order."""
+    if workspace is not None or not nbytes:
+        run(gpu_address("workspace", workspace, nbytes) if nbytes else 0)
+    else:
+        stream = stream_handle(create_handle(raw.cudnnGetStream, handle.ptr))
+        handle._context.call(call_with_scratch, run, nbytes, stream)
+
+
+def _find(
+    direction: _Direction, handle: Handle, descriptors: Any, cd: ConvolutionDescriptor
+) -> list[AlgorithmTiming]:
+    timings: dict[int, AlgorithmTiming] = {}
+    for result in _search(getattr(raw, direction.find), handle, descriptors):
+        # cuDNN also times math types that the descriptor does not allow, under the same name.
+        tensor_cores = result.mathType not in (raw.CUDNN_DEFAULT_MATH, raw.CUDNN_FMA_MATH)
+        if result.algo in timings or (tensor_cores and cd._math == raw.CUDNN_FMA_MATH):
+            continue
+        try:
+            nbytes = _workspace_size(direction, handle, descriptors, result.algo)
+        except NotSupportedError:
+            continue
+        algorithm = direction.algorithms(result.algo)
+        timings[algorithm] = AlgorithmTiming(algorithm, result.time, nbytes)
+    return list(timings.values())
 
 
 def _search(function: Callable[..., Any], handle: Handle, descriptors: Any) -> list[Any]:
+    # The structs of the three convolutions differ only in the name of their enum.
     results, count = (raw.cudnnConvolutionFwdAlgoPerf_t * 32)(), ctypes.c_int()
-    handle._context.call(
+    checked(handle)._context.call(
         function, handle.ptr, *descriptors, len(results), ctypes.byref(count), results
     )
     take_last_error()  # of the algorithms that were refused
@@ -202,7 +248,7 @@ def _search(function: Callable[..., Any], handle: Handle, descriptors: Any) -> l
 def _workspace_size(direction: _Direction, handle: Handle, descriptors: Any, algorithm: int) -> int:
     size = ctypes.c_size_t()
     query = getattr(raw, direction.workspace_size)
-    handle._context.call(query, handle.ptr, *descriptors, algorithm, ctypes.byref(size))
+    checked(handle)._context.call(query, handle.ptr, *descriptors, algorithm, ctypes.byref(size))
     return size.value
 
 
@@ -231,10 +277,8 @@ def _convolve(
     beta: float,
 ) -> None:
     (_, first, _), (_, second, _), (_, result, _) = operands
-    dtype = result.dtype
-    if cd._dtype != dtype and not (cd._dtype == FLOAT32 and is_half(dtype)):
-        raise TypeError(f"the data is {dtype}, but cd is {cd._dtype}; make cd with dtype='{dtype}'")
-    a, b, out = (_pointer(*operand) for operand in operands)
+    require_compute_type(cd, dtype := result.dtype)
+    a, b, out = (pointer(*operand) for operand in operands)
     descriptors = (first.ptr, second.ptr, cd.ptr, result.ptr)
     if algorithm is None:
         # A bare address says nothing about its size, so it cannot guide the choice.
@@ -247,10 +291,6 @@ def _convolve(
     output = scalar(beta, dtype), result.ptr, out
 
     def run(scratch: int) -> None:
-        handle._launch(getattr(raw, direction.run), *inputs, scratch, nbytes, *output)
+        launch(handle, getattr(raw, direction.run), *inputs, scratch, nbytes, *output)
 
-    if workspace is not None or not nbytes:
-        run(gpu_address("workspace", workspace, nbytes) if nbytes else 0)
-    else:
-        stream = stream_handle(create_handle(raw.cudnnGetStream, handle.ptr))
-        handle._context.call(call_with_scratch, run, nbytes, stream)
+    with_workspace(handle, run, workspace, nbytes)

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from dnnbind._core.arguments import Shape, flag, integer, integers
-from dnnbind._core.dtypes import DType, accumulator_dtype, as_dtype, is_half
+from dnnbind._core.dtypes import FLOATS, DType, accumulator_dtype, as_dtype, is_half
 from dnnbind._core.geometry import Conv2dParam
 from dnnbind._core.layout import Layout, is_channels_last, layout_strides
 from dnnbind.bindings._library import create_handle
@@ -18,9 +18,19 @@ from dnnbind.bindings.cudnn import raw
 from dnnbind.bindings.cudnn._library import data_type, dtype_of
 
 _MAX_RANK = 8
+# cuDNN's classic setters refuse its other types, float8 among them.
+_FILTER_DTYPES = (*FLOATS, "int8", "uint8")
+_TENSOR_DTYPES = (*_FILTER_DTYPES, "int32")
 
 
-def _c_ints(name: str, values: Shape) -> ctypes.Array[ctypes.c_int]:
+def require_descriptor(name: str, descriptor: Any, kind: type[Owner]) -> None:
+    """Raise unless `descriptor` is of this kind. cuDNN would read any other as if it were."""
+    if not isinstance(descriptor, kind):
+        raise TypeError(f"{name} must be a cudnn.{kind.__name__}, not {type(descriptor).__name__}")
+
+
+def c_ints(name: str, values: Shape) -> ctypes.Array[ctypes.c_int]:
+    """Return `values` as a C array."""
     # ctypes would drop the high bits without a word.
     if any(abs(value) >= 2**31 for value in values):
         raise ValueError(f"{name} {values} does not fit the 32 bits of cuDNN's classic API")
@@ -51,7 +61,8 @@ def _per_axis(**named: Any) -> dict[str, Shape]:
 class TensorDescriptor(Owner):
     """Describes a tensor. `shape` is (N, C, ...) in either layout.
 
-    `strides`, in elements, replace the layout's. The attributes are read back from cuDNN.
+    `dtype` is one of the four floats, int8, uint8 or int32. `strides`, in elements, replace the
+    layout's. The attributes are read back from cuDNN.
     """
 
     def __init__(
@@ -61,13 +72,13 @@ class TensorDescriptor(Owner):
         layout: Layout | str = "NCHW",
         strides: Shape | None = None,
     ) -> None:
-        sizes, kind = _shape(shape), data_type(as_dtype(dtype))
+        sizes, kind = _shape(shape), data_type(as_dtype(dtype), _TENSOR_DTYPES)
         if strides is None:
             strides = layout_strides(sizes, is_channels_last(layout, min(len(sizes), 5)))
         steps = integers("strides", strides)
         if len(steps) != len(sizes):
             raise ValueError(f"strides {steps} must have one entry per axis of shape {sizes}")
-        arrays = _c_ints("shape", sizes), _c_ints("strides", steps)
+        arrays = c_ints("shape", sizes), c_ints("strides", steps)
         self._own(create_handle(raw.cudnnCreateTensorDescriptor), raw.cudnnDestroyTensorDescriptor)
         raw.cudnnSetTensorNdDescriptor(self.ptr, kind, len(sizes), *arrays)
 
@@ -101,13 +112,16 @@ class TensorDescriptor(Owner):
 
 
 class FilterDescriptor(Owner):
-    """Describes a packed filter. `shape` is (K, C / groups, ...) in either layout."""
+    """Describes a packed filter. `shape` is (K, C / groups, ...) in either layout.
+
+    `dtype` is one of the four floats, int8 or uint8.
+    """
 
     def __init__(self, shape: Shape, dtype: Any = "float32", layout: Layout | str = "NCHW") -> None:
-        sizes, kind = _shape(shape), data_type(as_dtype(dtype))
+        sizes, kind = _shape(shape), data_type(as_dtype(dtype), _FILTER_DTYPES)
         last = is_channels_last(layout, min(len(sizes), 5))
         order = raw.CUDNN_TENSOR_NHWC if last else raw.CUDNN_TENSOR_NCHW
-        array = _c_ints("shape", sizes)
+        array = c_ints("shape", sizes)
         self._own(create_handle(raw.cudnnCreateFilterDescriptor), raw.cudnnDestroyFilterDescriptor)
         raw.cudnnSetFilterNdDescriptor(self.ptr, kind, order, len(sizes), array)
 
@@ -158,8 +172,8 @@ class ConvolutionDescriptor(Owner):
     ) -> None:
         axes = _per_axis(padding=padding, stride=stride, dilation=dilation)
         rank = len(axes["padding"])
-        pads, strides, dilations = (_c_ints(name, value) for name, value in axes.items())
-        groups = _c_ints("groups", (integer("groups", groups, 1),))[0]
+        pads, strides, dilations = (c_ints(name, value) for name, value in axes.items())
+        groups = c_ints("groups", (integer("groups", groups, 1),))[0]
         self._dtype = as_dtype(dtype)
         data_type(self._dtype)
         mode = raw.CUDNN_CONVOLUTION if flag("flip", flip) else raw.CUDNN_CROSS_CORRELATION
