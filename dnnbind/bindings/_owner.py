@@ -72,6 +72,11 @@ class Owner:
             raise ValueError(f"this {type(self).__name__} is closed")
         return self._ptr
 
+    def _require_open(self) -> Self:
+        """For a call in which another native object uses this handle."""
+        _ = self.ptr
+        return self
+
     def close(self) -> None:
         """Release the handle now. Closing twice does nothing."""
         self._ptr = None

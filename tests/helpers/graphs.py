@@ -15,8 +15,8 @@ TOLERANCES = {"float64": 1e-12, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e
 def upload(tensor, values):
     """Return a tensor on the GPU with these values, and the strides of a graph's packed tensor."""
     order = sorted(range(len(tensor.shape)), key=lambda axis: -tensor.strides[axis])
-    in_memory = np.ascontiguousarray(convert(np.asarray(values), tensor.dtype).transpose(order))
-    return db.asarray(in_memory, device="cuda").permute(*np.argsort(order))
+    in_memory = convert(np.asarray(values), tensor.dtype).transpose(order).copy()
+    return db.asarray(in_memory, device="cuda").permute(np.argsort(order).tolist())
 
 
 def poisoned(tensor):

@@ -80,6 +80,15 @@ def test_descriptors():
         assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
 
 
+def test_fused_graph():
+    done = run_python(EXAMPLES / "fused_graph.py")
+    if db.cuda_available():  # it checks its own results
+        assert (done.returncode, done.stderr) == (0, "")
+        assert re.findall(r"^(.+): \d+ us", done.stdout, re.M) == ["gated float16", "int8"]
+    else:
+        assert (done.returncode, len(done.stderr.splitlines())) == (1, 1)
+
+
 def test_detect_finds_the_planted_boxes(device):
     done = run_python(EXAMPLES / "detect.py", "--device", device)
     assert (done.returncode, done.stderr) == (0, "")

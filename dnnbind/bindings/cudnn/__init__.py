@@ -1,4 +1,4 @@
-"""cuDNN's classic API: a handle, descriptors, convolutions and the layers between them.
+"""cuDNN: its classic API of descriptors and layers, its graph API, and `raw` for all the rest.
 
 Memory is an int, or anything with ``.ptr`` or ``__cuda_array_interface__``. Ordering that memory
 against the handle's stream is up to the caller.

@@ -10,6 +10,7 @@ from dnnbind._core.arguments import LEGACY_STREAM
 from dnnbind.bindings._function import direct
 from dnnbind.bindings._handle import HandleCalls, LibraryHandle
 from dnnbind.bindings._library import create_handle
+from dnnbind.bindings.cuda._capture import check_captured
 from dnnbind.bindings.cuda._driver import MIN_SM, DeviceProperties, too_old
 from dnnbind.bindings.cuda._launcher import CaptureProbe
 from dnnbind.bindings.cuda._memory import Memory, call_with_scratch, malloc
@@ -63,6 +64,7 @@ class Handle(LibraryHandle):
         the GPU, as the driver's pool then gives its memory back.
         """
         stream = create_handle(direct(raw.cudnnGetStream), self.ptr) or LEGACY_STREAM
+        check_captured("work of this cuDNN handle", stream)
         # A captured launch outlives the workspace, and each thread has a stream of that number.
         if stream != LEGACY_STREAM and (
             stream == _PER_THREAD_STREAM or CaptureProbe(stream).is_capturing()

@@ -6,19 +6,24 @@ engines match the pattern closely: a node that looks redundant here is one that 
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, TypeVar
 
 from dnnbind._core.arguments import flag, real
 from dnnbind._core.dtypes import BOOL, FLOAT32, DType
-from dnnbind._core.spec import packed_spec
+from dnnbind._core.spec import FULL_ALIGNMENT, packed_spec
 from dnnbind.bindings.cudnn._generated import PointwiseMode, ReductionMode
 from dnnbind.bindings.cudnn._graph.matrices import MatrixNodes
 from dnnbind.bindings.cudnn._graph.pointwise import PointwiseNodes
 from dnnbind.bindings.cudnn._graph.random import RandomNodes
 from dnnbind.bindings.cudnn._graph.tensors import GraphTensor, Storage
+from dnnbind.bindings.cudnn._library import version
+from dnnbind.errors import NotSupportedError
 
 _T = TypeVar("_T")
+# The faults that cudnn-frontend steers around: any attention, and gradients for a ragged last tile.
+_FIRST_VERSION, _FIRST_VERSION_FOR_ANY_LENGTH, _TILE = 91002, 91501, 128
 
 
 class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
@@ -56,6 +61,7 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
         weights._spec = weights._spec.packed(None, q.dtype)
         y = self._product(weights, v)
         y._spec = q._spec.packed(None, shape=y.shape)
+        self._attended.append(y)
         return (y, stats) if return_stats else y
 
     def attention_backward(
@@ -82,6 +88,11 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
         for role, each in (("dy", dy), ("y", y)):
             if (each.shape, each.dtype) != (shape := (*q.shape[:3], v.shape[3]), q.dtype):
                 raise ValueError(f"{role} is {each}, but must be {q.dtype} {shape}")
+            _check_rows(each)
+        if q.shape[2] == k.shape[2] == 1:
+            raise NotSupportedError(f"cuDNN has no gradient for one query, {q}, and one key")
+        if k.shape[2] % _TILE and version() < _FIRST_VERSION_FOR_ANY_LENGTH:
+            raise NotSupportedError(f"before cuDNN 9.15.1, the S of {k} must be a multiple of 128")
         rows = packed_spec((*q.shape[:3], 1), FLOAT32, None)
         if stats.shape != rows.shape or not rows.same_block(stats._spec):
             raise ValueError(f"stats is {stats}, but must be {rows}")
@@ -106,6 +117,16 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
         sums._storage, self._adds_atomically = Storage.WORKSPACE, True
         return self._gradient(self.pointwise("IDENTITY", sums), q), dk, dv
 
+    @functools.cached_property
+    def _attended(self) -> list[GraphTensor]:
+        """The results, whose strides `output` may still change."""
+        return []
+
+    def _check_complete(self) -> None:
+        super()._check_complete()
+        for each in self._attended:
+            _check_rows(each)
+
     def _check_attention(
         self, q: GraphTensor, k: GraphTensor, v: GraphTensor, scale: Any, mask: GraphTensor | None
     ) -> float:
@@ -118,6 +139,7 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
                 )
             if q.shape[1] % each.shape[1]:
                 raise ValueError(f"the heads of {role}, {each}, must divide those of {q}")
+            _check_rows(each)
         if k.shape[3] != q.shape[3] or k.shape[2] != v.shape[2]:
             raise ValueError(f"k is {k}, but must have the D of {q} and the S of {v}")
         if mask is not None:
@@ -125,6 +147,12 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
             axes = zip(reversed(mask.shape), reversed(shape), strict=False)
             if mask.dtype == BOOL or len(mask.shape) > 4 or any(m not in (1, n) for m, n in axes):
                 raise ValueError(f"mask is {mask}, but must be floats that broadcast to {shape}")
+            if shape[3] > 1 and (mask.shape[-1:], mask.strides[-1:]) != (shape[3:], (1,)):
+                raise ValueError(
+                    f"mask is {mask}, but needs {shape[3]} adjacent values in each row"
+                )
+        if version() < _FIRST_VERSION:
+            raise NotSupportedError("attention needs cuDNN 9.10.2 or later")
         return q.shape[3] ** -0.5 if scale is None else real("scale", scale)
 
     def _check_dropout(self, dropout: GraphTensor | None, q: GraphTensor, k: GraphTensor) -> None:
@@ -168,7 +196,27 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
             value._spec = value._spec.packed(None, of.dtype)
             value = self._reduction(ReductionMode.ADD, value, of.shape)
         value._spec, value._storage = of._spec.packed(None), Storage.WORKSPACE
+        self._attended.append(value)
         return value
+
+
+def _check_rows(x: GraphTensor) -> None:
+    """Raise unless each row is aligned and contiguous: cuDNN's heuristics crash on others.
+
+    Axes of size 1 are given strides that say so too.
+    """
+    unit, span = FULL_ALIGNMENT // x.dtype.itemsize, x.nbytes // x.dtype.itemsize
+    axes = zip(x.shape[:3], x.strides, strict=False)
+    strides = [span if size == 1 and step % unit else step for size, step in axes]
+    is_aligned = x._spec.alignment == FULL_ALIGNMENT and not any(
+        n % unit for n in (*strides, x.shape[3])
+    )
+    if x.strides[3] != 1 or not is_aligned:
+        raise ValueError(
+            f"attention needs the stride 1 along the D of {x}, and its address, D and other "
+            f"strides in multiples of {FULL_ALIGNMENT} bytes"
+        )
+    x._spec = x._spec.restrided(x.shape, (*strides, 1))
 
 
 def _swapped(values: tuple[_T, ...]) -> tuple[_T, ...]:

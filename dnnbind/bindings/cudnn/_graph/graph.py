@@ -77,7 +77,7 @@ class OperationGraph(WindowNodes, NormNodes, AttentionNodes):
     @property
     def _handle(self) -> Handle:
         assert isinstance(self._target, Handle)  # a described GPU is for the back end's planning
-        return self._target
+        return self._target._require_open()
 
     def _offered(self) -> Iterator[Engine]:
         self._check_complete()

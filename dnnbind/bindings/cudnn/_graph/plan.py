@@ -94,7 +94,7 @@ class Plan(Owner):
 
     def save(self) -> bytes:
         """Return the plan as bytes for `load`, with any kernel that was compiled for it."""
-        return saved.pack(self._handle, self._signature, self._plan.saved())
+        return saved.pack(self._handle._require_open(), self._signature, self._plan.saved())
 
     @classmethod
     def load(cls, handle: Handle, data: bytes) -> Plan:
