@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from dnnbind._core.arguments import is_number_type
 from dnnbind._core.dtypes import FLOAT32, INT64, Array, DType, as_dtype, convert, is_float8
 
 _LITERALS = (list, tuple, range, bool, int, float)
@@ -49,9 +50,13 @@ def index_array(literal: Any) -> Array:
     return literal_array(literal, INT64 if whole else None)
 
 
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float | np.generic) and is_number_type(type(value))
+
+
 def _values(literal: Any) -> Array:
     values = np.asarray(literal)
-    if values.dtype == object and all(isinstance(each, int | float) for each in values.flat):
+    if values.dtype == object and all(map(_is_number, values.flat)):
         return values.astype(np.float64)
     if is_float8(as_dtype(values.dtype)):  # NumPy may have rounded other entries to that type
         return np.asarray(literal, FLOAT32)

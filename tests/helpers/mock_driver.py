@@ -261,7 +261,7 @@ class MockDriver:
         return 0
 
     def cudnnGetStream(self, handle, stream):
-        stream._obj.value = self._stream_of_handle[handle]
+        stream._obj.value = self._stream_of_handle[_address(handle)]
         return 0
 
     cublasCreate_v2, cublasSetStream_v2 = cudnnCreate, cudnnSetStream

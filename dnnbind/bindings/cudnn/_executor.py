@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable
+import functools
+import struct
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from dnnbind import errors
 from dnnbind._core.bounded_cache import BoundedCache
+from dnnbind.bindings._function import direct
 from dnnbind.bindings._handle import HELD, SharedHandle
-from dnnbind.bindings._library import create_handle, pointer_argument
+from dnnbind.bindings._library import pointer_argument
 from dnnbind.bindings._owner import Owner
 from dnnbind.bindings.cuda._context import HandleSlot, current_context
 from dnnbind.bindings.cudnn import raw
@@ -19,26 +22,39 @@ from dnnbind.bindings.cudnn._loading import library
 
 # A variant pack takes 4 KB and cannot be repointed; making one costs more than running it.
 MAX_VARIANT_PACKS = 1 << 14
+_IDS, _POINTERS = raw.CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, raw.CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS
+_WORKSPACE, _ONE = raw.CUDNN_ATTR_VARIANT_PACK_WORKSPACE, ctypes.c_int64(1)
 
 
 class VariantPack(Owner):
     """The addresses of the tensors whose ids are 1 to `count`, then that of any workspace."""
 
-    def __init__(self, count: int, pointers: tuple[int, ...]) -> None:
-        kind = raw.CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR
-        ptr = create_handle(raw.cudnnBackendCreateDescriptor, kind)
-        self._own(ptr, raw.cudnnBackendDestroyDescriptor)
-        ids = (ctypes.c_int64 * count)(*range(1, count + 1))
-        tensors = (ctypes.c_void_p * count)(*pointers[:count])
-        workspace = HandleSlot(*pointers[count:])
-        for attribute, element, array in (
-            (raw.CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, raw.CUDNN_TYPE_INT64, ids),
-            (raw.CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS, raw.CUDNN_TYPE_VOID_PTR, tensors),
-            (raw.CUDNN_ATTR_VARIANT_PACK_WORKSPACE, raw.CUDNN_TYPE_VOID_PTR, workspace),
-        ):
-            raw.cudnnBackendSetAttribute(ptr, attribute, element, len(array), array)
-        raw.cudnnBackendFinalize(ptr)
-        self.argument = pointer_argument(ptr)
+    def __init__(self, count: int, pointers: Sequence[int]) -> None:
+        create, set_attribute, finalize, destroy, ids, write = _pack_calls(count)
+        created: Any = HandleSlot()
+        status = create(raw.CUDNN_BACKEND_VARIANT_PACK_DESCRIPTOR, created)
+        if not status:
+            self._own(created[0], destroy)
+            self.argument = pack = pointer_argument(created[0])
+            tensors, workspace = write(*pointers[:count]), HandleSlot(*pointers[count:])
+            status = (
+                set_attribute(pack, _IDS, raw.CUDNN_TYPE_INT64, *ids)
+                or set_attribute(pack, _POINTERS, raw.CUDNN_TYPE_VOID_PTR, ids[0], tensors)
+                or set_attribute(pack, _WORKSPACE, raw.CUDNN_TYPE_VOID_PTR, _ONE, workspace)
+                or finalize(pack)
+            )
+        if status:
+            raise errors._CUDNN.failure(status, "making a variant pack")
+
+
+@functools.cache
+def _pack_calls(count: int) -> tuple[Any, ...]:
+    """A launch at new addresses makes a pack, so its calls go through bare ctypes."""
+    names = "CreateDescriptor", "SetAttribute", "Finalize"
+    functions = [library.unchecked(f"cudnnBackend{name}", keep_gil=False) for name in names]
+    write = struct.Struct(f"={count}Q").pack
+    ids = ctypes.c_int64(count), write(*range(1, count + 1))
+    return *functions, direct(raw.cudnnBackendDestroyDescriptor), ids, write
 
 
 class Executor:
@@ -80,7 +96,7 @@ class PlanLauncher:
             context.get_current(handle.context_slot)
             if handle.context[0] == context.handle:
                 if handle.state != stream:
-                    handle.set_state(stream, raw.cudnnSetStream, stream)
+                    handle.set_state(stream, direct(raw.cudnnSetStream), stream)
                 status = self._execute(handle.argument, self._plan.argument, pack.argument)
             if handle.claim is HELD:
                 handle.claim = None

@@ -3,23 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
-from dnnbind._core.arguments import LEGACY_STREAM
-from dnnbind.bindings._function import direct
 from dnnbind.bindings._handle import HandleCalls, LibraryHandle
-from dnnbind.bindings._library import create_handle
-from dnnbind.bindings.cuda._capture import check_captured
 from dnnbind.bindings.cuda._driver import MIN_SM, DeviceProperties, too_old
-from dnnbind.bindings.cuda._launcher import CaptureProbe
-from dnnbind.bindings.cuda._memory import Memory, call_with_scratch, malloc
 from dnnbind.bindings.cudnn import raw
 from dnnbind.bindings.cudnn._library import version
+from dnnbind.bindings.cudnn._workspaces import Workspaces
 
 _FIRST_VERSION_WITH_MIN_SM = 91100
-_PER_THREAD_STREAM = 2
-_MAX_WORKSPACES = 8
 
 
 class Handle(LibraryHandle):
@@ -49,31 +40,9 @@ class Handle(LibraryHandle):
     def close(self) -> None:
         """Release the handle now, and its workspaces. Closing twice does nothing."""
         super().close()
-        while self._workspaces:
-            self._workspaces.popitem()[1].close()
+        if workspaces := vars(self).pop("_workspaces", None):
+            workspaces.close()
 
     @functools.cached_property
-    def _workspaces(self) -> dict[int, Memory]:
-        """By stream, oldest first. Launches on one stream take turns, and so can share one."""
-        return {}
-
-    def _call_with_workspace(self, function: Callable[..., None], nbytes: int, *args: Any) -> None:
-        """Call ``function(workspace, *args)``, which queues work on the handle's stream.
-
-        The workspace is kept: allocating in stream order takes milliseconds after each wait for
-        the GPU, as the driver's pool then gives its memory back.
-        """
-        stream = create_handle(direct(raw.cudnnGetStream), self.ptr) or LEGACY_STREAM
-        check_captured("work of this cuDNN handle", stream)
-        # A captured launch outlives the workspace, and each thread has a stream of that number.
-        if stream != LEGACY_STREAM and (
-            stream == _PER_THREAD_STREAM or CaptureProbe(stream).is_capturing()
-        ):
-            self._context.call(call_with_scratch, lambda ptr: function(ptr, *args), nbytes, stream)
-            return
-        memory = self._workspaces.get(stream)
-        if memory is None or memory.nbytes < nbytes:
-            if memory or len(self._workspaces) == _MAX_WORKSPACES:
-                self._workspaces.pop(stream if memory else next(iter(self._workspaces))).close()
-            memory = self._workspaces[stream] = self._context.call(malloc, nbytes)
-        function(memory.ptr, *args)
+    def _workspaces(self) -> Workspaces:
+        return Workspaces(self.ptr, self._context)

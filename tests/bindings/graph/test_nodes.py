@@ -270,7 +270,10 @@ def test_pooling(t, name, layout, size):
 def test_bilinear_doubling(t):
     x, xv = t.normal((2, 16, 7, 9), "float32", "NHWC")
     y = t.graph.output(t.graph.resample("BILINEAR", x, scale=2))
-    t.check({y: functional.interpolate(xv, scale_factor=2, mode="bilinear")})
+    # Samples at 0, 0.5, 1 and so on are those of align_corners, over one more row and column.
+    wider = functional.pad(xv, (0, 1, 0, 1), "replicate")
+    doubled = functional.interpolate(wider, (15, 19), mode="bilinear", align_corners=True)
+    t.check({y: doubled[..., :-1, :-1]})
 
 
 # ---- Norms

@@ -169,8 +169,11 @@ def gpu(*shape, dtype="float16", layout=None):
         (lambda: gpu(8000)[::2], "a block"),
         (lambda: cuda.malloc(100), "3840 bytes"),
         (lambda: gpu(8000)[1:], "no multiple of 16"),
-        (lambda: db.zeros((2, 32, 6, 5), dtype="float16", layout="NHWC", device="cpu"), "the host"),
-        (lambda: torch.zeros(2, 6, 5, 32).half(), "the host"),
+        (
+            lambda: db.zeros((2, 32, 6, 5), dtype="float16", layout="NHWC", device="cpu"),
+            "not on a GPU",
+        ),
+        (lambda: torch.zeros(2, 6, 5, 32).half(), "not on a GPU"),
         (lambda: np.zeros((2, 6, 5, 32), "float16"), "not on a GPU"),
         (lambda: 0, "not on a GPU"),
         pytest.param(lambda: as_torch(gpu(2, 32, 6, 5)), "has the strides", marks=needs_real_gpu),

@@ -89,6 +89,7 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
             if (each.shape, each.dtype) != (shape := (*q.shape[:3], v.shape[3]), q.dtype):
                 raise ValueError(f"{role} is {each}, but must be {q.dtype} {shape}")
             _check_rows(each)
+            self._strided.add(each)
         if q.shape[2] == k.shape[2] == 1:
             raise NotSupportedError(f"cuDNN has no gradient for one query, {q}, and one key")
         if k.shape[2] % _TILE and version() < _FIRST_VERSION_FOR_ANY_LENGTH:
@@ -126,6 +127,7 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
         super()._check_complete()
         for each in self._attended:
             _check_rows(each)
+        self._strided.update(self._attended)
 
     def _check_attention(
         self, q: GraphTensor, k: GraphTensor, v: GraphTensor, scale: Any, mask: GraphTensor | None

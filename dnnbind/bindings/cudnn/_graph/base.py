@@ -57,6 +57,10 @@ class Graph:
         self._declared: list[GraphTensor] = []
         #: Results that an engine's pattern has, although nothing reads them.
         self._unread: set[GraphTensor] = set()
+        #: The tensors whose strides their node reads, so that they need not be like the others.
+        self._strided: set[GraphTensor] = set()
+        #: The input of a norm over the fastest axes, which cuDNN must see in memory order.
+        self._rows: GraphTensor | None = None
         #: Whether the order of some sum varies, although no engine's notes say so.
         self._adds_atomically = False
 
@@ -230,6 +234,8 @@ class Graph:
                 )
         if images:
             return Axes.for_images(images[0]._spec)
+        if self._rows:
+            return Axes.in_memory_order(self._rows._spec, rank)
         if all(node.kind in _ELEMENTWISE for node in self._nodes):
             largest = max((each._spec for each in self._operands()), key=lambda spec: spec.size)
             return Axes.for_elementwise(largest, rank)

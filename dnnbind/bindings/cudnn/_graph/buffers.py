@@ -6,8 +6,8 @@ arrays of dnnbind, PyTorch and CuPy are read through their own attributes.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,9 +16,8 @@ from dnnbind._core.arguments import Shape
 from dnnbind._core.layout import layout_strides, same_strides
 from dnnbind._core.spec import Spec
 from dnnbind.bindings._arguments import address, capacity
+from dnnbind.bindings.cuda._memory import pointer_device
 from dnnbind.bindings.cudnn._graph.tensors import GraphTensor, Storage
-
-_HOST = -1
 
 
 class Buffer(NamedTuple):
@@ -31,8 +30,6 @@ class Buffer(NamedTuple):
     shape: Shape | None = None
     #: In elements.
     strides: Shape = ()
-    #: The GPU's index, or `_HOST`.
-    device: int | None = None
     readonly: bool = False
 
 
@@ -42,35 +39,35 @@ class Reader(NamedTuple):
     #: Returns the address, and traits that are equal for memory that `describe` cannot tell apart.
     read: Callable[[Any], tuple[int, Any]]
     describe: Callable[[Any], Buffer]
+    #: Returns the index of its GPU. That of host memory is ``None`` or negative.
+    device: Callable[[Any], int | None]
 
 
 def _read_tensor(tensor: Any) -> tuple[int, Spec]:
-    view = tensor._open()
+    view = tensor._view or tensor._open()
     return view.ptr, view.spec
 
 
 def _describe_tensor(spec: Spec) -> Buffer:
-    device = spec.device.index if spec.device and spec.on_gpu else _HOST
-    return _array(spec.dtype.name, spec.dtype.itemsize, spec.shape, spec.strides, device)
+    return _array(spec.dtype.name, spec.dtype.itemsize, spec.shape, spec.strides)
 
 
 def _read_torch(x: Any) -> tuple[int, Any]:
-    return x.data_ptr(), (x.dtype, x.shape, x.stride(), x.get_device())
+    return x.data_ptr(), (x.dtype, x.shape, x.stride())
 
 
 def _describe_torch(traits: Any) -> Buffer:
-    dtype, shape, strides, device = traits
-    return _array(str(dtype).removeprefix("torch."), dtype.itemsize, shape, strides, device)
+    dtype, shape, strides = traits
+    return _array(str(dtype).removeprefix("torch."), dtype.itemsize, shape, strides)
 
 
 def _read_cupy(x: Any) -> tuple[int, Any]:
-    data = x.data
-    return data.ptr, (x.dtype, x.shape, x.strides, data.device_id)
+    return x.data.ptr, (x.dtype, x.shape, x.strides)
 
 
 def _describe_cupy(traits: Any) -> Buffer:
-    dtype, shape, strides, device = traits
-    return _array(dtype.name, dtype.itemsize, shape, [s // dtype.itemsize for s in strides], device)
+    dtype, shape, strides = traits
+    return _array(dtype.name, dtype.itemsize, shape, [s // dtype.itemsize for s in strides])
 
 
 def _read_other(memory: Any) -> tuple[int, Buffer]:
@@ -80,28 +77,35 @@ def _read_other(memory: Any) -> tuple[int, Buffer]:
     itemsize = int(typestr[2:])
     name = None if typestr[1] == "V" or typestr[1:] == "f1" else np.dtype(typestr).name
     strides = [s // itemsize for s in interface.get("strides") or ()] or layout_strides(shape)
-    return ptr, _array(name, itemsize, shape, strides, None)._replace(readonly=readonly)
+    return ptr, _array(name, itemsize, shape, strides)._replace(readonly=readonly)
 
 
-def _array(dtype: str | None, itemsize: int, shape: Any, steps: Any, device: int | None) -> Buffer:
+def _ask_driver(memory: Any) -> int | None:
+    return pointer_device(ptr) if (ptr := address(memory)) < 1 << 64 else None
+
+
+def _array(dtype: str | None, itemsize: int, shape: Any, steps: Any) -> Buffer:
     shape, steps = tuple(shape), tuple(steps)
-    is_block = _runs(shape, steps) in ([], [(1, math.prod(shape))])
-    return Buffer(math.prod(shape) * itemsize * is_block, dtype, itemsize, shape, steps, device)
+    # Sorted, the axes of one block each continue the one before.
+    covered = 1
+    for stride, size in sorted(_axes(shape, steps)):
+        covered *= size * (stride == covered)
+    return Buffer(covered * itemsize, dtype, itemsize, shape, steps)
 
 
 class _Readers(dict[type, Reader]):
     def __missing__(self, kind: type) -> Reader:
         names = {f"{each.__module__}.{each.__name__}" for each in kind.__mro__}
         if hasattr(kind, "_reach"):
-            reader = Reader(_read_tensor, _describe_tensor)
+            reader = Reader(_read_tensor, _describe_tensor, attrgetter("_view.spec.device.index"))
         elif "torch.Tensor" in names:
-            reader = Reader(_read_torch, _describe_torch)
+            reader = Reader(_read_torch, _describe_torch, methodcaller("get_device"))
         elif "cupy.ndarray" in names:
-            reader = Reader(_read_cupy, _describe_cupy)
+            reader = Reader(_read_cupy, _describe_cupy, attrgetter("data.device_id"))
         elif kind is int:
-            reader = Reader(lambda ptr: (ptr, None), lambda traits: Buffer())
+            reader = Reader(lambda ptr: (ptr, None), lambda traits: Buffer(), _ask_driver)
         else:
-            reader = Reader(_read_other, Buffer._make)
+            reader = Reader(_read_other, Buffer._make, _ask_driver)
         return self.setdefault(kind, reader)
 
 
@@ -109,18 +113,22 @@ class _Readers(dict[type, Reader]):
 READERS = _Readers()
 
 
-def check_place(what: str, given: Buffer, nbytes: int, device: int, *, written: bool) -> None:
-    """Raise if memory is known to be elsewhere than on `device`, too small, or read-only."""
-    if given.device not in (None, device):
-        where = "the host" if given.device == _HOST else f"cuda:{given.device}"
-        raise ValueError(f"{what} was given memory on {where}, but the plan is for cuda:{device}")
+def misplaced(what: object, memory: Any, device: int) -> ValueError:
+    """Return the error for memory that is not on `device`."""
+    index = READERS[type(memory)].device(memory)
+    where = "that is not on a GPU" if index is None or index < 0 else f"on cuda:{index}"
+    return ValueError(f"{what} was given memory {where}, but the plan is for cuda:{device}")
+
+
+def check_room(what: object, given: Buffer, nbytes: int, *, written: bool) -> None:
+    """Raise if memory is known to be too small, or read-only."""
     if written and given.readonly:
         raise ValueError(f"{what} is written to, but was given read-only memory")
     if given.nbytes is not None and given.nbytes < nbytes:
         raise ValueError(f"{what} needs a block of {nbytes} bytes, but was given {given.nbytes}")
 
 
-def check_fit(tensor: GraphTensor, given: Buffer, device: int) -> None:
+def check_fit(tensor: GraphTensor, given: Buffer) -> None:
     """Raise unless memory can be this tensor."""
     is_flat = given.shape is None or (len(given.shape) == 1 and given.shape != tensor.shape)
     if given.shape is not None:
@@ -132,7 +140,7 @@ def check_fit(tensor: GraphTensor, given: Buffer, device: int) -> None:
                 f"{given.shape} with the strides {given.strides}"
             )
     written = tensor._storage is Storage.OUTPUT
-    check_place(repr(tensor), given, tensor.nbytes * is_flat, device, written=written)
+    check_room(tensor, given, tensor.nbytes * is_flat, written=written)
 
 
 def _has_dtype(tensor: GraphTensor, given: Buffer) -> bool:
@@ -152,14 +160,3 @@ def _has_axes(tensor: GraphTensor, shape: Shape, strides: Shape) -> bool:
 
 def _axes(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
     return [(stride, size) for size, stride in zip(shape, strides, strict=True) if size != 1]
-
-
-def _runs(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
-    """Return the stride and size of each axis, once those that continue one another are merged."""
-    runs: list[tuple[int, int]] = []
-    for stride, size in sorted(_axes(shape, strides)):
-        if runs and stride == math.prod(runs[-1]):
-            runs[-1] = runs[-1][0], runs[-1][1] * size
-        else:
-            runs.append((stride, size))
-    return runs

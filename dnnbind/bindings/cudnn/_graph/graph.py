@@ -14,6 +14,7 @@ from dnnbind.bindings.cudnn._engines import Engine, declined, engines, refusals
 from dnnbind.bindings.cudnn._errata import erratum_for
 from dnnbind.bindings.cudnn._generated import NumericalNote
 from dnnbind.bindings.cudnn._graph.attention import AttentionNodes
+from dnnbind.bindings.cudnn._graph.limits import violations
 from dnnbind.bindings.cudnn._graph.norms import NormNodes
 from dnnbind.bindings.cudnn._graph.plan import Plan
 from dnnbind.bindings.cudnn._graph.signature import Signature
@@ -81,6 +82,9 @@ class OperationGraph(WindowNodes, NormNodes, AttentionNodes):
 
     def _offered(self) -> Iterator[Engine]:
         self._check_complete()
+        self._fold_reshapes()
+        if reasons := list(violations(self)):
+            raise _unsupported(reasons)
         listed = itertools.chain(engines(self), engines(self, fallback=True))
         try:
             while each := self._handle._context.call(next, listed, None):

@@ -51,6 +51,7 @@ class MatrixNodes(Graph):
         shape = (*batch, a.shape[-2], b.shape[-1])
         result = self._result("matmul", packed_spec(shape, sums, None))
         precision = data_type(sums, DATA_TYPES)
+        self._strided |= {a, b}
 
         def configure(operation: Descriptor, axes: Axes) -> None:
             own = Descriptor(raw.CUDNN_BACKEND_MATMUL_DESCRIPTOR)

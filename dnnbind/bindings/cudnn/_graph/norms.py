@@ -65,8 +65,7 @@ class NormNodes(Graph):
             raw.CUDNN_ATTR_OPERATION_NORM_FWD_INV_VARIANCE_DESC: inv_std,
         }
         kind = raw.CUDNN_BACKEND_OPERATION_NORM_FORWARD_DESCRIPTOR
-        image = x if mode in _PER_CHANNEL else None
-        self._nodes.append(Node(kind, _present(inputs), _present(outputs), configure, image))
+        self._add_norm(mode, x, Node(kind, _present(inputs), _present(outputs), configure))
         return (y, mean, inv_std) if return_stats else y
 
     def norm_backward(
@@ -113,9 +112,15 @@ class NormNodes(Graph):
             operation.set(raw.CUDNN_ATTR_OPERATION_NORM_BWD_MODE, raw.CUDNN_TYPE_NORM_MODE, mode)
 
         kind = raw.CUDNN_BACKEND_OPERATION_NORM_BACKWARD_DESCRIPTOR
-        image = x if mode in _PER_CHANNEL else None
-        self._nodes.append(Node(kind, _present(inputs), _present(outputs), configure, image))
+        self._add_norm(mode, x, Node(kind, _present(inputs), _present(outputs), configure))
         return dx, dscale, dbias
+
+    def _add_norm(self, mode: NormMode, x: GraphTensor, node: Node) -> None:
+        if mode in _PER_CHANNEL:
+            node = node._replace(image=x)
+        else:
+            self._rows = x
+        self._nodes.append(node)
 
     def _statistic(self, stem: str, x: GraphTensor, shape: Shape) -> GraphTensor:
         result = self._result(stem, x._spec.packed(None, FLOAT32, shape), Storage.WORKSPACE)
@@ -140,4 +145,7 @@ def _statistics_shape(mode: NormMode, x: GraphTensor, scale: GraphTensor) -> Sha
     axes = list(zip(x.shape, spanned, strict=False))
     if len(spanned) > len(x.shape) or any(size not in (1, n) for n, size in axes):
         raise ValueError(f"scale is {scale}, but each of its axes must be 1 or that of {x}")
+    is_spanned = [spanned[axis] > 1 for axis in x._spec.order if x.shape[axis] > 1]
+    if is_spanned != sorted(is_spanned):  # cuDNN would take it, and normalise rows all the same
+        raise ValueError(f"the axes that {scale} spans must be the fastest in the memory of {x}")
     return tuple(n if size == 1 else 1 for n, size in axes)

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
+import operator
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from dnnbind import errors
 from dnnbind._core.bounded_cache import BoundedCache
+from dnnbind._core.options import peek_options
 from dnnbind._core.spec import BLOCK_ALIGNMENT
-from dnnbind.bindings._function import direct
+from dnnbind.bindings._library import answer_slot, pointer_argument
 from dnnbind.bindings._owner import Owner
-from dnnbind.bindings.cuda._memory import pointer_device
-from dnnbind.bindings.cudnn import raw
+from dnnbind.bindings.cuda._capture import check_captured
+from dnnbind.bindings.cuda._memory import call_with_scratch
 from dnnbind.bindings.cudnn._engines import ExecutionPlan
 from dnnbind.bindings.cudnn._executor import VariantPack
 from dnnbind.bindings.cudnn._graph import saved
 from dnnbind.bindings.cudnn._graph.base import scalar_value
-from dnnbind.bindings.cudnn._graph.buffers import READERS, check_fit, check_place
+from dnnbind.bindings.cudnn._graph.buffers import READERS, check_fit, check_room, misplaced
 from dnnbind.bindings.cudnn._graph.signature import Signature, fields_of
 from dnnbind.bindings.cudnn._graph.tensors import GraphTensor, Storage
 from dnnbind.bindings.cudnn._handle import Handle
+from dnnbind.bindings.cudnn._loading import library
 
 # A pack takes 4 KB.
 _MAX_PACKS = 1024
@@ -45,10 +50,11 @@ class Plan(Owner):
         self._positions = {key: n for n, each in enumerate(tensors) for key in (each, each.name)}
         #: For each argument, the traits of the memory that last passed its check.
         self._checked: list[Any] = [_UNCHECKED] * len(self._defaults)
-        #: For each argument, whether that memory said which GPU it is on.
-        self._located = [True] * len(self._defaults)
+        self._alignments = [*(each._spec.alignment for each in tensors), BLOCK_ALIGNMENT]
         self._packs: BoundedCache[VariantPack] = BoundedCache(_MAX_PACKS)
-        self._execute = direct(raw.cudnnBackendExecute)
+        self._execute = library.unchecked("cudnnBackendExecute", keep_gil=False)
+        self._handle_argument = pointer_argument(handle.ptr)
+        self._context_slot, self._current_context = answer_slot()
         self._is_loaded = False
 
     @property
@@ -69,6 +75,9 @@ class Plan(Owner):
                 must have the tensor's dtype and strides. A scalar may be given a new number.
             workspace: At least `workspace_bytes` of GPU memory. By default, the handle's own.
         """
+        handle = self._handle
+        if not (self._ptr and handle._ptr) or peek_options().capturing:
+            self._check_launchable()
         arguments, positions, checked = self._defaults.copy(), self._positions, self._checked
         for key, memory in buffers.items():
             if (n := positions.get(key)) is None:
@@ -83,14 +92,25 @@ class Plan(Owner):
             else:
                 arguments[n] = self._scalar(n, memory)
         if not self._workspace_bytes:
-            self._run(0, arguments)
-        elif workspace is None:
-            self._handle._call_with_workspace(self._run, self._workspace_bytes, arguments)
-        else:
-            ptr, traits = READERS[type(workspace)].read(workspace)
+            workspace = None
+        elif workspace is not None:
+            arguments[-1], traits = READERS[type(workspace)].read(workspace)
             if traits != checked[-1]:
                 self._check(-1, workspace, traits)
-            self._run(ptr, arguments)
+        elif ptr := handle._workspaces.address(self._workspace_bytes):
+            arguments[-1] = ptr
+        else:
+            launch, stream = functools.partial(self.execute, buffers), handle._workspaces.stream()
+            handle._context.call(call_with_scratch, launch, self._workspace_bytes, stream)
+            return
+        if (pack := self._packs.get(addresses := tuple(arguments))) is None:
+            pack = self._packs.add(addresses, self._pack(arguments, buffers, workspace))
+        context, execute = handle._context, self._execute
+        context.get_current(self._context_slot)
+        if self._current_context[0] != context.handle:
+            execute = context.bound(execute)
+        if status := execute(self._handle_argument, self._plan.argument, pack.argument):
+            raise errors._CUDNN.failure(status, "cudnnBackendExecute")
 
     def save(self) -> bytes:
         """Return the plan as bytes for `load`, with any kernel that was compiled for it."""
@@ -118,10 +138,10 @@ class Plan(Owner):
         self._packs.clear()
         self._plan.descriptor.close()
 
-    def _run(self, workspace: int, arguments: list[Any]) -> None:
-        arguments[-1] = workspace
-        pack = self._packs.get(key := tuple(arguments)) or self._packs.add(key, self._pack(key))
-        self._handle._launch(self._execute, self.ptr, pack._ptr)
+    def _check_launchable(self) -> None:
+        self._require_open()
+        stream = self._handle._require_open()._workspaces.stream()
+        check_captured("work of this cuDNN handle", stream)
 
     def _position(self, key: Any) -> int:
         """Find a key that is not the plan's own."""
@@ -143,38 +163,44 @@ class Plan(Owner):
         return _bytes_of(tensor, scalar_value(tensor.name, value, tensor.dtype))
 
     def _check(self, n: int, memory: Any, traits: Any) -> None:
-        given, device = READERS[type(memory)].describe(traits), self._handle._context.index
+        given = READERS[type(memory)].describe(traits)
         if n < 0:
-            check_place("the workspace", given, self._workspace_bytes, device, written=True)
+            check_room("the workspace", given, self._workspace_bytes, written=True)
         else:
-            check_fit(self._signature.tensors[n], given, device)
-        self._checked[n], self._located[n] = traits, given.device is not None
+            check_fit(self._signature.tensors[n], given)
+        self._checked[n] = traits
 
-    def _pack(self, arguments: tuple[Any, ...]) -> VariantPack:
-        """Check the addresses, which a kernel would fault on, and make their variant pack."""
-        addresses = [self._address(n, each) for n, each in enumerate(arguments)]
+    def _pack(
+        self, arguments: list[Any], buffers: Mapping[Any, Any], workspace: Any
+    ) -> VariantPack:
+        """Check new addresses, which a kernel could fault on, and make their variant pack."""
+        signature, device = self._signature, self._handle._context.index
+        if None in arguments:
+            raise ValueError(f"{signature.tensors[arguments.index(None)]} was given no memory")
+        for key, memory in buffers.items():
+            n = self._positions[key if key in self._positions else key.name]
+            if not self._defaults[n] and READERS[type(memory)].device(memory) != device:
+                raise misplaced(signature.tensors[n], memory, device)
+        if workspace is not None and READERS[type(workspace)].device(workspace) != device:
+            raise misplaced("the workspace", workspace, device)
+        # The cache's key keeps the bytes of a scalar alive as long as the pack.
+        addresses = [_address_of(each) if type(each) is bytes else each for each in arguments]
+        if any(map(operator.mod, addresses, self._alignments)):
+            self._check_alignment(addresses)
         if len(set(addresses)) < len(addresses):
             self._check_aliases(addresses)
-        pointers = [addresses[n] + offset for n, offset in self._signature.places]
-        pointers.append(addresses[-1] + self._signature.workspace_bytes)
-        return VariantPack(len(pointers) - 1, tuple(pointers))
+        pointers = [addresses[n] + offset for n, offset in signature.places]
+        pointers.append(addresses[-1] + signature.workspace_bytes)
+        return VariantPack(len(signature.places), pointers)
 
-    def _address(self, n: int, argument: Any) -> int:
-        if type(argument) is bytes:  # which the cache's key keeps alive as long as the pack
-            return ctypes.cast(argument, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
-        tensor = self._signature.tensors[n] if n < len(self._signature.tensors) else None
-        if argument is None:
-            raise ValueError(f"{tensor} was given no memory")
-        if not self._located[n] and not (
-            0 < argument < 1 << 64 and pointer_device(argument) is not None
-        ):
-            raise ValueError(f"{tensor or 'the workspace'} was given memory that is not on a GPU")
-        if argument % (alignment := tensor._spec.alignment if tensor else BLOCK_ALIGNMENT):
-            raise ValueError(
-                f"{tensor or 'the workspace'} is at {argument:#x}, which is no multiple of "
-                f"{alignment}" + "; declare it with a smaller alignment" * bool(tensor)
-            )
-        return int(argument)
+    def _check_alignment(self, addresses: list[int]) -> None:
+        for tensor, ptr in zip([*self._signature.tensors, None], addresses, strict=True):
+            alignment = tensor._spec.alignment if tensor else BLOCK_ALIGNMENT
+            if ptr % alignment and not (tensor and tensor._storage is Storage.SCALAR):
+                raise ValueError(
+                    f"{tensor or 'the workspace'} is at {ptr:#x}, which is no multiple of "
+                    f"{alignment}" + "; declare it with a smaller alignment" * bool(tensor)
+                )
 
     def _check_aliases(self, addresses: list[int]) -> None:
         tensors, overwritable = self._signature.tensors, self._signature.overwritable
@@ -190,6 +216,10 @@ class Plan(Owner):
 
 def _alike(a: Any, b: Any) -> bool:
     return (a.shape, a.dtype) == (b.shape, b.dtype) and a._spec.has_strides(b.strides)
+
+
+def _address_of(value: Any) -> int:
+    return ctypes.cast(value, ctypes.c_void_p).value or 0
 
 
 def _bytes_of(scalar: GraphTensor, value: float) -> bytes:

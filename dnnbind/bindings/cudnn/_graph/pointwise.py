@@ -96,6 +96,9 @@ class PointwiseNodes(Graph):
             mode, x = ReductionMode.ADD, self.pointwise("MUL", x, math.prod(shape) / x._spec.size)
         elif mode is ReductionMode.NORM1:
             mode, x = ReductionMode.ADD, self.pointwise("ABS", x)
+        if shape == x.shape and mode.name in ("ADD", "MUL", "MIN", "MAX", "AMAX"):
+            # cuDNN infers the axes from the shapes, and would guess.
+            return self.pointwise("ABS" if mode is ReductionMode.AMAX else "IDENTITY", x)
         return self._reduction(mode, x, shape)
 
     def _pointwise(

@@ -6,7 +6,7 @@ import enum
 from typing import NamedTuple
 
 from dnnbind._core.arguments import Shape
-from dnnbind._core.dtypes import DType
+from dnnbind._core.dtypes import BOOL, DType
 from dnnbind._core.layout import Layout
 from dnnbind._core.spec import Spec, make_spec
 from dnnbind.bindings.cudnn import raw
@@ -92,10 +92,15 @@ class Axes(NamedTuple):
         return cls(_ROW if rank == 3 else tuple(range(-rank, 0)), image.channels_last)
 
     @classmethod
+    def in_memory_order(cls, spec: Spec, rank: int) -> Axes:
+        """Those in which a packed tensor is row-major."""
+        own = [axis - len(spec.shape) for axis in spec.order]
+        return cls((*range(-max(rank, 3), -len(own)), *own), False)
+
+    @classmethod
     def for_elementwise(cls, largest: Spec, rank: int) -> Axes:
         """Any order will do for a graph of pointwise nodes and reductions; cuDNN wants NHWC."""
-        own = [axis - len(largest.shape) for axis in largest.order]
-        slowest, *others, fastest = *range(-max(rank, 4), -len(own)), *own
+        slowest, *others, fastest = cls.in_memory_order(largest, max(rank, 4)).order
         return cls((slowest, fastest, *others), True)
 
     @property
@@ -123,7 +128,9 @@ class Axes(NamedTuple):
 def describe(tensor: GraphTensor, uid: int, axes: Axes) -> Descriptor:
     """Return the finalized descriptor of a tensor."""
     spec, storage = axes.seen(tensor._spec), tensor._storage
-    kind = data_type(spec.dtype, DATA_TYPES)
+    # cuDNN's own booleans are single bits in memory.
+    is_bytes = spec.dtype == BOOL and storage is not Storage.VIRTUAL
+    kind = raw.CUDNN_DATA_INT8 if is_bytes else data_type(spec.dtype, DATA_TYPES)
     return (
         Descriptor(raw.CUDNN_BACKEND_TENSOR_DESCRIPTOR)
         .set(raw.CUDNN_ATTR_TENSOR_DATA_TYPE, raw.CUDNN_TYPE_DATA_TYPE, kind)

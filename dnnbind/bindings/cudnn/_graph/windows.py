@@ -127,7 +127,8 @@ class WindowNodes(Graph):
     ) -> GraphTensor:
         """Return `x` pooled over a `window`, or with ``BILINEAR`` enlarged by `scale`.
 
-        `stride` is the window by default. ``BILINEAR`` is PyTorch's, without `align_corners`.
+        `stride` is the window by default. ``BILINEAR`` samples `x` at ``i / scale``, as ONNX's
+        ``asymmetric`` does, and repeats the far edge. cuDNN has it for the scale 2 alone.
         """
         mode = member(ResampleMode, mode)
         self._check(x=x)
@@ -188,6 +189,8 @@ class WindowNodes(Graph):
             operation.link(window, _describe_window(seen, data_type(sums, DATA_TYPES)))
             operation.set(alpha, factor, 1).set(beta, factor, 0)
 
+        if direction is Direction.FORWARD:
+            self._strided.add(first)
         traits = ConvolutionTraits(direction, len(shape) - 2, geometry.is_uneven)
         inputs = {a: first, b: second}
         self._nodes.append(Node(kind, inputs, {c: result}, configure, first, first.dtype, traits))

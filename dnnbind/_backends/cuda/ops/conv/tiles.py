@@ -93,7 +93,7 @@ def _channels(work: Correlation) -> tuple[int, int, int]:
     whole = (inputs, outputs) == (work.group_inputs, work.group_outputs)
     if not (whole and work.is_interleaved) or (large and not wide):
         return 1, outputs, inputs
-    # With a stride, a tile has one column, which leaves registers for a whole vector.
+    # With a stride, a tile has few outputs, which leaves registers for a whole vector.
     room = VECTOR // 2 if wide and not small and work.columns.stride == 1 else VECTOR
     return _divisor(work.problem.geometry.groups, room // max(inputs, outputs)), outputs, inputs
 
@@ -112,6 +112,9 @@ def _shape(work: Correlation, groups: int, outputs: int, inputs: int) -> tuple[i
         return (1, 2) if channels * inputs > 1 else (1, 8) if long else (1, 4)
     if size == 8 and channels > VECTOR:
         return 2, 1
+    is_depthwise = is_wide(work.problem) and outputs == inputs == 1 and work.taps <= _MEDIUM_FILTER
+    if is_depthwise and size < 8 and work.columns.stride == 2:
+        return 2, 4
     if size == 8 or work.columns.stride > 1 or channels > VECTOR:
         return (8, 1) if channels == 1 else (4, 1)
     if is_wide(work.problem):
