@@ -241,7 +241,9 @@ def _objection(candidate: EngineCandidate, policy: Policy) -> str | None:
     if Note.TENSOR_CORE in notes and dtype == FLOAT32 and not policy.tf32:
         return "computes in TF32"
     # The scalar 3-D wgrad has this note for its atomic additions, which are in the result's dtype.
-    adds_atomically = Note.NONDETERMINISTIC in notes and Note.TENSOR_CORE not in notes
+    is_3d_wgrad = problem.direction is Direction.FILTER and len(problem.x.shape) == 5
+    is_scalar = Note.TENSOR_CORE not in notes
+    adds_atomically = is_3d_wgrad and is_scalar and Note.NONDETERMINISTIC in notes
     if Note.REDUCED_PRECISION_REDUCTION in notes and not (is_half(dtype) or adds_atomically):
         return "sums in reduced precision"
     is_float32_gradient = problem.is_gradient and problem.x.dtype == FLOAT32
