@@ -25,7 +25,7 @@ def _item_size(interface: Any) -> int:
     return 1 if typestr[1:] == "f1" else np.dtype(typestr).itemsize  # NumPy lacks float8_e5m2's
 
 
-def address(memory: Any) -> int:
+def address(memory: Any, name: str = "memory") -> int:
     """Return the address of an int, of anything with ``.ptr``, or of a GPU or NumPy array."""
     if isinstance(memory, int | np.integer):
         return integer("an address", memory, 0)
@@ -34,7 +34,7 @@ def address(memory: Any) -> int:
     if (interface := _interface(memory)) is not None:
         return int(interface["data"][0])
     raise TypeError(
-        "memory must be an int or have .ptr or __cuda_array_interface__, "
+        f"{name} must be an int or have .ptr or __cuda_array_interface__, "
         f"not {type(memory).__name__}"
     )
 
@@ -63,7 +63,7 @@ def reach(memory: Any) -> int | None:
 
 def sized_address(name: str, memory: Any, nbytes: int, available: int | None) -> int:
     """Return the address of `memory`, unless it is known to have fewer than `nbytes` available."""
-    ptr = address(memory)
+    ptr = address(memory, name)
     if available is not None and available < nbytes:
         raise ValueError(f"{name} has {available} bytes, but {nbytes} are needed")
     return ptr

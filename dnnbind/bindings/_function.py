@@ -6,6 +6,7 @@ checked against its C type here first.
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
 import operator
@@ -224,8 +225,9 @@ class _Pointer:
         pointee = kind.removesuffix("*")
         self._written = not pointee.endswith("const") if "*" in pointee else "const" not in pointee
         self._receives_pointer = self._written and item is ctypes.c_void_p
-        # An alpha or a beta is easily passed by value in error.
-        self._least = _FIRST_PAGE if name.startswith(("alpha", "beta")) else 0
+        # A number is easily passed by value in error. A callback's own data may be any.
+        self._least = 0 if name == "udata" else _FIRST_PAGE
+        self._may_be_zero = not name.startswith(("alpha", "beta"))
         #: The dtypes that it may point at, besides bytes. Any, if there are none.
         self._dtypes = _dtypes_for(item) if item else _ITEMS.get(pointee.removeprefix("const "), ())
         self._is_integers = "int32" in self._dtypes or "int64" in self._dtypes
@@ -234,11 +236,13 @@ class _Pointer:
 
     def convert(self, value: Any) -> Any:
         """Return what ctypes takes as this ``void*``."""
-        if _is_address(value, self._least):
+        if _is_address(value, self._least) or (
+            type(value) is int and not value and self._may_be_zero
+        ):
             return value
         if isinstance(value, _POINTERS + _VALUES):
             return self._ctypes_object(value)
-        if isinstance(value, np.integer) or hasattr(value, "getPtr"):
+        if isinstance(value, np.int64 | np.uint64) or hasattr(value, "getPtr"):
             return self.convert(int(value))
         if isinstance(value, int | float | complex | np.number):
             raise (ValueError if type(value) is int else TypeError)(
@@ -250,6 +254,8 @@ class _Pointer:
             return (self._item * len(value))(*entries)
         if self._is_text and isinstance(value, str | os.PathLike):
             return os.fsencode(value)
+        if isinstance(value, bytearray | memoryview | array.array):
+            value = np.asarray(memoryview(value))
         return self._memory(value)
 
     def _ctypes_object(self, value: Any) -> Any:
@@ -263,8 +269,8 @@ class _Pointer:
             if isinstance(value, ctypes.c_void_p):
                 return value
         if self._dtypes and not isinstance(value, ctypes.c_char_p):
-            self._check_dtype(_ctypes_dtype(kind))
             is_scalar = isinstance(getattr(value, "_obj", value), ctypes._SimpleCData)
+            self._check_dtype(_ctypes_dtype(kind), () if is_scalar else _BYTES)
             if is_scalar and self._dtypes[0].startswith("complex"):
                 raise TypeError(f"{self._label} points at two floats, but was given one")
         return value if isinstance(value, _POINTERS) else ctypes.byref(value)
@@ -289,8 +295,8 @@ class _Pointer:
                 f"{', a list' * self._takes_list} or an array, not {type(value).__name__}"
             ) from None
 
-    def _check_dtype(self, dtype: str) -> None:
-        if dtype not in self._dtypes and dtype not in _BYTES:
+    def _check_dtype(self, dtype: str, untyped: tuple[str, ...] = _BYTES) -> None:
+        if dtype not in self._dtypes and dtype not in untyped:
             raise TypeError(f"{self._label} points at {self._dtypes[0]}, but was given {dtype}")
 
 

@@ -383,6 +383,17 @@ def test_pooling_backward(mode, shape, dtype, layout, handle):
 
 
 @pytest.mark.gpu
+def test_the_gradient_of_an_average_needs_neither_x_nor_y(handle):
+    mode = "AVERAGE_COUNT_EXCLUDE_PADDING"
+    pd = cudnn.PoolingDescriptor(mode, 3, 1, 2)
+
+    def call(yd, y, dyd, dy, xd, x, dxd, dx, **factors):
+        cudnn.pooling_backward(handle, pd, yd, None, dyd, dy, None, None, dxd, dx, **factors)
+
+    check_backward(call, pooling(mode), distinct(SHAPE), "float32", "NCHW")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(("mode", "log", "shape", "dtype", "layout"), SOFTMAX_CASES)
 def test_softmax_forward(mode, log, shape, dtype, layout, handle):
     call = bound(cudnn.softmax_forward, handle, mode=mode, log=log)

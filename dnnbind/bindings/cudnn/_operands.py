@@ -112,7 +112,7 @@ class Operand:
         return not self._distance(other)
 
     def _distance(self, other: Operand) -> int:
-        return address(self._memory) - address(other._memory)
+        return address(self._memory, self.name) - address(other._memory, other.name)
 
     @property
     def ptr(self) -> int:

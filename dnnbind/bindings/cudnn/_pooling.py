@@ -104,7 +104,9 @@ def pooling_forward(
     beta: float = 0,
 ) -> None:
     """Queue ``y = alpha * pool(x) + beta * y``, where `yd` has ``pd.output_shape(xd)``."""
-    x, y = _input_and_output(pd, xd, x, yd, y)
+    require_descriptor("pd", pd, PoolingDescriptor)
+    x, y = Operand("x", xd, x), Operand("y", yd, y)
+    _check_sizes(pd, x, y)
     y.require_writable(x)
     new, old = factors(y.dtype, alpha=alpha, beta=beta)
     launch(handle, raw.cudnnPoolingForward, pd._for(x), new, *x.arguments, old, *y.arguments)
@@ -127,24 +129,27 @@ def pooling_backward(
 ) -> None:
     """Queue ``dx = alpha * gradient + beta * dx``, where `y` is ``pool(x)``, unscaled.
 
-    `dy` has the strides of `y`, and `dx` those of `x`.
+    `dy` has the strides of `y`, and `dx` those of `x`. An average reads neither `x` nor `y`, so
+    both may be ``None``, and their descriptors too.
     """
-    x, y = _input_and_output(pd, xd, x, yd, y)
     dy, dx = Operand("dy", dyd, dy), Operand("dx", dxd, dx)
+    require_descriptor("pd", pd, PoolingDescriptor)
+    if x is None and y is None and pd._mode.name.startswith("AVERAGE"):
+        x, y = dx, dy
+    else:
+        x, y = Operand("x", xd, x), Operand("y", yd, y)
+        dx.require_writable(y, x)
+    _check_sizes(pd, x, y)
     dy.require_like(y, strides=True)
     dx.require_like(x, strides=True)
-    dx.require_writable(y, dy, x)
+    dx.require_writable(dy)
     new, old = factors(dx.dtype, alpha=alpha, beta=beta)
     inputs = *y.arguments, *dy.arguments, *x.arguments
     launch(handle, raw.cudnnPoolingBackward, pd._for(x), new, *inputs, old, *dx.arguments)
 
 
-def _input_and_output(
-    pd: PoolingDescriptor, xd: TensorDescriptor, x: Any, yd: TensorDescriptor, y: Any
-) -> tuple[Operand, Operand]:
-    require_descriptor("pd", pd, PoolingDescriptor)
-    x, y = Operand("x", xd, x), Operand("y", yd, y)
-    y.require_dtype(x.dtype, "like xd")
+def _check_sizes(pd: PoolingDescriptor, x: Operand, y: Operand) -> None:
+    y.require_dtype(x.dtype, f"like {x.descriptor_name}")
     # cuDNN compares only N and C, and pools as many windows as `y` has room for.
-    y.require_shape(pd.output_shape(xd), "as pd.output_shape(xd) says")
-    return x, y
+    shape = pd.output_shape(x._descriptor)
+    y.require_shape(shape, f"as pd.output_shape({x.descriptor_name}) says")
