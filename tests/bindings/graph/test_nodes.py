@@ -88,6 +88,13 @@ def test_int8_sums_stay_int32(t):
     t.check({y: functional.conv2d(xv, wv)})
 
 
+def test_an_int32_graph_keeps_integers_exact():
+    t = Trial("int32")
+    (x, xv), (w, wv), g = *conv_inputs(t, "int8", std=60), t.graph
+    y = g.output(g.pointwise("ADD", g.convolution(x, w), 2**25 + 1))
+    t.check({y: functional.conv2d(xv, wv) + 2**25 + 1})
+
+
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
 def test_a_float8_convolution_with_its_amax(t, dtype):
     (x, xv), (w, wv), g = *conv_inputs(t, dtype), t.graph

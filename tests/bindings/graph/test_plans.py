@@ -69,6 +69,7 @@ def test_each_engine_gives_the_same(activation):
     t = convolution(activation)
     listed = {each.index: each for each in t.graph.engines()}
     assert len(listed) > 1
+    assert set(listed.values()) <= set(t.graph.engines())
     for engine in listed.values():
         expected = {t.y: t.exact.abs() if activation else t.exact}
         t.check(expected, plan=t.graph.build(engine=engine))
@@ -116,6 +117,15 @@ def test_atomic_additions_are_refused_where_results_must_repeat():
     assert g.engines()
     with db.options(deterministic=True), pytest.raises(db.NotSupportedError, match="determin"):
         g.build()
+
+
+@pytest.mark.parametrize(("mode", "repeats"), [("MAX", True), ("ADD", False), ("AVG", False)])
+def test_a_sum_of_floats_is_not_deterministic(mode, repeats):
+    g = cudnn.OperationGraph(cudnn.Handle())
+    g.output(g.reduction(mode, g.tensor((512, 64)), 0))
+    assert g.engines()
+    with db.options(deterministic=True):
+        assert bool(g.engines()) == repeats
 
 
 # ---- Memory
@@ -166,7 +176,7 @@ def gpu(*shape, dtype="float16", layout=None):
         (lambda: gpu(2, 32, 6, 5, dtype="bfloat16", layout="NHWC"), "of bfloat16"),
         (lambda: as_interface(gpu(2, 32, 6, 5, dtype="int16", layout="NHWC")), "of int16"),
         (lambda: gpu(100), "3840 bytes"),
-        (lambda: gpu(8000)[::2], "a block"),
+        (lambda: gpu(8000)[::2], "with gaps"),
         (lambda: cuda.malloc(100), "3840 bytes"),
         (lambda: gpu(8000)[1:], "no multiple of 16"),
         (
@@ -207,8 +217,35 @@ def test_wrong_keys(plain):
             plain.plan.execute(buffers | {key: buffers[plain.x]})
     with pytest.raises(TypeError, match=r"'x'.*not list"):
         plain.plan.execute(buffers | {plain.x: [1]})
+    with pytest.raises(TypeError, match="a dict, not list"):
+        plain.plan.execute([*buffers.values()])
+
+
+@pytest.mark.parametrize("distance", [-16, 0, 3824])
+def test_an_output_may_not_overlap_an_input(plain, distance):
+    ptr = (block := gpu(8192)).ptr + 4096
     with pytest.raises(ValueError, match=r"'y'.*written over <tensor 'x'"):
-        plain.plan.execute(buffers | {plain.y: buffers[plain.x].ptr})
+        plain.plan.execute(plain.buffers | {plain.x: ptr, plain.y: ptr + distance})
+    plain.plan.execute(plain.buffers | {plain.x: ptr, plain.y: block[2048 + 1920 :]})
+
+
+def test_a_read_only_tensor_is_no_output(plain):
+    interface = (y := poisoned(plain.y)).__cuda_array_interface__ | {"data": (y.ptr, True)}
+    locked = types.SimpleNamespace(__cuda_array_interface__=interface)
+    for memory in (locked, db.asarray(locked)):
+        with pytest.raises(ValueError, match=r"'y'.*read-only"):
+            plain.plan.execute(plain.buffers | {plain.y: memory})
+
+
+def test_a_result_may_replace_the_residual_but_not_a_factor():
+    t = Trial()
+    (a, av), (b, bv), (c, cv), g = *(t.normal((64, 64)) for _ in range(3)), t.graph
+    product = g.matmul(g.pointwise("ABS", a, dtype="float16"), b)
+    y, plan = g.output(g.pointwise("ADD", product, c), "float16"), g.build()
+    with pytest.raises(ValueError, match="written over"):
+        plan.execute(t.buffers | {y: t.buffers[a]})
+    plan.execute(t.buffers | {y: t.buffers[c]})
+    assert_near(download(t.buffers[c]), av.abs() @ bv + cv, 2e-3)
 
 
 def test_a_pointwise_graph_runs_in_place_and_at_a_small_alignment():
@@ -358,7 +395,7 @@ def test_a_closed_plan_or_handle_says_so():
         packs = live_handles()["cudnn.VariantPack"]
     assert live_handles().get("cudnn.VariantPack", 0) == packs - 1
     for use in (lambda: plan.execute(buffers), plan.save):
-        with pytest.raises(ValueError, match="is closed"):
+        with pytest.raises(ValueError, match="Plan is closed"):
             use()
     plan = t.graph.build()
     t.handle.close()

@@ -22,6 +22,7 @@ from dnnbind.bindings.cudnn._library import version
 from dnnbind.errors import NotSupportedError
 
 _T = TypeVar("_T")
+_HALVES = "float16", "bfloat16"
 # The faults that cudnn-frontend steers around: any attention, and gradients for a ragged last tile.
 _FIRST_VERSION, _FIRST_VERSION_FOR_ANY_LENGTH, _TILE = 91002, 91501, 128
 
@@ -39,7 +40,7 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
         dropout: GraphTensor | None = None,
         return_stats: bool = False,
     ) -> Any:
-        """Return ``softmax(q @ k.T * scale + mask) @ v``, for inputs of (B, H, S, D).
+        """Return ``softmax(q @ k.T * scale + mask) @ v``, for 16-bit floats of (B, H, S, D).
 
         `k` and `v` may have fewer heads. `scale` is ``D ** -0.5`` by default. With `causal`, query
         `i` sees the keys up to `i`. `dropout` is a ``BERNOULLI`` `rng` of the scores' shape: the
@@ -51,16 +52,16 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
         causal, return_stats = flag("causal", causal), flag("return_stats", return_stats)
         scores = self._scores(q, self._transposed(k), self.scalar(scale), mask)
         scores = self._causal(scores) if causal else scores
-        peak = self.reduction("MAX", scores, 3)
+        peak = self._over_rows(ReductionMode.MAX, scores)
         weights = self.pointwise("EXP", self.pointwise("SUB", scores, peak))
-        total = self.reduction("ADD", weights, 3)
+        total = self._over_rows(ReductionMode.ADD, weights)
         stats = self.pointwise("ADD", peak, self.pointwise("LOG", total))
         stats._keeps_strides = stats._keeps_dtype = True
         self._unread.add(stats)
         weights = self._dropped(self.pointwise("DIV", weights, total), dropout)
         weights._spec = weights._spec.packed(None, q.dtype)
         y = self._product(weights, v)
-        y._spec = q._spec.packed(None, shape=y.shape)
+        y._spec, y._keeps_dtype = q._spec.packed(None, shape=y.shape), True
         self._attended.append(y)
         return (y, stats) if return_stats else y
 
@@ -100,7 +101,7 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
         factor, keys = self.scalar(scale), self._transposed(k)
 
         kept = dropout._value if dropout else 1
-        row_sums = self.reduction("ADD", self.pointwise("MUL", dy, y), 3)
+        row_sums = self._over_rows(ReductionMode.ADD, self.pointwise("MUL", dy, y))
         row_sums = self.pointwise("MUL", row_sums, kept)
         row_sums._spec, row_sums._storage = rows, Storage.WORKSPACE
         scores = self.pointwise("SUB", self._scores(q, keys, factor, mask), stats)
@@ -134,6 +135,11 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
     ) -> float:
         """Return the scale."""
         self._check(q=q, k=k, v=v, **({} if mask is None else {"mask": mask}))
+        if q.dtype.name not in _HALVES or self._compute != FLOAT32:
+            raise ValueError(
+                f"q is {q}, and compute_dtype {self._compute}; attention takes float16 or "
+                "bfloat16, and computes in float32"
+            )
         for role, each in (("q", q), ("k", k), ("v", v)):
             if len(each.shape) != 4 or (each.shape[0], each.dtype) != (q.shape[0], q.dtype):
                 raise ValueError(
@@ -147,8 +153,10 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
         if mask is not None:
             shape = (*q.shape[:3], k.shape[2])
             axes = zip(reversed(mask.shape), reversed(shape), strict=False)
-            if mask.dtype == BOOL or len(mask.shape) > 4 or any(m not in (1, n) for m, n in axes):
-                raise ValueError(f"mask is {mask}, but must be floats that broadcast to {shape}")
+            if mask.dtype not in (q.dtype, FLOAT32):
+                raise ValueError(f"mask is {mask}, but must be floats to add: {q.dtype} or float32")
+            if len(mask.shape) > 4 or any(m not in (1, n) for m, n in axes):
+                raise ValueError(f"mask is {mask}, but must broadcast to {shape}")
             if shape[3] > 1 and (mask.shape[-1:], mask.strides[-1:]) != (shape[3:], (1,)):
                 raise ValueError(
                     f"mask is {mask}, but needs {shape[3]} adjacent values in each row"
@@ -182,6 +190,9 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
         is_seen = self._pointwise(PointwiseMode.CMP_GE, [row, column], compute=BOOL)
         return self.pointwise("BINARY_SELECT", scores, -math.inf, is_seen)
 
+    def _over_rows(self, mode: ReductionMode, x: GraphTensor) -> GraphTensor:
+        return self._reduction(mode, x, (*x.shape[:3], 1))
+
     def _product(self, a: GraphTensor, b: GraphTensor) -> GraphTensor:
         """Multiply for each head of `a`. Several of them may share one of `b`."""
         return self._matmul(a, b, a.shape[:2], FLOAT32)
@@ -198,6 +209,7 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
             value._spec = value._spec.packed(None, of.dtype)
             value = self._reduction(ReductionMode.ADD, value, of.shape)
         value._spec, value._storage = of._spec.packed(None), Storage.WORKSPACE
+        value._keeps_dtype = True
         self._attended.append(value)
         return value
 

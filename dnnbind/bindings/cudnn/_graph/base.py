@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from dnnbind._core.arguments import Shape, integer, integers, real
 from dnnbind._core.dtypes import FLOAT32, FLOAT64, DType, as_dtype
-from dnnbind._core.layout import Layout, is_channels_last, layout_strides
+from dnnbind._core.layout import Layout, axis_order, is_channels_last, layout_strides
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec, check_size, make_spec, packed_spec
 from dnnbind.bindings.cudnn import raw
 from dnnbind.bindings.cudnn._backend import Descriptor, Target
@@ -285,4 +285,7 @@ def _spec(name: str, shape: Shape, dtype: Any, layout: Any, strides: Any, alignm
             f"{dtype.itemsize}, not {alignment}"
         )
     steps = tuple(max(step, 1) for step in steps)
-    return make_spec(shape, steps, dtype, None, alignment, channels_last)
+    spec = make_spec(shape, steps, dtype, None, alignment, channels_last)
+    if channels_last is not None and spec.order != axis_order(len(shape), channels_last):
+        raise ValueError(f"tensor {name!r} has the strides {steps}, which are not {layout}")
+    return spec

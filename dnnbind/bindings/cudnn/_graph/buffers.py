@@ -43,13 +43,14 @@ class Reader(NamedTuple):
     device: Callable[[Any], int | None]
 
 
-def _read_tensor(tensor: Any) -> tuple[int, Spec]:
+def _read_tensor(tensor: Any) -> tuple[int, tuple[Spec, bool]]:
     view = tensor._view or tensor._open()
-    return view.ptr, view.spec
+    return view.ptr, (view.spec, view.buffer.readonly)
 
 
-def _describe_tensor(spec: Spec) -> Buffer:
-    return _array(spec.dtype.name, spec.dtype.itemsize, spec.shape, spec.strides)
+def _describe_tensor(traits: tuple[Spec, bool]) -> Buffer:
+    spec, readonly = traits
+    return _array(spec.dtype.name, spec.dtype.itemsize, spec.shape, spec.strides, readonly)
 
 
 def _read_torch(x: Any) -> tuple[int, Any]:
@@ -77,20 +78,22 @@ def _read_other(memory: Any) -> tuple[int, Buffer]:
     itemsize = int(typestr[2:])
     name = None if typestr[1] == "V" or typestr[1:] == "f1" else np.dtype(typestr).name
     strides = [s // itemsize for s in interface.get("strides") or ()] or layout_strides(shape)
-    return ptr, _array(name, itemsize, shape, strides)._replace(readonly=readonly)
+    return ptr, _array(name, itemsize, shape, strides, readonly)
 
 
 def _ask_driver(memory: Any) -> int | None:
     return pointer_device(ptr) if (ptr := address(memory)) < 1 << 64 else None
 
 
-def _array(dtype: str | None, itemsize: int, shape: Any, steps: Any) -> Buffer:
+def _array(
+    dtype: str | None, itemsize: int, shape: Any, steps: Any, readonly: bool = False
+) -> Buffer:
     shape, steps = tuple(shape), tuple(steps)
     # Sorted, the axes of one block each continue the one before.
     covered = 1
     for stride, size in sorted(_axes(shape, steps)):
         covered *= size * (stride == covered)
-    return Buffer(covered * itemsize, dtype, itemsize, shape, steps)
+    return Buffer(covered * itemsize, dtype, itemsize, shape, steps, readonly)
 
 
 class _Readers(dict[type, Reader]):
@@ -125,7 +128,9 @@ def check_room(what: object, given: Buffer, nbytes: int, *, written: bool) -> No
     if written and given.readonly:
         raise ValueError(f"{what} is written to, but was given read-only memory")
     if given.nbytes is not None and given.nbytes < nbytes:
-        raise ValueError(f"{what} needs a block of {nbytes} bytes, but was given {given.nbytes}")
+        has_gaps = not given.nbytes and 0 not in (given.shape or (0,))
+        found = "an array with gaps" if has_gaps else given.nbytes
+        raise ValueError(f"{what} needs a block of {nbytes} bytes, but was given {found}")
 
 
 def check_fit(tensor: GraphTensor, given: Buffer) -> None:

@@ -33,7 +33,9 @@ class EngineConfig:
     notes: frozenset[NumericalNote]
     #: Whether building a plan runs NVRTC, which takes about a second.
     compiles_at_run_time: bool
-    _engine: Engine = dataclasses.field(repr=False)
+    #: Where cuDNN lists it, as ``"choice 2"`` or ``"fallback 0"``.
+    rank: str
+    _engine: Engine = dataclasses.field(repr=False, compare=False)
 
 
 class OperationGraph(WindowNodes, NormNodes, AttentionNodes):
@@ -47,7 +49,7 @@ class OperationGraph(WindowNodes, NormNodes, AttentionNodes):
         """Return what cuDNN offers and the options allow, best first. The graph is then final."""
         with contextlib.suppress(NotSupportedError):
             return [
-                EngineConfig(each.index, each.notes, each.compiles_at_run_time, each)
+                EngineConfig(each.index, each.notes, each.compiles_at_run_time, each.rank, each)
                 for each in self._offered()
                 if not self._objection(each)
             ]

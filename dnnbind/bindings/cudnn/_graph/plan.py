@@ -51,6 +51,7 @@ class Plan(Owner):
         #: For each argument, the traits of the memory that last passed its check.
         self._checked: list[Any] = [_UNCHECKED] * len(self._defaults)
         self._alignments = [*(each._spec.alignment for each in tensors), BLOCK_ALIGNMENT]
+        self._sizes = [*(each.nbytes for each in tensors), self._workspace_bytes]
         self._packs: BoundedCache[VariantPack] = BoundedCache(_MAX_PACKS)
         self._execute = library.unchecked("cudnnBackendExecute", keep_gil=False)
         self._handle_argument = pointer_argument(handle.ptr)
@@ -79,7 +80,11 @@ class Plan(Owner):
         if not (self._ptr and handle._ptr) or peek_options().capturing:
             self._check_launchable()
         arguments, positions, checked = self._defaults.copy(), self._positions, self._checked
-        for key, memory in buffers.items():
+        try:
+            items = buffers.items()
+        except AttributeError:
+            raise TypeError(f"buffers must be a dict, not {type(buffers).__name__}") from None
+        for key, memory in items:
             if (n := positions.get(key)) is None:
                 n = self._position(key)
             if arguments[n] is None:
@@ -114,6 +119,7 @@ class Plan(Owner):
 
     def save(self) -> bytes:
         """Return the plan as bytes for `load`, with any kernel that was compiled for it."""
+        self._require_open()
         return saved.pack(self._handle._require_open(), self._signature, self._plan.saved())
 
     @classmethod
@@ -187,8 +193,9 @@ class Plan(Owner):
         addresses = [_address_of(each) if type(each) is bytes else each for each in arguments]
         if any(map(operator.mod, addresses, self._alignments)):
             self._check_alignment(addresses)
-        if len(set(addresses)) < len(addresses):
-            self._check_aliases(addresses)
+        ends = sorted(map(operator.add, addresses, self._sizes))
+        if any(map(operator.gt, ends, sorted(addresses)[1:])):
+            self._check_overlaps(addresses)
         pointers = [addresses[n] + offset for n, offset in signature.places]
         pointers.append(addresses[-1] + signature.workspace_bytes)
         return VariantPack(len(signature.places), pointers)
@@ -202,20 +209,32 @@ class Plan(Owner):
                     f"{alignment}" + "; declare it with a smaller alignment" * bool(tensor)
                 )
 
-    def _check_aliases(self, addresses: list[int]) -> None:
-        tensors, overwritable = self._signature.tensors, self._signature.overwritable
-        for (n, output), (m, other) in itertools.permutations(enumerate([*tensors, None]), 2):
-            is_written = output and output._storage is Storage.OUTPUT
+    def _check_overlaps(self, addresses: list[int]) -> None:
+        """Raise if a launch would write to memory that another of its arguments has."""
+        tensors, sizes = [*self._signature.tensors, None], self._sizes
+        for (n, written), (m, other) in itertools.permutations(enumerate(tensors), 2):
+            if written and written._storage is not Storage.OUTPUT:
+                continue
+            distance = addresses[m] - addresses[n]
+            if not (sizes[n] and sizes[m] and -sizes[m] < distance < sizes[n]):
+                continue
             if (
-                is_written
-                and addresses[m] == addresses[n]
-                and not (m in overwritable and _alike(output, other))
+                written
+                and other
+                and distance
+                and not (written._spec.is_dense or other._spec.is_dense)
             ):
-                raise ValueError(f"{output} cannot be written over {other or 'the workspace'}")
+                continue  # each may lie in the other's gaps
+            in_place = not distance and m in self._signature.overwritable and _alike(written, other)
+            if not in_place:
+                names = [each or "the workspace" for each in (written, other)]
+                raise ValueError("{} cannot be written over {}".format(*names))
 
 
-def _alike(a: Any, b: Any) -> bool:
-    return (a.shape, a.dtype) == (b.shape, b.dtype) and a._spec.has_strides(b.strides)
+def _alike(a: GraphTensor | None, b: GraphTensor | None) -> bool:
+    return bool(
+        a and b and a.shape == b.shape and a.dtype == b.dtype and a._spec.has_strides(b.strides)
+    )
 
 
 def _address_of(value: Any) -> int:

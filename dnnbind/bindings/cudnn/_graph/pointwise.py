@@ -80,13 +80,17 @@ class PointwiseNodes(Graph):
             axis = _axes_of(given[0], integer("axis", axis))[0] - len(shape)
         if dtype is not None:
             data_type(dtype := as_dtype(dtype), DATA_TYPES)
-        operands = [e if isinstance(e, GraphTensor) else self.scalar(e) for e in inputs]
+        compute = self._compute_for(given)
+        operands = [e if isinstance(e, GraphTensor) else self._literal(e, compute) for e in inputs]
         return self._pointwise(mode, operands, dtype, settings, axis)
 
     def reduction(
         self, mode: ReductionMode | str, x: GraphTensor, axes: int | Sequence[int] | None = None
     ) -> GraphTensor:
-        """Return a reduction over `axes`, or over all. They are kept, with the size 1."""
+        """Return a reduction over `axes`, or over all. They are kept, with the size 1.
+
+        A sum of floats is made with atomic additions, so its last bits vary from run to run.
+        """
         mode = member(ReductionMode, mode)
         self._check(x=x)
         reduced = range(len(x.shape)) if axes is None else _axes_of(x, axes)
@@ -99,7 +103,13 @@ class PointwiseNodes(Graph):
         if shape == x.shape and mode.name in ("ADD", "MUL", "MIN", "MAX", "AMAX"):
             # cuDNN infers the axes from the shapes, and would guess.
             return self.pointwise("ABS" if mode is ReductionMode.AMAX else "IDENTITY", x)
-        return self._reduction(mode, x, shape)
+        result = self._reduction(mode, x, shape)
+        self._adds_atomically |= mode is ReductionMode.ADD and result.dtype != INT32
+        return result
+
+    def _literal(self, value: float, compute: DType) -> GraphTensor:
+        is_exact = compute == INT32 and isinstance(value, int | np.integer)
+        return self.scalar(value, INT32 if is_exact else None)
 
     def _pointwise(
         self,

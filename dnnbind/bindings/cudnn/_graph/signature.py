@@ -20,7 +20,7 @@ class Signature(NamedTuple):
     places: list[tuple[int, int]]
     #: The bytes that the graph's own tensors take, ahead of the engine's workspace.
     workspace_bytes: int
-    #: The inputs that only pointwise nodes read, so that an output may take their place.
+    #: The inputs whose place an output may take.
     overwritable: list[int]
 
     @classmethod
@@ -35,14 +35,7 @@ class Signature(NamedTuple):
                 nbytes += aligned(tensor.nbytes)
             else:
                 places.append((tensors.index(tensor._base or tensor), 0))
-        shared = {
-            each._base or each
-            for node in graph._nodes
-            for each in node.inputs.values()
-            if each._base or node.kind != raw.CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR
-        }
-        inputs = (each for each in tensors if each._storage is Storage.INPUT)
-        return cls(tensors, places, nbytes, [tensors.index(t) for t in inputs if t not in shared])
+        return cls(tensors, places, nbytes, [*map(tensors.index, _read_in_step(graph))])
 
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | {"tensors": [fields_of(each) for each in self.tensors]}
@@ -50,6 +43,18 @@ class Signature(NamedTuple):
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Signature:
         return cls(**fields)._replace(tensors=[_tensor(*each) for each in fields["tensors"]])
+
+
+def _read_in_step(graph: Graph) -> list[GraphTensor]:
+    """Return the inputs of which an element is needed only for that same element of each result."""
+    spread: set[GraphTensor] = set()
+    for node in reversed(graph._nodes):
+        is_pointwise = node.kind == raw.CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR
+        (result, *_) = node.outputs.values()
+        for each in node.inputs.values():
+            if each._base or not is_pointwise or result in spread or each.shape != result.shape:
+                spread.add(each._base or each)
+    return [t for t in graph._declared if t._storage is Storage.INPUT and t not in spread]
 
 
 def fields_of(tensor: GraphTensor) -> tuple[Any, ...]:
