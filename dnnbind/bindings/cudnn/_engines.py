@@ -21,7 +21,11 @@ from dnnbind.errors import CudnnError, OutOfMemoryError
 # The first is usually taken, so they are asked for one, then a few, then all.
 _FETCH_SIZES = (1, 5, None)
 # A logged reason is a sentence or a failed condition. Those that follow it are its callers.
-_TRACEBACK = re.compile(r"^(check|init|finalize|analyze)_|isSupported|isValidSetting|\bstatus\b")
+_TRACEBACK = re.compile(
+    r"^(check|init|finalize|analyze)_|isSupported|isValidSetting|[sS]tatus\b|^[\w.>-]+\([^()]*\)$"
+)
+# Engines for other GPUs decline every graph.
+_OTHER_GPU = re.compile(r"only supported since|deviceVer|global index -1")
 # Categories of status with which cuDNN declines a graph or an engine. The others mean that the
 # library or the GPU is in trouble, which no other engine would mend.
 _BAD_PARAM, _NOT_SUPPORTED, _INTERNAL = _DECLINED = 2, 3, 4
@@ -57,6 +61,7 @@ def refusals(graph: Graph) -> list[str]:
                 list(engines(graph, fallback=fallback))
 
     logged = [found[1] for line in warnings_of(ask) if (found := re.search("Reason: (.+)", line))]
+    logged = [each for each in logged if not _OTHER_GPU.search(each)]
     sentences = [each.partition(" at: ")[0] for each in logged if " at: " in each]
     return sentences + [e for e in logged if " at: " not in e and not _TRACEBACK.search(e)]
 

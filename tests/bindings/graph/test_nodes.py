@@ -118,6 +118,12 @@ def test_a_product_with_a_transpose_and_a_bias(t, dtype):
     t.check({y: av @ bv + biasv}, 1e-3 if "float8" in dtype else None)
 
 
+@pytest.mark.parametrize("batch", [(2, 3), (1, 1), ()])
+def test_a_product_with_two_batch_axes(t, batch):
+    (a, av), (b, bv), g = t.normal((2, 3, 48, 32)), t.normal((*batch, 32, 64)), t.graph
+    t.check({g.output(g.pointwise("RELU_FWD", g.matmul(a, b)), "float16"): (av @ bv).relu()})
+
+
 def test_a_prologue_and_two_outputs(t):
     (a, av), (b, bv), g = t.normal((64, 32)), t.normal((32, 128)), t.graph
     y, yv = g.matmul(g.pointwise("ABS", a, dtype="float16"), b), av.abs() @ bv
@@ -251,6 +257,8 @@ def test_broadcasting_on_either_side(t, shape, layout, other):
         ("MAX", torch.amax, (4, 32, 9, 9), "NHWC", 1),
         ("AMAX", lambda x, *a: x.abs().amax(*a), (1000,), None, None),
         ("AVG", torch.mean, (40, 48), None, 1),
+        ("AVG", torch.mean, (4, 6, 7, 8), "NCHW", (2, 3)),
+        ("MAX", torch.amax, (9, 5, 16), None, 0),
         ("NORM1", lambda x, *a: x.abs().sum(*a), (6, 8, 16), None, (0, 1)),
     ],
 )

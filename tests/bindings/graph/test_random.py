@@ -94,7 +94,8 @@ def elementwise(t):
 def reduction(t):
     shape = t.sizes(t.pick(2, 3, 4))
     (x, xv), last = t.input(shape), len(shape) - 1
-    axes = t.pick((last,), tuple(range(last)), tuple(range(last + 1)), (0,))
+    cut = int(t.rng.integers(last + 1))
+    axes = t.pick(tuple(range(cut + 1)), tuple(range(cut, last + 1)))
     name, function = t.pick(("ADD", torch.sum), ("MAX", torch.amax), ("MIN", torch.amin))
     # The padding of a tile must not count, although the node before gives it a value.
     y = t.graph.reduction(name, t.graph.pointwise("ADD", t.graph.pointwise("ABS", x), 1), axes)
@@ -102,7 +103,7 @@ def reduction(t):
 
 
 def product(t):
-    batch, (m, k, n) = t.pick((), (1,), (3,)), t.sizes(3)
+    batch, (m, k, n) = t.pick((), (1,), (3,), (2, 2)), t.sizes(3)
     (a, av), (b, bv) = t.input((*batch, m, k)), t.input((*broadcast(t, batch), k, n))
     y, yv = t.graph.matmul(a, b), av @ bv
     if t.pick(True, True, False):

@@ -21,10 +21,10 @@ from dnnbind.errors import NotSupportedError
 INT32: DType = as_dtype("int32")
 _COMPUTE_DTYPES = ("float16", "bfloat16", "float32", "float64", "int32")
 _MAX_RANK = 8
-_ELEMENTWISE = (
-    raw.CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR,
-    raw.CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR,
-)
+POINTWISE = raw.CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR
+REDUCTION = raw.CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR
+MATMUL = raw.CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR
+RESHAPE = raw.CUDNN_BACKEND_OPERATION_RESHAPE_DESCRIPTOR
 
 
 class Node(NamedTuple):
@@ -63,6 +63,8 @@ class Graph:
         self._rows: GraphTensor | None = None
         #: Whether the order of some sum varies, although no engine's notes say so.
         self._adds_atomically = False
+        #: Whether it has a ``GEN_INDEX``, so that cuDNN must see each axis by itself.
+        self._numbers_elements = False
 
     def tensor(
         self,
@@ -216,7 +218,7 @@ class Graph:
         """Write a result straight into the output that reshapes it. Few engines have that node."""
         read = {each for node in self._nodes for each in node.inputs.values()}
         for node in self._nodes[::-1]:
-            if node.kind == raw.CUDNN_BACKEND_OPERATION_RESHAPE_DESCRIPTOR:
+            if node.kind == RESHAPE:
                 (x,), (y,) = node.inputs.values(), node.outputs.values()
                 is_final = y not in read and y._storage is Storage.OUTPUT
                 if is_final and x._storage is Storage.VIRTUAL:
@@ -236,10 +238,12 @@ class Graph:
             return Axes.for_images(images[0]._spec)
         if self._rows:
             return Axes.in_memory_order(self._rows._spec, rank)
-        if all(node.kind in _ELEMENTWISE for node in self._nodes):
-            largest = max((each._spec for each in self._operands()), key=lambda spec: spec.size)
-            return Axes.for_elementwise(largest, rank)
-        return Axes(tuple(range(-max(rank, 3), 0)))
+        specs, kinds = [each._spec for each in self._operands()], [n.kind for n in self._nodes]
+        others = [kind for kind in kinds if kind not in (POINTWISE, REDUCTION)]
+        merge = not self._numbers_elements
+        if not others:
+            return Axes.for_elementwise(specs, rank, merge=merge and REDUCTION in kinds)
+        return Axes.for_matrices(specs, rank, merge=merge and others == [MATMUL])
 
 
 def checked_shape(name: str, shape: Any) -> Shape:

@@ -14,7 +14,7 @@ from dnnbind.bindings.cudnn._engines import Engine, declined, engines, refusals
 from dnnbind.bindings.cudnn._errata import erratum_for
 from dnnbind.bindings.cudnn._generated import NumericalNote
 from dnnbind.bindings.cudnn._graph.attention import AttentionNodes
-from dnnbind.bindings.cudnn._graph.limits import violations
+from dnnbind.bindings.cudnn._graph.limits import hints, violations
 from dnnbind.bindings.cudnn._graph.norms import NormNodes
 from dnnbind.bindings.cudnn._graph.plan import Plan
 from dnnbind.bindings.cudnn._graph.signature import Signature
@@ -92,10 +92,10 @@ class OperationGraph(WindowNodes, NormNodes, AttentionNodes):
             while each := self._handle._context.call(next, listed, None):
                 yield each
         except CudnnError as error:
-            raise _unsupported([declined(error), *self._refusals()]) from error
+            raise _unsupported([*self._refusals(), declined(error)]) from error
 
     def _refusals(self) -> list[str]:
-        return list(self._handle._context.call(refusals, self))
+        return [*hints(self), *self._handle._context.call(refusals, self)]
 
     def _objection(self, engine: Engine) -> str | None:
         policy, notes = current_options().policy, engine.notes

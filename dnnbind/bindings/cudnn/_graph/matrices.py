@@ -13,7 +13,7 @@ from dnnbind._core.layout import reshaped_strides, resolve_shape
 from dnnbind._core.spec import packed_spec
 from dnnbind.bindings.cudnn import raw
 from dnnbind.bindings.cudnn._backend import Descriptor
-from dnnbind.bindings.cudnn._graph.base import INT32, Graph, Node, checked_shape
+from dnnbind.bindings.cudnn._graph.base import INT32, MATMUL, RESHAPE, Graph, Node, checked_shape
 from dnnbind.bindings.cudnn._graph.tensors import Axes, GraphTensor, Storage
 from dnnbind.bindings.cudnn._library import DATA_TYPES, data_type
 
@@ -22,7 +22,8 @@ class MatrixNodes(Graph):
     def matmul(self, a: GraphTensor, b: GraphTensor) -> GraphTensor:
         """Return the products of (..., M, K) and (..., K, N) matrices. Leading axes broadcast.
 
-        To multiply by a transpose, declare it with strides.
+        To multiply by a transpose, declare it with strides. cuDNN multiplies float32 only as
+        TF32, which ``dnnbind.options(tf32=True)`` allows.
         """
         self._check(a=a, b=b)
         if min(len(a.shape), len(b.shape)) < 2 or a.shape[-1] != b.shape[-2]:
@@ -60,7 +61,7 @@ class MatrixNodes(Graph):
 
         self._nodes.append(
             Node(
-                raw.CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR,
+                MATMUL,
                 {
                     raw.CUDNN_ATTR_OPERATION_MATMUL_ADESC: a,
                     raw.CUDNN_ATTR_OPERATION_MATMUL_BDESC: b,
@@ -83,7 +84,7 @@ class MatrixNodes(Graph):
         result = self._result("reshape", x._spec.restrided(shape, strides).viewed_as(dtype))
         self._nodes.append(
             Node(
-                raw.CUDNN_BACKEND_OPERATION_RESHAPE_DESCRIPTOR,
+                RESHAPE,
                 {raw.CUDNN_ATTR_OPERATION_RESHAPE_XDESC: x},
                 {raw.CUDNN_ATTR_OPERATION_RESHAPE_YDESC: result},
                 lambda operation, axes: None,

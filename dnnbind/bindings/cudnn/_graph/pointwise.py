@@ -15,7 +15,7 @@ from dnnbind.bindings._arguments import member
 from dnnbind.bindings.cudnn import raw
 from dnnbind.bindings.cudnn._backend import Descriptor
 from dnnbind.bindings.cudnn._generated import PointwiseMode, ReductionMode
-from dnnbind.bindings.cudnn._graph.base import INT32, Graph, Node
+from dnnbind.bindings.cudnn._graph.base import INT32, POINTWISE, REDUCTION, Graph, Node
 from dnnbind.bindings.cudnn._graph.tensors import Axes, GraphTensor
 from dnnbind.bindings.cudnn._library import DATA_TYPES, data_type
 
@@ -144,9 +144,9 @@ class PointwiseNodes(Graph):
             operation.link(raw.CUDNN_ATTR_OPERATION_POINTWISE_PW_DESCRIPTOR, own.finalize())
 
         reads, writes = _GRADIENT_OPERANDS if mode.name.endswith("_BWD") else _OPERANDS
-        kind = raw.CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR
         operands = dict(zip(reads, inputs, strict=False))
-        self._nodes.append(Node(kind, operands, {writes: result}, configure))
+        self._nodes.append(Node(POINTWISE, operands, {writes: result}, configure))
+        self._numbers_elements |= axis is not None
         return result
 
     def _reduction(self, mode: ReductionMode, x: GraphTensor, shape: Shape) -> GraphTensor:
@@ -162,7 +162,7 @@ class PointwiseNodes(Graph):
 
         self._nodes.append(
             Node(
-                raw.CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR,
+                REDUCTION,
                 {raw.CUDNN_ATTR_OPERATION_REDUCTION_XDESC: x},
                 {raw.CUDNN_ATTR_OPERATION_REDUCTION_YDESC: result},
                 configure,

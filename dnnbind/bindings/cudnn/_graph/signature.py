@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from dnnbind._core.dtypes import as_dtype
 from dnnbind._core.spec import aligned, make_spec
-from dnnbind.bindings.cudnn import raw
-from dnnbind.bindings.cudnn._graph.base import Graph
+from dnnbind.bindings.cudnn._graph.base import POINTWISE, Graph
 from dnnbind.bindings.cudnn._graph.tensors import GraphTensor, Storage
 
 
@@ -49,10 +48,10 @@ def _read_in_step(graph: Graph) -> list[GraphTensor]:
     """Return the inputs of which an element is needed only for that same element of each result."""
     spread: set[GraphTensor] = set()
     for node in reversed(graph._nodes):
-        is_pointwise = node.kind == raw.CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR
-        (result, *_) = node.outputs.values()
+        result, *_ = node.outputs.values()
+        is_in_step = node.kind == POINTWISE and result not in spread
         for each in node.inputs.values():
-            if each._base or not is_pointwise or result in spread or each.shape != result.shape:
+            if each._base or not is_in_step or each.shape != result.shape:
                 spread.add(each._base or each)
     return [t for t in graph._declared if t._storage is Storage.INPUT and t not in spread]
 

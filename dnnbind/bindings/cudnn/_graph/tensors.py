@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import itertools
+from collections.abc import Collection
 from typing import NamedTuple
 
 from dnnbind._core.arguments import Shape
@@ -84,6 +86,8 @@ class Axes(NamedTuple):
     order: Shape
     #: The layout of the graph's images; ``None`` if it has none.
     channels_last: bool | None = None
+    #: Axes that it sees as one, in the place of the last.
+    merged: Shape = ()
 
     @classmethod
     def for_images(cls, image: Spec) -> Axes:
@@ -98,10 +102,24 @@ class Axes(NamedTuple):
         return cls((*range(-max(rank, 3), -len(own)), *own), False)
 
     @classmethod
-    def for_elementwise(cls, largest: Spec, rank: int) -> Axes:
-        """Any order will do for a graph of pointwise nodes and reductions; cuDNN wants NHWC."""
-        slowest, *others, fastest = cls.in_memory_order(largest, max(rank, 4)).order
-        return cls((slowest, fastest, *others), True)
+    def for_elementwise(cls, specs: Collection[Spec], rank: int, *, merge: bool) -> Axes:
+        """Any order will do for a graph of pointwise nodes and reductions; cuDNN wants NHWC.
+
+        It reduces over C or over all the rest, so with `merge` C takes in the axes next to it.
+        """
+        largest = max(specs, key=lambda spec: spec.size)
+        slowest, *others, fastest = order = cls.in_memory_order(largest, max(rank, 4)).order
+        runs = (order[start:] for start in range(len(order)))
+        merged = next(run for run in runs if _act_as_one(specs, run)) if merge else ()
+        return cls((slowest, fastest, *others), True, merged if merged != order else ())
+
+    @classmethod
+    def for_matrices(cls, specs: Collection[Spec], rank: int, *, merge: bool) -> Axes:
+        """A single product has one batch axis, which with `merge` may stand for several."""
+        leading = tuple(range(-rank, -2))
+        if merge and _act_as_one(specs, leading):
+            return cls((-3, -2, -1), None, leading)
+        return cls(tuple(range(-max(rank, 3), 0)))
 
     @property
     def adds_row(self) -> bool:
@@ -112,9 +130,13 @@ class Axes(NamedTuple):
 
         The strides of size-1 axes mean nothing, but cuDNN reads an image's layout from them.
         """
-        rank, span = len(spec.shape), spec.reach[1] // spec.dtype.itemsize
-        shape = tuple(spec.shape[axis] if -axis <= rank else 1 for axis in self.order)
-        strides = [spec.strides[axis] if -axis <= rank else span for axis in self.order]
+        absent = 1, spec.reach[1] // spec.dtype.itemsize
+        own = {axis: (spec.shape[axis], spec.strides[axis]) for axis in range(-len(spec.shape), 0)}
+        for slow, fast in itertools.pairwise(self.merged):
+            (outer, outer_step), (inner, step) = own.pop(slow, absent), own.get(fast, absent)
+            own[fast] = outer * inner, outer_step if inner == 1 < outer else step
+        shape = tuple(own.get(axis, absent)[0] for axis in self.order)
+        strides = [own.get(axis, absent)[1] for axis in self.order]
         fields = spec.dtype, None, spec.alignment, self.channels_last
         if self.channels_last is not None:
             step = 1
@@ -123,6 +145,18 @@ class Axes(NamedTuple):
                     strides[axis] = step
                 step = strides[axis] * shape[axis]
         return make_spec(shape, tuple(strides), *fields)
+
+
+def _act_as_one(specs: Collection[Spec], axes: Shape) -> bool:
+    """Tell whether each tensor is broadcast along all these axes, or walks them with one stride."""
+    walks = set()
+    for spec in specs:
+        own = [axis for axis in axes if -axis <= len(spec.shape) and spec.shape[axis] > 1]
+        pairs = itertools.pairwise(own)
+        if any(spec.strides[slow] != spec.strides[fast] * spec.shape[fast] for slow, fast in pairs):
+            return False
+        walks.add(tuple((axis, spec.shape[axis]) for axis in own))
+    return len(walks - {()}) <= 1
 
 
 def describe(tensor: GraphTensor, uid: int, axes: Axes) -> Descriptor:
