@@ -43,6 +43,7 @@ ENDS = {
 }
 #: These take effect although they fail, as nobody could make up for them.
 UNDOING = {*ENDS.values(), "cuCtxPopCurrent", "cuStreamEndCapture"}
+_SLOT = ctypes.POINTER(ctypes.c_void_p)
 OUT_OF_MEMORY, OTHER, STICKY = range(3)
 #: Each library's status for those three.
 STATUSES = {
@@ -85,7 +86,8 @@ class Spy:
             self.live.discard((name, int(args[0])))
         result = function(*args)
         if name in ENDS and not (result[0] if isinstance(result, tuple) else result):
-            made = result[1] if isinstance(result, tuple) else args[-1]._obj.value
+            is_returned = isinstance(result, tuple)
+            made = result[1] if is_returned else ctypes.cast(args[-1], _SLOT)[0]
             self.live.add((ENDS[name], int(made)))
         return result
 
