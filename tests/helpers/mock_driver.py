@@ -315,6 +315,6 @@ def install(cuda_version=13000, kind=MockDriver, card=H100, **attributes):
     """Stand in for the driver, in a process that has not started it. Call `intercept` earlier."""
     mock = kind(cuda_version, card, attributes)
     intercept(mock.functions().get)
-    link, target = Descriptor.link_gpu, functools.cache(card.target)
-    Descriptor.link_gpu = lambda self, handle, *attributes: link(self, target(), *attributes)
+    link = Descriptor.link_gpu
+    Descriptor.link_gpu = lambda self, handle, *attributes: link(self, card.target(), *attributes)
     return mock
