@@ -23,6 +23,7 @@ from dnnbind._backends.cuda.runtime.capture import Captures
 from dnnbind._backends.cuda.runtime.driver_memory import driver_memory
 from dnnbind._backends.cuda.runtime.external_allocator import ExternalAllocations
 from dnnbind._backends.cuda.runtime.streams import CudaEvent, StreamHooks, StreamRegistry
+from dnnbind._core.bounded_cache import BoundedCache
 from dnnbind._core.buffer import Buffer
 from dnnbind._core.capture import Capture
 from dnnbind._core.device import gpu
@@ -40,6 +41,8 @@ from dnnbind.bindings.cuda._driver import driver_version, require_gpu
 from dnnbind.bindings.cuda._kernel import require_compiler
 from dnnbind.bindings.cudnn._executor import Executor
 from dnnbind.errors import CudaError, OutOfMemoryError
+
+_SEARCHES_KEPT = 1024
 
 
 class CudaBackend(Backend):
@@ -65,7 +68,8 @@ class CudaBackend(Backend):
         )
         # The searches share one cuDNN handle, and tuning needs the GPU to itself.
         self._searching = threading.RLock()
-        self._searched: weakref.WeakValueDictionary[Any, Executable] = weakref.WeakValueDictionary()
+        # A WeakValueDictionary would hash its keys in a finalizer, which swallows Ctrl-C.
+        self._searched: BoundedCache[weakref.ref[Executable]] = BoundedCache(_SEARCHES_KEPT)
 
     def new_stream(self) -> DeviceStream:
         return self._streams.create()
@@ -168,14 +172,16 @@ class CudaBackend(Backend):
             return select(self._gpu, problem, policy, lowerings.candidates)
         with self._searching:
             # Threads that miss the plan cache together, or spell one problem in two ways, share.
-            if (executable := self._searched.get((problem, policy))) is None:
+            searched = self._searched.get((problem, policy))
+            if searched is None or (executable := searched()) is None:
                 tunes = policy.autotune and not policy.deterministic
                 tuner = self._tuner(allocator) if tunes else None
                 executable = select(
                     self._gpu, problem, policy, lowerings.candidates, tuner, self._replan
                 )
                 logging.getLogger("dnnbind").debug("planned %s: %s", problem, executable.engine)
-                self._searched[problem, policy] = executable
+                self._searched.pop((problem, policy), None)
+                self._searched.add((problem, policy), weakref.ref(executable))
             return executable
 
     def _replan(self, function: Callable[..., None], *args: Any) -> None:
