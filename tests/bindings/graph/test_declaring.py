@@ -47,6 +47,11 @@ def attend(g, k=None, **keywords):
     return g.attention(q, k or q, q, **keywords)
 
 
+def norm_gradient(g):
+    x, small = half(g, 4, 8, 8), g.tensor((1, 8, 1))
+    return g.norm_backward("BATCH_NORM", x, x, small, small, small)[0]
+
+
 def attend_backward(g, stats):
     return g.attention_backward(*[half(g, 2, 4, 8, 16)] * 5, stats)
 
@@ -79,6 +84,10 @@ def attend_backward(g, stats):
         (lambda g: g.matmul(half(g, 2, 4, 5), bad(g, 3, 5, 4)), "broadcast"),
         (lambda g: g.matmul(g.pointwise("EXP", half(g, 4, 4)), bad(g, 4, 4)), "pointwise takes a"),
         (lambda g: g.pointwise("ADD", half(g, 4, 5), bad(g, 4)), "broadcast"),
+        (lambda g: g.matmul(*[bad(g, 4, 4, dtype="int64")] * 2), "8-bit integers"),
+        (lambda g: g.pointwise("LOGICAL_NOT", bad(g, 4)), "CMP_NEQ"),
+        (lambda g: g.pointwise("BINARY_SELECT", 1, 2, bad(g, 4)), "CMP_NEQ"),
+        (lambda g: g.norm_forward("RMS_NORM", bad(g, 4, 8, dtype="int8"), half(g, 8)), "floats"),
         (lambda g: g.reduction("ADD", bad(g, 4, 5), 2), "no axis"),
         (lambda g: g.reshape(bad(g, 4, 5), (3, -1)), "elements"),
         (lambda g: g.reshape(bad(g, 2, 3, 4, layout="NHWC"), (2, 12)), "take a copy"),
@@ -95,7 +104,8 @@ def attend_backward(g, stats):
         (lambda g: attend(g, bad(g, 2, 4, 8, 16, layout="NHWC")), "stride 1"),
         (lambda g: attend(g, bad(g, 2, 4, 8, 16, strides=(640, 160, 20, 1))), "16 bytes"),
         (lambda g: (g.output(attend(g), layout="NHWC", name="bad"), g.build()), "stride 1"),
-        (lambda g: attend(g, mask=bad(g, 8, 1)), "adjacent"),
+        (lambda g: attend(g, mask=bad(g, 8, 1)), "8 values in each row"),
+        (lambda g: attend(g, mask=bad(g, 8, 8, strides=(16, 1))), "row-major"),
         (lambda g: attend(g, mask=bad(g, 8, 8, dtype="bool")), "floats"),
         (lambda g: attend(g, mask=bad(g, 8, 8, dtype="int8")), "floats"),
         (lambda g: g.attention(*[bad(g, 2, 4, 8, 16, dtype="float32")] * 3), "float16 or bfloat16"),
@@ -127,6 +137,9 @@ def test_a_mistake_names_its_tensor_before_any_native_call(g, mistake, words, mo
         (lambda g: g.rng("NORMAL", (4,), 0, low=1), TypeError, "mean and std"),
         (lambda g: g.rng("BERNOULLI", (4,), 0, probability=2), ValueError, "0 to 1"),
         (lambda g: g.output(attend(g, return_stats=True)[1], "float16"), ValueError, "its dtype"),
+        (lambda g: g.output(g.pointwise("EXP", half(g, 4)), "bool"), ValueError, "no bool"),
+        (lambda g: g.pointwise("EXP", half(g, 4), dtype="bool"), ValueError, "no bool"),
+        (lambda g: g.output(norm_gradient(g), "float32"), ValueError, "its dtype"),
         (lambda g: g.output(attend(g), "float32"), ValueError, "its dtype"),
         (
             lambda g: g.output(attend_backward(g, g.tensor((2, 4, 8, 1)))[1], "float32"),

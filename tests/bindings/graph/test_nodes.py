@@ -344,6 +344,7 @@ ATTENTIONS = [
     pytest.param({"shared": 2, "scale": 0.3, "causal": True, "lengths": (40, 130)}, id="grouped"),
     pytest.param({"mask": (1, 4, 64, 96), "width": 64}, id="bias"),
     pytest.param({"mask": (2, 1, 1, 96), "heads_last": True}, id="BSHD"),
+    pytest.param({"mask": (96,), "causal": True}, id="one row of mask"),
     pytest.param({"lengths": (1, 200)}, id="one query"),
 ]
 

@@ -12,6 +12,7 @@ from torch.nn import functional
 import dnnbind as db
 from dnnbind._core.dtypes import as_dtype, convert
 from tests.helpers.graphs import Trial, assert_near, download
+from tests.helpers.support import torch_conv
 
 pytestmark = pytest.mark.gpu
 
@@ -128,6 +129,25 @@ def convolution(t):
     return {t.output(y): function(yv + bv)}
 
 
+def plain_convolution(t):
+    """Each of the three tensors has its own layout."""
+    (n, c, k), rank, groups, g = t.sizes(3), t.pick(1, 2, 2, 3), t.pick(1, 1, 2), t.graph
+    size, taps = ([t.pick(*each) for _ in range(rank)] for each in ((3, 4, 9), (1, 3)))
+    orders = [t.pick(None, (0, *range(2, rank + 2), 1)) for _ in range(3)]
+    x, xv = t.input((n, c * groups, *size), order=orders[0])
+    w, wv = t.input((k * groups, c, *taps), order=orders[1])
+    window = {"stride": t.pick(1, 2), "padding": t.pick(0, 1), "groups": groups}
+    yv = torch_conv(xv.requires_grad_(), wv.requires_grad_(), **window)
+    dy, dyv = t.input(yv.shape, order=orders[2])
+    dxv, dwv = torch.autograd.grad(yv, (xv, wv), dyv)
+    result, like, exact = t.pick(
+        lambda: (g.convolution(x, w, **window), dy, yv),
+        lambda: (g.convolution_backward_data(dy, w, x.shape, **window), x, dxv),
+        lambda: (g.convolution_backward_filter(x, dy, w.shape, **window), w, dwv),
+    )()
+    return {g.output(result, "float16", strides=like.strides): exact}
+
+
 def pooling(t):
     x, xv = t.input((*t.sizes(2), 9, 6), order=t.pick(None, (0, 2, 3, 1)))
     window, stride, padding = t.pick(2, 3), t.pick(1, 2, 4), t.pick(0, 1)
@@ -188,13 +208,14 @@ def attention(t):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GRAPH_SEEDS", "12"))))
 @pytest.mark.parametrize(
-    "make", [elementwise, reduction, product, convolution, pooling, norm, attention]
+    "make",
+    [elementwise, reduction, product, convolution, plain_convolution, pooling, norm, attention],
 )
 def test_what_cudnn_builds_is_right(make, seed):
     t = RandomTrial(seed)
     try:
         t.compare(make(t))
     except ValueError as error:
-        if not re.search("attention needs the stride 1|adjacent values|the fastest", str(error)):
+        if not re.search("attention needs the stride 1|row-major input|the fastest", str(error)):
             raise
         pytest.skip("cuDNN cannot take these strides")

@@ -14,6 +14,7 @@ from tests.helpers.support import needs_cudnn
     ("file", "selection"),
     [
         ("test_plans.py", ""),
+        ("test_limits.py", ""),
         ("test_nodes.py", "pointwise or activations"),
         ("test_nodes.py", "not (pointwise or activations)"),
     ],

@@ -10,7 +10,7 @@ import functools
 import math
 from typing import Any, TypeVar
 
-from dnnbind._core.arguments import flag, real
+from dnnbind._core.arguments import Shape, flag, real
 from dnnbind._core.dtypes import BOOL, FLOAT32, DType
 from dnnbind._core.spec import FULL_ALIGNMENT, packed_spec
 from dnnbind.bindings.cudnn._generated import PointwiseMode, ReductionMode
@@ -99,6 +99,7 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
         if stats.shape != rows.shape or not rows.same_block(stats._spec):
             raise ValueError(f"stats is {stats}, but must be {rows}")
         factor, keys = self.scalar(scale), self._transposed(k)
+        mask = mask and self._row_for_each_query(mask, q.shape[2])
 
         kept = dropout._value if dropout else 1
         row_sums = self._over_rows(ReductionMode.ADD, self.pointwise("MUL", dy, y))
@@ -151,16 +152,7 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
         if k.shape[3] != q.shape[3] or k.shape[2] != v.shape[2]:
             raise ValueError(f"k is {k}, but must have the D of {q} and the S of {v}")
         if mask is not None:
-            shape = (*q.shape[:3], k.shape[2])
-            axes = zip(reversed(mask.shape), reversed(shape), strict=False)
-            if mask.dtype not in (q.dtype, FLOAT32):
-                raise ValueError(f"mask is {mask}, but must be floats to add: {q.dtype} or float32")
-            if len(mask.shape) > 4 or any(m not in (1, n) for m, n in axes):
-                raise ValueError(f"mask is {mask}, but must broadcast to {shape}")
-            if shape[3] > 1 and (mask.shape[-1:], mask.strides[-1:]) != (shape[3:], (1,)):
-                raise ValueError(
-                    f"mask is {mask}, but needs {shape[3]} adjacent values in each row"
-                )
+            _check_mask(mask, (*q.shape[:3], k.shape[2]), q.dtype)
         if version() < _FIRST_VERSION:
             raise NotSupportedError("attention needs cuDNN 9.10.2 or later")
         return q.shape[3] ** -0.5 if scale is None else real("scale", scale)
@@ -184,6 +176,15 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
     ) -> GraphTensor:
         scores = self.pointwise("MUL", self._product(q, keys), scale)
         return scores if mask is None else self.pointwise("ADD", scores, mask)
+
+    def _row_for_each_query(self, mask: GraphTensor, queries: int) -> GraphTensor:
+        """The gradient's kernels step from row to row although a mask has only one."""
+        batch, heads, rows, keys = (1,) * (4 - len(mask.shape)) + mask.shape
+        if rows == queries:
+            return mask
+        view = self._view(mask, (batch, heads, queries, keys), (heads * keys, keys, 0, 1))
+        self._strided.add(view)
+        return view
 
     def _causal(self, scores: GraphTensor) -> GraphTensor:
         row, column = (self.pointwise("GEN_INDEX", scores, axis=axis) for axis in (2, 3))
@@ -212,6 +213,19 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
         value._keeps_dtype = True
         self._attended.append(value)
         return value
+
+
+def _check_mask(mask: GraphTensor, scores: Shape, dtype: DType) -> None:
+    axes = zip(reversed(mask.shape), reversed(scores), strict=False)
+    if mask.dtype not in (dtype, FLOAT32):
+        raise ValueError(f"mask is {mask}, but must be floats to add: {dtype} or float32")
+    if len(mask.shape) > 4 or any(m not in (1, n) for m, n in axes):
+        raise ValueError(f"mask is {mask}, but must broadcast to {scores}")
+    is_input = mask._storage in (Storage.INPUT, Storage.VIEW)
+    if not (is_input and mask._spec.is_packed(False) and mask.shape[-1:] == scores[3:]):
+        raise ValueError(
+            f"mask is {mask}, but must be a row-major input, with {scores[3]} values in each row"
+        )
 
 
 def _check_rows(x: GraphTensor) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from dnnbind._core.arguments import Shape, integer, integers, real
-from dnnbind._core.dtypes import FLOAT32, FLOAT64, DType, as_dtype
+from dnnbind._core.dtypes import BOOL, FLOAT32, FLOAT64, DType, as_dtype
 from dnnbind._core.layout import Layout, axis_order, is_channels_last, layout_strides
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec, check_size, make_spec, packed_spec
 from dnnbind.bindings.cudnn import raw
@@ -25,6 +25,7 @@ POINTWISE = raw.CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR
 REDUCTION = raw.CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR
 MATMUL = raw.CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR
 RESHAPE = raw.CUDNN_BACKEND_OPERATION_RESHAPE_DESCRIPTOR
+RESAMPLE = raw.CUDNN_BACKEND_OPERATION_RESAMPLE_FWD_DESCRIPTOR
 
 
 class Node(NamedTuple):
@@ -130,6 +131,8 @@ class Graph:
             raise ValueError(f"{tensor} must keep its strides {tensor.strides}")
         if tensor._keeps_dtype and spec.dtype != tensor.dtype:
             raise ValueError(f"{tensor} must keep its dtype")
+        if spec.dtype == BOOL:
+            check_bool(tensor)
         self._tensors[name] = self._tensors.pop(tensor.name)
         tensor._name, tensor._spec, tensor._storage = name, spec, Storage.OUTPUT
         self._declared.append(tensor)
@@ -255,6 +258,12 @@ def checked_shape(name: str, shape: Any) -> Shape:
             "and no empty tensor"
         )
     return sizes
+
+
+def check_bool(tensor: GraphTensor) -> None:
+    """Raise unless a tensor is bool. cuDNN would convert a number as if to int8."""
+    if tensor.dtype != BOOL:
+        raise ValueError(f"{tensor} is no bool; pointwise('CMP_NEQ', x, 0) makes one")
 
 
 def scalar_value(name: str, value: Any, dtype: DType) -> float:

@@ -99,6 +99,8 @@ def product_dtype(what: str, a: GraphTensor, b: GraphTensor, compute: DType) -> 
         is_computed = Storage.VIRTUAL in (a._storage, b._storage)
         remedy = "; pointwise takes a dtype for its result" * is_computed
         raise ValueError(f"{what} takes factors of one dtype, not {a} and {b}{remedy}")
-    if a.dtype.kind in "iu":
+    if a.dtype.kind in "biu":
+        if a.dtype.name not in ("int8", "uint8"):
+            raise ValueError(f"{what} takes floats or 8-bit integers, not {a} and {b}")
         return INT32
     return FLOAT32 if compute == INT32 else compute

@@ -33,6 +33,7 @@ class NormNodes(Graph):
         ``LAYER_NORM`` and ``RMS_NORM`` are over the axes that `scale` spans. ``BATCH_NORM`` and
         ``INSTANCE_NORM`` take a `scale` of (1, C, 1, ...). With `return_stats` the result is
         ``(y, mean, inv_std)``; those two are float32, and ``RMS_NORM``'s mean is ``None``.
+        `y` has the dtype of `x`.
         """
         mode = member(NormMode, mode)
         self._check(x=x, scale=scale, **({} if bias is None else {"bias": bias}))
@@ -42,7 +43,7 @@ class NormNodes(Graph):
         if not real("eps", eps) >= 0:
             raise ValueError(f"eps must not be negative, as {eps} is")
         trains = flag("return_stats", return_stats) or mode in _PER_CHANNEL
-        y = self._result(mode.name.lower(), x._spec.packed(None, self._float_dtype))
+        y = self._result(mode.name.lower(), x._spec.packed(None))
         mean = self._statistic("mean", x, shape) if trains and mode != NormMode.RMS_NORM else None
         inv_std = self._statistic("inv_std", x, shape) if trains else None
         phase = raw.CUDNN_NORM_FWD_TRAINING if trains else raw.CUDNN_NORM_FWD_INFERENCE
@@ -79,7 +80,7 @@ class NormNodes(Graph):
     ) -> tuple[GraphTensor, GraphTensor, GraphTensor | None]:
         """Return ``(dx, dscale, dbias)``, from the statistics that `norm_forward` returned.
 
-        For ``RMS_NORM``, `mean` and `dbias` are ``None``.
+        `dx` has the dtype of `x`. For ``RMS_NORM``, `mean` and `dbias` are ``None``.
         """
         mode = member(NormMode, mode)
         if (mean is None) != (mode is NormMode.RMS_NORM):
@@ -92,7 +93,8 @@ class NormNodes(Graph):
         for role, each in statistics.items():
             if (each.shape, each.dtype) != (shape, FLOAT32):
                 raise ValueError(f"{role} is {each}, but must be float32 {shape}")
-        dx = self._result("dx", x._spec.packed(None, self._float_dtype))
+        dx = self._result("dx", x._spec.packed(None))
+        dx._keeps_dtype = True  # batch and instance norm would take another, and write this one
         dscale = self._result("dscale", scale._spec.packed(None), Storage.WORKSPACE)
         dbias = self._result("dbias", scale._spec.packed(None), Storage.WORKSPACE) if mean else None
         inputs = {
@@ -136,6 +138,9 @@ def _statistics_shape(mode: NormMode, x: GraphTensor, scale: GraphTensor) -> Sha
     """Check `scale` against `x`. cuDNN reads the normalised axes from these shapes."""
     if mode in (NormMode.GROUP_NORM, NormMode.ADA_LAYER_NORM):
         raise NotSupportedError(f"the graph has no {mode.name}; LAYER_NORM and pointwise make one")
+    for each in (x, scale):
+        if each.dtype.kind in "biu":
+            raise ValueError(f"a norm takes floats, not {each}")
     ones = (1,) * (len(x.shape) - 2)
     if mode in _PER_CHANNEL:
         if len(x.shape) < 3 or scale.shape != (1, x.shape[1], *ones):

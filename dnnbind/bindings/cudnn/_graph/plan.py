@@ -17,7 +17,7 @@ from dnnbind._core.options import peek_options
 from dnnbind._core.spec import BLOCK_ALIGNMENT
 from dnnbind.bindings._library import answer_slot, pointer_argument
 from dnnbind.bindings._owner import Owner
-from dnnbind.bindings.cuda._capture import check_captured
+from dnnbind.bindings.cuda._capture import check_captured, is_capturing
 from dnnbind.bindings.cuda._memory import call_with_scratch
 from dnnbind.bindings.cudnn._engines import ExecutionPlan
 from dnnbind.bindings.cudnn._executor import VariantPack
@@ -186,9 +186,9 @@ class Plan(Owner):
         for key, memory in buffers.items():
             n = self._positions[key if key in self._positions else key.name]
             if not self._defaults[n] and READERS[type(memory)].device(memory) != device:
-                raise misplaced(signature.tensors[n], memory, device)
+                self._refuse_place(signature.tensors[n], memory)
         if workspace is not None and READERS[type(workspace)].device(workspace) != device:
-            raise misplaced("the workspace", workspace, device)
+            self._refuse_place("the workspace", workspace)
         # The cache's key keeps the bytes of a scalar alive as long as the pack.
         addresses = [_address_of(each) if type(each) is bytes else each for each in arguments]
         if any(map(operator.mod, addresses, self._alignments)):
@@ -199,6 +199,12 @@ class Plan(Owner):
         pointers = [addresses[n] + offset for n, offset in signature.places]
         pointers.append(addresses[-1] + signature.workspace_bytes)
         return VariantPack(len(signature.places), pointers)
+
+    def _refuse_place(self, what: object, memory: Any) -> None:
+        """Raise, unless a capture may have allocated it: the driver cannot place that memory."""
+        is_unknown = type(memory) is int and READERS[int].device(memory) is None
+        if not (is_unknown and is_capturing(self._handle._workspaces.stream())):
+            raise misplaced(what, memory, self._handle._context.index)
 
     def _check_alignment(self, addresses: list[int]) -> None:
         for tensor, ptr in zip([*self._signature.tensors, None], addresses, strict=True):

@@ -15,7 +15,7 @@ from dnnbind.bindings._arguments import member
 from dnnbind.bindings.cudnn import raw
 from dnnbind.bindings.cudnn._backend import Descriptor
 from dnnbind.bindings.cudnn._generated import PointwiseMode, ReductionMode
-from dnnbind.bindings.cudnn._graph.base import INT32, POINTWISE, REDUCTION, Graph, Node
+from dnnbind.bindings.cudnn._graph.base import INT32, POINTWISE, REDUCTION, Graph, Node, check_bool
 from dnnbind.bindings.cudnn._graph.tensors import Axes, GraphTensor
 from dnnbind.bindings.cudnn._library import DATA_TYPES, data_type
 
@@ -80,8 +80,12 @@ class PointwiseNodes(Graph):
             axis = _axes_of(given[0], integer("axis", axis))[0] - len(shape)
         if dtype is not None:
             data_type(dtype := as_dtype(dtype), DATA_TYPES)
+            if dtype == BOOL and not _gives_bool(mode):
+                raise ValueError(f"{mode.name} gives no bool; the CMP modes do")
         compute = self._compute_for(given)
         operands = [e if isinstance(e, GraphTensor) else self._literal(e, compute) for e in inputs]
+        for each in _conditions(mode, operands):
+            check_bool(each)
         return self._pointwise(mode, operands, dtype, settings, axis)
 
     def reduction(
@@ -126,8 +130,8 @@ class PointwiseNodes(Graph):
         if compute is None:
             compute = BOOL if mode.name.startswith("LOGICAL") else self._compute_for(inputs)
         if dtype is None:
-            is_test = mode.name.startswith(("CMP", "LOGICAL"))
-            dtype = BOOL if is_test else INT32 if mode is PointwiseMode.GEN_INDEX else compute
+            is_index = mode is PointwiseMode.GEN_INDEX
+            dtype = BOOL if _gives_bool(mode) else INT32 if is_index else compute
         result = self._result(mode.name.lower(), _like(inputs, shape, dtype))
         precision = data_type(compute, DATA_TYPES)
 
@@ -180,6 +184,15 @@ def _input_count(mode: PointwiseMode) -> int:
     if mode is PointwiseMode.BINARY_SELECT:
         return 3
     return 1 + (mode.name in _BINARY or mode.name.startswith("CMP") or mode.name.endswith("_BWD"))
+
+
+def _gives_bool(mode: PointwiseMode) -> bool:
+    return mode.name.startswith(("CMP", "LOGICAL"))
+
+
+def _conditions(mode: PointwiseMode, inputs: list[GraphTensor]) -> list[GraphTensor]:
+    """Return those that are read as true or false. Only ``BINARY_SELECT`` has a third input."""
+    return inputs if mode.name.startswith("LOGICAL") else inputs[2:]
 
 
 def _broadcast(mode: PointwiseMode, inputs: list[GraphTensor]) -> Shape:

@@ -17,7 +17,7 @@ from dnnbind.bindings.cudnn import raw
 from dnnbind.bindings.cudnn._backend import Descriptor
 from dnnbind.bindings.cudnn._errata import ConvolutionTraits
 from dnnbind.bindings.cudnn._generated import ResampleMode
-from dnnbind.bindings.cudnn._graph.base import Graph, Node, checked_shape
+from dnnbind.bindings.cudnn._graph.base import RESAMPLE, Graph, Node, checked_shape
 from dnnbind.bindings.cudnn._graph.matrices import product_dtype
 from dnnbind.bindings.cudnn._graph.tensors import Axes, GraphTensor
 from dnnbind.bindings.cudnn._library import DATA_TYPES, data_type
@@ -159,7 +159,7 @@ class WindowNodes(Graph):
         precision = data_type(self._float_dtype)
         self._nodes.append(
             Node(
-                raw.CUDNN_BACKEND_OPERATION_RESAMPLE_FWD_DESCRIPTOR,
+                RESAMPLE,
                 {raw.CUDNN_ATTR_OPERATION_RESAMPLE_FWD_XDESC: x},
                 {raw.CUDNN_ATTR_OPERATION_RESAMPLE_FWD_YDESC: result},
                 lambda operation, axes: _configure_resample(
