@@ -56,12 +56,12 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
         weights = self.pointwise("EXP", self.pointwise("SUB", scores, peak))
         total = self._over_rows(ReductionMode.ADD, weights)
         stats = self.pointwise("ADD", peak, self.pointwise("LOG", total))
-        stats._keeps_strides = stats._keeps_dtype = True
+        stats._keeps_strides = stats._is_final = True
         self._unread.add(stats)
         weights = self._dropped(self.pointwise("DIV", weights, total), dropout)
         weights._spec = weights._spec.packed(None, q.dtype)
         y = self._product(weights, v)
-        y._spec, y._keeps_dtype = q._spec.packed(None, shape=y.shape), True
+        y._spec, y._is_final = q._spec.packed(None, shape=y.shape), True
         self._attended.append(y)
         return (y, stats) if return_stats else y
 
@@ -210,7 +210,7 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
             value._spec = value._spec.packed(None, of.dtype)
             value = self._reduction(ReductionMode.ADD, value, of.shape)
         value._spec, value._storage = of._spec.packed(None), Storage.WORKSPACE
-        value._keeps_dtype = True
+        value._is_final = True
         self._attended.append(value)
         return value
 

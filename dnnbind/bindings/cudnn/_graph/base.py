@@ -13,6 +13,7 @@ from dnnbind._core.spec import FULL_ALIGNMENT, Spec, check_size, make_spec, pack
 from dnnbind.bindings.cudnn import raw
 from dnnbind.bindings.cudnn._backend import Descriptor, Target
 from dnnbind.bindings.cudnn._errata import ConvolutionTraits
+from dnnbind.bindings.cudnn._generated import PointwiseMode
 from dnnbind.bindings.cudnn._graph.tensors import Axes, GraphTensor, Storage, describe
 from dnnbind.bindings.cudnn._handle import Handle
 from dnnbind.bindings.cudnn._library import DATA_TYPES, data_type
@@ -25,6 +26,7 @@ POINTWISE = raw.CUDNN_BACKEND_OPERATION_POINTWISE_DESCRIPTOR
 REDUCTION = raw.CUDNN_BACKEND_OPERATION_REDUCTION_DESCRIPTOR
 MATMUL = raw.CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR
 RESHAPE = raw.CUDNN_BACKEND_OPERATION_RESHAPE_DESCRIPTOR
+RNG = raw.CUDNN_BACKEND_OPERATION_RNG_DESCRIPTOR
 RESAMPLE = raw.CUDNN_BACKEND_OPERATION_RESAMPLE_FWD_DESCRIPTOR
 
 
@@ -41,6 +43,9 @@ class Node(NamedTuple):
     #: The dtype of the factors, if it is a product that tensor cores could compute.
     multiplies: DType | None = None
     convolution: ConvolutionTraits | None = None
+    #: That of a pointwise operation, and for ``GEN_INDEX`` the axis, counted from the end.
+    mode: PointwiseMode | None = None
+    axis: int | None = None
 
 
 class Graph:
@@ -64,8 +69,6 @@ class Graph:
         self._rows: GraphTensor | None = None
         #: Whether the order of some sum varies, although no engine's notes say so.
         self._adds_atomically = False
-        #: Whether it has a ``GEN_INDEX``, so that cuDNN must see each axis by itself.
-        self._numbers_elements = False
 
     def tensor(
         self,
@@ -129,7 +132,7 @@ class Graph:
             raise ValueError(f"tensor {name!r} cannot be written with the strides {spec.strides}")
         if tensor._keeps_strides and not spec.has_strides(tensor.strides):
             raise ValueError(f"{tensor} must keep its strides {tensor.strides}")
-        if tensor._keeps_dtype and spec.dtype != tensor.dtype:
+        if tensor._is_final and spec.dtype != tensor.dtype:
             raise ValueError(f"{tensor} must keep its dtype")
         if spec.dtype == BOOL:
             check_bool(tensor)
@@ -216,6 +219,9 @@ class Graph:
         for tensor in self._operands():
             if tensor._storage is Storage.VIRTUAL and tensor not in read:
                 raise ValueError(f"nothing reads {tensor}; pass it to output(), or leave it out")
+        for tensor in (each for node in self._nodes for each in node.inputs.values()):
+            if tensor._is_final:
+                raise ValueError(f"cuDNN runs no node after {tensor}; read it in another graph")
 
     def _fold_reshapes(self) -> None:
         """Write a result straight into the output that reshapes it. Few engines have that node."""
@@ -243,7 +249,7 @@ class Graph:
             return Axes.in_memory_order(self._rows._spec, rank)
         specs, kinds = [each._spec for each in self._operands()], [n.kind for n in self._nodes]
         others = [kind for kind in kinds if kind not in (POINTWISE, REDUCTION)]
-        merge = not self._numbers_elements
+        merge = all(node.axis is None for node in self._nodes)  # GEN_INDEX needs its own axis
         if not others:
             return Axes.for_elementwise(specs, rank, merge=merge and REDUCTION in kinds)
         return Axes.for_matrices(specs, rank, merge=merge and others == [MATMUL])

@@ -14,7 +14,7 @@ from dnnbind.bindings.cudnn._engines import Engine, declined, engines, refusals
 from dnnbind.bindings.cudnn._errata import erratum_for
 from dnnbind.bindings.cudnn._generated import NumericalNote
 from dnnbind.bindings.cudnn._graph.attention import AttentionNodes
-from dnnbind.bindings.cudnn._graph.limits import hints, misreads_dtypes, violations
+from dnnbind.bindings.cudnn._graph.limits import fault, hints, violations
 from dnnbind.bindings.cudnn._graph.norms import NormNodes
 from dnnbind.bindings.cudnn._graph.plan import Plan
 from dnnbind.bindings.cudnn._graph.signature import Signature
@@ -104,8 +104,8 @@ class OperationGraph(WindowNodes, NormNodes, AttentionNodes):
         for traits in filter(None, (node.convolution for node in self._nodes)):
             if erratum := erratum_for(traits, engine, sm, version(), fused=len(self._nodes) > 1):
                 return str(erratum)
-        if misreads_dtypes(self, engine):
-            return "takes these dtypes, and would read or write others"
+        if reason := fault(self, engine):
+            return reason
         if NumericalNote.DOWN_CONVERT_INPUTS in notes:
             return "rounds its inputs to a narrower type"
         if NumericalNote.TENSOR_CORE in notes and FLOAT32 in factors and not policy.tf32:

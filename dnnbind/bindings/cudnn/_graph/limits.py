@@ -9,29 +9,30 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from dnnbind._core.dtypes import FLOAT32, FLOAT64
-from dnnbind._core.problems.conv import Direction
-from dnnbind.bindings.cudnn import raw
 from dnnbind.bindings.cudnn._engines import Engine
+from dnnbind.bindings.cudnn._generated import PointwiseMode
 from dnnbind.bindings.cudnn._graph.base import (
     INT32,
     MATMUL,
-    POINTWISE,
     REDUCTION,
     RESAMPLE,
     RESHAPE,
+    RNG,
     Graph,
-    Node,
 )
-from dnnbind.bindings.cudnn._graph.tensors import GraphTensor, Storage
+from dnnbind.bindings.cudnn._graph.fusion import bad_fusions
+from dnnbind.bindings.cudnn._graph.tensors import Storage
 
 _SUPPORT = {
     REDUCTION: "a reduction is over the fastest axes in memory, over all the others, or over all, "
     "and is no MUL or NORM2",
     RESHAPE: "a reshape is of an input, or gives an output",
-    raw.CUDNN_BACKEND_OPERATION_RNG_DESCRIPTOR: "an rng is the dropout of an attention",
+    RNG: "an rng is the dropout of an attention",
     RESAMPLE: "a resample is a pooling, or BILINEAR with the scale 2 on float32 NHWC",
 }
 _NHWC_POOLING_ENGINE, _NHWC_POOLING_DTYPES = 3, {"float16", "float32", "int8"}
+# By the index of a convolution's runtime fusion engine.
+_FAULTY_EPILOGUES = {2: PointwiseMode.GEN_INDEX, 8: PointwiseMode.BINARY_SELECT}
 
 
 def hints(graph: Graph) -> Iterator[str]:
@@ -47,11 +48,25 @@ def violations(graph: Graph) -> Iterator[str]:
     """Yield the reasons for which no engine may have this graph."""
     yield from _layouts(graph)
     yield from _batches(graph)
-    yield from _fusion(graph)
+    yield from bad_fusions(graph)
 
 
-def misreads_dtypes(graph: Graph, engine: Engine) -> bool:
-    """Tell whether an engine has kernels for some dtypes, and would run one of them on others."""
+def fault(graph: Graph, engine: Engine) -> str | None:
+    """Return what one engine would get wrong in this graph, if anything."""
+    if _misreads_dtypes(graph, engine):
+        return "takes these dtypes, and would read or write others"
+    if len(graph._nodes) > 1 and any(node.convolution for node in graph._nodes):
+        modes = {node.mode for node in graph._nodes}
+        if not engine.compiles_at_run_time:
+            if engine.index == 0 and any(each._storage is Storage.SCALAR for each in graph._real):
+                return "would look for a scalar on the GPU"
+        elif (mode := _FAULTY_EPILOGUES.get(engine.index)) is not None and mode in modes:
+            return f"gets {mode.name} wrong"
+    return None
+
+
+def _misreads_dtypes(graph: Graph, engine: Engine) -> bool:
+    """An engine that has kernels for a few dtypes would run one of them on others."""
     dtypes = {each.dtype for each in graph._real if each._storage is not Storage.SCALAR}
     if [node.kind for node in graph._nodes] == [RESAMPLE] and engine.index == _NHWC_POOLING_ENGINE:
         return any(each.name not in _NHWC_POOLING_DTYPES for each in dtypes)
@@ -84,37 +99,3 @@ def _batches(graph: Graph) -> Iterator[str]:
             f"the product of {a} and {b} has one batch axis; several must be broadcast alike, "
             "and follow each other in memory"
         )
-
-
-def _fusion(graph: Graph) -> Iterator[str]:
-    """Check the prologue and the epilogue of a graph's one main node."""
-    mains = [node for node in graph._nodes if node.kind not in (POINTWISE, REDUCTION)]
-    if len(mains) != 1:
-        return
-    main = mains[0]
-    before = set(main.inputs.values())
-    for node in reversed(graph._nodes):
-        if not before.isdisjoint(node.outputs.values()):
-            before.update(node.inputs.values())
-            if main.kind == RESAMPLE:
-                yield f"a resample reads an input of the graph, not {main.image}"
-        elif node is not main:
-            is_wgrad = main.convolution and main.convolution.direction is Direction.FILTER
-            written = node.outputs.values() if is_wgrad else ()
-            for tensor in (*node.inputs.values(), *written):
-                yield from _epilogue_operand(main, tensor)
-
-
-def _epilogue_operand(main: Node, tensor: GraphTensor) -> Iterator[str]:
-    """A convolution's epilogue sees a matrix: pixels by channels, or for a wgrad K by the rest."""
-    result = next(iter(main.outputs.values()))
-    rank = len(result.shape)
-    shape = (1,) * (rank - len(tensor.shape)) + tensor.shape
-    axes = zip(reversed(shape), (*reversed(result.shape), *[1] * len(shape)), strict=False)
-    if any(size not in (1, n) for size, n in axes):
-        yield f"an epilogue cannot enlarge {result} to the shape of {tensor}"
-    elif main.convolution:
-        alone = 0 if main.convolution.direction is Direction.FILTER else 1
-        joined = [axis for axis in range(rank) if axis != alone]
-        if len({shape[axis] == 1 for axis in joined if result.shape[axis] > 1}) > 1:
-            yield f"{tensor} must have all of the axes {joined} of {result}, or none of them"

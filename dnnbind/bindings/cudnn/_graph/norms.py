@@ -80,7 +80,8 @@ class NormNodes(Graph):
     ) -> tuple[GraphTensor, GraphTensor, GraphTensor | None]:
         """Return ``(dx, dscale, dbias)``, from the statistics that `norm_forward` returned.
 
-        `dx` has the dtype of `x`. For ``RMS_NORM``, `mean` and `dbias` are ``None``.
+        Each has the dtype of what it is the gradient of. For ``RMS_NORM``, `mean` and `dbias` are
+        ``None``.
         """
         mode = member(NormMode, mode)
         if (mean is None) != (mode is NormMode.RMS_NORM):
@@ -94,9 +95,10 @@ class NormNodes(Graph):
             if (each.shape, each.dtype) != (shape, FLOAT32):
                 raise ValueError(f"{role} is {each}, but must be float32 {shape}")
         dx = self._result("dx", x._spec.packed(None))
-        dx._keeps_dtype = True  # batch and instance norm would take another, and write this one
         dscale = self._result("dscale", scale._spec.packed(None), Storage.WORKSPACE)
         dbias = self._result("dbias", scale._spec.packed(None), Storage.WORKSPACE) if mean else None
+        for each in filter(None, (dx, dscale, dbias)):
+            each._is_final = True
         inputs = {
             raw.CUDNN_ATTR_OPERATION_NORM_BWD_DYDESC: dy,
             raw.CUDNN_ATTR_OPERATION_NORM_BWD_XDESC: x,
@@ -126,7 +128,7 @@ class NormNodes(Graph):
 
     def _statistic(self, stem: str, x: GraphTensor, shape: Shape) -> GraphTensor:
         result = self._result(stem, x._spec.packed(None, FLOAT32, shape), Storage.WORKSPACE)
-        result._keeps_strides = result._keeps_dtype = True
+        result._keeps_strides = result._is_final = True
         return result
 
 

@@ -149,8 +149,9 @@ class PointwiseNodes(Graph):
 
         reads, writes = _GRADIENT_OPERANDS if mode.name.endswith("_BWD") else _OPERANDS
         operands = dict(zip(reads, inputs, strict=False))
-        self._nodes.append(Node(POINTWISE, operands, {writes: result}, configure))
-        self._numbers_elements |= axis is not None
+        self._nodes.append(
+            Node(POINTWISE, operands, {writes: result}, configure, mode=mode, axis=axis)
+        )
         return result
 
     def _reduction(self, mode: ReductionMode, x: GraphTensor, shape: Shape) -> GraphTensor:

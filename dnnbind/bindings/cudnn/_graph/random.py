@@ -12,7 +12,7 @@ from dnnbind.bindings._arguments import member
 from dnnbind.bindings.cudnn import raw
 from dnnbind.bindings.cudnn._backend import Descriptor
 from dnnbind.bindings.cudnn._generated import RngDistribution
-from dnnbind.bindings.cudnn._graph.base import Graph, Node, checked_shape
+from dnnbind.bindings.cudnn._graph.base import RNG, Graph, Node, checked_shape
 from dnnbind.bindings.cudnn._graph.tensors import Axes, GraphTensor
 
 # Each keyword's attribute and default.
@@ -68,10 +68,10 @@ class RandomNodes(Graph):
                 own.set(attribute, raw.CUDNN_TYPE_DOUBLE, values[keyword])
             operation.link(raw.CUDNN_ATTR_OPERATION_RNG_DESC, own.finalize())
 
-        kind, result = raw.CUDNN_BACKEND_OPERATION_RNG_DESCRIPTOR, self._result("rng", spec)
+        result = self._result("rng", spec)
         result._value = values.get("probability", 0)
         outputs = {raw.CUDNN_ATTR_OPERATION_RNG_YDESC: result}
-        self._nodes.append(Node(kind, inputs, outputs, configure))
+        self._nodes.append(Node(RNG, inputs, outputs, configure))
         return result
 
     def _counter(self, role: str, value: GraphTensor | int) -> GraphTensor:

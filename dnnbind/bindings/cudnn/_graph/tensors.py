@@ -42,8 +42,10 @@ class GraphTensor:
         self._value: float = 0
         #: The tensor that a view is of.
         self._base: GraphTensor | None = None
-        #: Whether another node relies on these, so that `output` must not change them.
-        self._keeps_strides = self._keeps_dtype = False
+        #: Whether a node relies on the strides, so that `output` must not change them.
+        self._keeps_strides = False
+        #: Whether the engines write it as it is: they neither convert it, nor run a node after it.
+        self._is_final = False
 
     @property
     def name(self) -> str:
