@@ -163,6 +163,13 @@ def test_a_result_that_nothing_reads_is_named(g):
         g.build()
 
 
+@pytest.mark.parametrize("final", [attend, norm_gradient])
+def test_nothing_follows_attention_or_the_gradient_of_a_norm(g, final):
+    g.output(g.pointwise("ABS", final(g)))
+    with pytest.raises(ValueError, match="runs no node after"):
+        g.build()
+
+
 def test_a_reshape_holds_its_source_to_its_strides(g):
     y = g.pointwise("EXP", half(g, 2, 3, 4))
     g.reshape(y, (6, 4))

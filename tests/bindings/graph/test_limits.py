@@ -57,13 +57,13 @@ def test_an_epilogue_broadcasts_rows_and_columns(t, kind, shape):
 def test_an_epilogue_broadcasts_nothing_else(t, kind, shape):
     (y, _), (b, _) = convolved(t, kind), t.normal(shape, layout="NHWC", name="bad")
     t.graph.output(t.graph.pointwise("SUB", y, t.graph.pointwise("EXP", b)), "float16")
-    with pytest.raises(db.NotSupportedError, match=r"'bad'.* all of the axes"):
+    with pytest.raises(db.NotSupportedError, match=r"'bad'.* all axes"):
         t.graph.build()
 
 
 def test_a_wgrad_is_not_summed_over_its_taps_alone(t):
     t.graph.output(t.graph.reduction("ADD", convolved(t, "wgrad")[0], (2, 3)))
-    with pytest.raises(db.NotSupportedError, match="all of the axes"):
+    with pytest.raises(db.NotSupportedError, match="all axes"):
         t.graph.build()
 
 
@@ -79,6 +79,69 @@ def test_a_resample_has_no_prologue(t):
     t.graph.output(t.graph.resample("AVGPOOL", t.graph.pointwise("ABS", x, dtype="float16"), 2))
     with pytest.raises(db.NotSupportedError, match="reads an input"):
         t.graph.build()
+
+
+def per_pixel(t):
+    return t.normal((8, 1, 4, 4), layout="NHWC")[0]
+
+
+def two_outputs(t, first):
+    t.graph.output(first)
+    return t.graph.pointwise("ABS", t.normal(first.shape, layout=first.layout)[0])
+
+
+def batched_product(t, a=None):
+    return t.graph.matmul(a or t.normal((3, 32, 32))[0], t.normal((3, 32, 32))[0])
+
+
+def scaled_by_a_computed_vector(t):
+    scale = t.graph.pointwise("ABS", t.normal((32,))[0])
+    return t.graph.pointwise("MUL", t.normal((3, 32, 32))[0], scale, dtype="float16")
+
+
+@pytest.mark.parametrize(
+    ("declare", "words"),
+    [
+        (lambda t, op: op("RELU_BWD", convolved(t)[0], per_pixel(t)), "each row"),
+        (lambda t, op: op("ADD", convolved(t)[0], op("ABS", per_pixel(t))), "each row"),
+        (
+            lambda t, op: op("ADD", t.normal((32, 8))[0], op("ABS", t.normal((32, 1))[0])),
+            "each row",
+        ),
+        (lambda t, op: op("GEN_INDEX", convolved(t, "wgrad")[0], axis=2), "cannot number"),
+        (lambda t, op: op("GEN_INDEX", batched_product(t), axis=1), "cannot number"),
+        (lambda t, op: batched_product(t, scaled_by_a_computed_vector(t)), "a prologue"),
+        (lambda t, op: two_outputs(t, convolved(t)[0]), "computed from"),
+        (lambda t, op: two_outputs(t, batched_product(t)), "computed from"),
+        (lambda t, op: t.graph.resample("MAXPOOL", convolved(t)[0], 2), "one convolution"),
+    ],
+)
+def test_other_fusions_that_are_refused(t, declare, words):
+    t.graph.output(declare(t, t.graph.pointwise))
+    assert not t.graph.engines()
+    with pytest.raises(db.NotSupportedError, match=words):
+        t.graph.build()
+
+
+def test_the_channels_of_a_convolution_are_numbered(t):
+    (y, yv), g = convolved(t), t.graph
+    y = g.output(g.pointwise("ADD", y, g.pointwise("GEN_INDEX", y, axis=1)))
+    check_every_engine(t, {y: yv + torch.arange(32).reshape(32, 1, 1)})
+
+
+def test_a_select_broadcasts_a_value(t):
+    (y, yv), (b, bv), g = convolved(t), t.normal((1, 32, 1, 1), layout="NHWC"), t.graph
+    mask, kept = t.given(t.rng.random(y.shape) < 0.5, "bool", "NHWC")
+    y = g.output(g.pointwise("BINARY_SELECT", y, b, mask))
+    check_every_engine(t, {y: torch.where(kept > 0, yv, bv)})
+
+
+def test_a_scaled_residual(t):
+    (y, yv), g = convolved(t), t.graph
+    (z, zv), (b, bv) = (t.normal(shape, layout="NHWC") for shape in (y.shape, (1, 32, 1, 1)))
+    y = g.pointwise("ADD", g.pointwise("ADD", y, g.pointwise("MUL", z, 3)), b)
+    y = g.output(g.pointwise("RELU_FWD", y), "float16")
+    check_every_engine(t, {y: (yv + 3 * zv + bv).relu()})
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int8", "int32"])

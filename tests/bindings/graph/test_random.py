@@ -206,10 +206,71 @@ def attention(t):
     return dict(zip(map(t.output, gradients), torch.autograd.grad(yv, values, dyv), strict=True))
 
 
+def main_node(t):
+    """Return the result of a node that can have an epilogue, its value, and its layout."""
+    kind, g = t.pick("fprop", "fprop", "dgrad", "wgrad", "matmul", "pool", "none"), t.graph
+    n, c, k, rank = t.pick(1, 3), t.pick(16, 40), t.pick(24, 136), t.pick(1, 2, 2, 3)
+    if kind == "matmul":
+        (a, av), (b, bv) = t.normal((n, t.pick(8, 200), c)), t.normal((t.pick(1, n), c, k), std=0.2)
+        return g.matmul(a, b), av @ bv, None
+    x, xv = t.normal((n, c, *(t.pick(2, 6, 11) for _ in range(rank))), layout="NHWC")
+    if kind == "none":
+        return g.pointwise("NEG", x), -xv, "NHWC"
+    if kind == "pool":
+        return g.resample("MAXPOOL", x, 2), getattr(functional, f"max_pool{rank}d")(xv, 2), "NHWC"
+    w, wv = t.normal((k, c, *[t.pick(1, 3)] * rank), layout="NHWC", std=0.1)
+    window = {"stride": t.pick(1, 2), "padding": w.shape[2] // 2}
+    yv = torch_conv(xv.requires_grad_(), wv.requires_grad_(), **window)
+    if kind == "fprop":
+        return g.convolution(x, w, **window), yv, "NHWC"
+    dy, dyv = t.normal(yv.shape, layout="NHWC", std=0.1)
+    dxv, dwv = torch.autograd.grad(yv, (xv, wv), dyv)
+    if kind == "dgrad":
+        return g.convolution_backward_data(dy, w, x.shape, **window), dxv, "NHWC"
+    return g.convolution_backward_filter(x, dy, w.shape, **window), dwv, "NHWC"
+
+
+def epilogue(t):
+    """A chain of pointwise nodes with broadcast operands, some of whose results are outputs."""
+    (y, yv, layout), g, op, expected = main_node(t), t.graph, t.graph.pointwise, {}
+    for _ in range(t.pick(1, 2, 3)):
+        if t.rng.random() < 0.15:
+            expected[g.output(y)] = yv
+        axis, rank = int(t.rng.integers(len(y.shape))), len(y.shape)
+        vector = tuple(n if each == 1 else 1 for each, n in enumerate(y.shape))
+        others = tuple(1 if each == 1 else n for each, n in enumerate(y.shape))
+        shape = t.pick(y.shape, vector, vector, others, (1,) * rank, broadcast(t, y.shape))
+        b, bv = t.normal(shape, t.pick("float16", "float32"), layout)
+        if t.rng.random() < 0.2:
+            b, bv = op("ABS", b), bv.abs()
+        name = t.pick("ADD", "SUB", "SUB", "MUL", "RELU_BWD", "BINARY_SELECT", "GEN_INDEX")
+        if name == "RELU_BWD":
+            y, yv = op(name, y, b), yv * (bv > 0)
+        elif name == "BINARY_SELECT":
+            y, yv = op(name, y, 2, op("CMP_GT", b, 0)), torch.where(bv > 0, yv, 2)
+        elif name == "GEN_INDEX":
+            index = torch.arange(y.shape[axis]).reshape(-1, *[1] * (rank - axis - 1))
+            y, yv = op("ADD", op("MUL", y, b), op(name, y, axis=axis)), yv * bv + index
+        else:
+            tensors, values = t.pick(((y, b), (yv, bv)), ((b, y), (bv, yv)))
+            y, yv = op(name, *tensors), getattr(torch, name.lower())(*values)
+    return expected | {g.output(y, t.pick("float16", "float32")): yv}
+
+
 @pytest.mark.parametrize("seed", range(int(os.environ.get("GRAPH_SEEDS", "12"))))
 @pytest.mark.parametrize(
     "make",
-    [elementwise, reduction, product, convolution, plain_convolution, pooling, norm, attention],
+    [
+        elementwise,
+        reduction,
+        product,
+        convolution,
+        plain_convolution,
+        pooling,
+        norm,
+        attention,
+        epilogue,
+    ],
 )
 def test_what_cudnn_builds_is_right(make, seed):
     t = RandomTrial(seed)

@@ -7,9 +7,11 @@ so these rules allow only what is known to work.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 
+from dnnbind._core.arguments import Shape
 from dnnbind._core.problems.conv import Direction
 from dnnbind.bindings.cudnn._graph.base import (
     MATMUL,
@@ -59,27 +61,29 @@ def _epilogue(node: Node, main: Node | None, full: GraphTensor, axes: Axes) -> I
     convolution = main.convolution if main else None
     is_wgrad = convolution is not None and convolution.direction is Direction.FILTER
     is_product = main is not None and main.kind == MATMUL
+    all_rows, all_columns = _as_matrix(full, axes, is_wgrad)
     for tensor in (*_inputs(node), *[_result(node)] * is_wgrad):
-        sizes = zip(
-            reversed(tensor.shape), (*reversed(full.shape), *[1] * len(tensor.shape)), strict=False
-        )
-        if any(size not in (1, n) for size, n in sizes):
+        rows, columns = _as_matrix(tensor, axes, is_wgrad)
+        is_per_row = not is_product and rows > 1 and columns == 1 < all_columns
+        if not _broadcasts(tensor.shape, full.shape):
             yield f"an epilogue cannot enlarge {full} to the shape of {tensor}"
-        elif not is_product:
-            rows, columns = _as_matrix(tensor, axes, is_wgrad)
-            all_rows, all_columns = _as_matrix(full, axes, is_wgrad)
-            if convolution and (rows not in (1, all_rows) or columns not in (1, all_columns)):
-                alone = "first" if is_wgrad else "second"
-                yield f"apart from the {alone}, {tensor} must have all axes of {full} or none"
-            elif rows > 1 == columns < all_columns and not _takes_any_vector(node, full):
-                yield (
-                    f"{tensor} has one value for each row of {full}, so it must be an input of "
-                    "the graph, and go straight into an operation such as ADD or MUL"
-                )
+        elif convolution and (rows not in (1, all_rows) or columns not in (1, all_columns)):
+            alone = "first" if is_wgrad else "second"
+            yield f"apart from the {alone}, {tensor} must have all axes of {full} or none"
+        elif is_per_row and node.kind == POINTWISE and not _takes_any_vector(node, full):
+            yield (
+                f"{tensor} has one value for each row of {full}, so it must be an input of the "
+                "graph, and go straight into an operation such as ADD or MUL"
+            )
     if node.axis is not None:
         is_batched = is_product and math.prod(full.shape[:-2]) > 1
         if is_wgrad or (is_batched and node.axis != -1):
             yield f"GEN_INDEX cannot number the axis {node.axis} of {full}"
+
+
+def _broadcasts(shape: Shape, to: Shape) -> bool:
+    sizes = itertools.zip_longest(reversed(shape), reversed(to), fillvalue=1)
+    return all(size in (1, n) for size, n in sizes)
 
 
 def _as_matrix(tensor: GraphTensor, axes: Axes, is_wgrad: bool) -> tuple[int, int]:
