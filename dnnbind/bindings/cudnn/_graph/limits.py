@@ -41,7 +41,7 @@ def hints(graph: Graph) -> Iterator[str]:
     if kinds.count(MATMUL) < 2:  # attention has most kinds of node
         yield from (f"in cuDNN 9.19, {_SUPPORT[kind]}" for kind in kinds if kind in _SUPPORT)
     if any(each.dtype == FLOAT64 for each in graph._operands()):
-        yield "float64 is for a single convolution or product, with compute_dtype='float64'"
+        yield "few engines have float64, and those need compute_dtype='float64'"
 
 
 def violations(graph: Graph) -> Iterator[str]:
