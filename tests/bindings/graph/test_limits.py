@@ -1,5 +1,7 @@
 """Graphs that cuDNN plans and then computes wrongly: each is refused, or right on every engine."""
 
+import contextlib
+
 import pytest
 import torch
 from torch.nn import functional
@@ -19,6 +21,7 @@ def check_every_engine(t, expected, tolerance=None):
     configs = {each.index: each for each in reversed(t.graph.engines())}
     assert configs
     for each in configs.values():
+        print(each)  # for a failure's report
         t.check(expected, tolerance, t.graph.build(engine=each))
 
 
@@ -108,8 +111,9 @@ def scaled_by_a_computed_vector(t):
             lambda t, op: op("ADD", t.normal((32, 8))[0], op("ABS", t.normal((32, 1))[0])),
             "each row",
         ),
-        (lambda t, op: op("GEN_INDEX", convolved(t, "wgrad")[0], axis=2), "cannot number"),
-        (lambda t, op: op("GEN_INDEX", batched_product(t), axis=1), "cannot number"),
+        (lambda t, op: op("GEN_INDEX", convolved(t)[0], axis=1), "the indices"),
+        (lambda t, op: op("GEN_INDEX", batched_product(t), axis=1), "the indices"),
+        (lambda t, op: op("RELU_BWD", batched_product(t), t.normal((3, 32, 1))[0]), "each row"),
         (lambda t, op: batched_product(t, scaled_by_a_computed_vector(t)), "a prologue"),
         (lambda t, op: two_outputs(t, convolved(t)[0]), "computed from"),
         (lambda t, op: two_outputs(t, batched_product(t)), "computed from"),
@@ -123,10 +127,13 @@ def test_other_fusions_that_are_refused(t, declare, words):
         t.graph.build()
 
 
-def test_the_channels_of_a_convolution_are_numbered(t):
-    (y, yv), g = convolved(t), t.graph
-    y = g.output(g.pointwise("ADD", y, g.pointwise("GEN_INDEX", y, axis=1)))
-    check_every_engine(t, {y: yv + torch.arange(32).reshape(32, 1, 1)})
+def test_a_strided_dgrad_with_a_value_for_each_pixel_is_right_or_refused(t):
+    shapes, g = ((3, 64, 4, 4), (64, 32, 3, 3), (3, 1, 7, 7)), t.graph
+    (dy, dyv), (w, wv), (b, bv) = (t.normal(shape, layout="NHWC") for shape in shapes)
+    dx = g.convolution_backward_data(dy, w, (3, 32, 7, 7), stride=2, padding=1)
+    y, exact = g.output(g.pointwise("MUL", dx, b)), functional.conv_transpose2d(dyv, wv, None, 2, 1)
+    with contextlib.suppress(db.NotSupportedError):
+        t.check({y: exact * bv})
 
 
 def test_a_select_broadcasts_a_value(t):

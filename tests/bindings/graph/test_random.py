@@ -242,8 +242,8 @@ def epilogue(t):
         shape = t.pick(y.shape, vector, vector, others, (1,) * rank, broadcast(t, y.shape))
         b, bv = t.normal(shape, t.pick("float16", "float32"), layout)
         if t.rng.random() < 0.2:
-            b, bv = op("ABS", b), bv.abs()
-        name = t.pick("ADD", "SUB", "SUB", "MUL", "RELU_BWD", "BINARY_SELECT", "GEN_INDEX")
+            b, bv = (op("ABS", b), bv.abs()) if t.pick(True, False) else (op("MUL", b, 3), bv * 3)
+        name = t.pick("ADD", *["SUB", "MUL"] * 2, "RELU_BWD", "BINARY_SELECT", "GEN_INDEX")
         if name == "RELU_BWD":
             y, yv = op(name, y, b), yv * (bv > 0)
         elif name == "BINARY_SELECT":

@@ -43,9 +43,8 @@ class Node(NamedTuple):
     #: The dtype of the factors, if it is a product that tensor cores could compute.
     multiplies: DType | None = None
     convolution: ConvolutionTraits | None = None
-    #: That of a pointwise operation, and for ``GEN_INDEX`` the axis, counted from the end.
+    #: That of a pointwise operation.
     mode: PointwiseMode | None = None
-    axis: int | None = None
 
 
 class Graph:
@@ -249,7 +248,7 @@ class Graph:
             return Axes.in_memory_order(self._rows._spec, rank)
         specs, kinds = [each._spec for each in self._operands()], [n.kind for n in self._nodes]
         others = [kind for kind in kinds if kind not in (POINTWISE, REDUCTION)]
-        merge = all(node.axis is None for node in self._nodes)  # GEN_INDEX needs its own axis
+        merge = all(n.mode is not PointwiseMode.GEN_INDEX for n in self._nodes)  # it needs its axis
         if not others:
             return Axes.for_elementwise(specs, rank, merge=merge and REDUCTION in kinds)
         return Axes.for_matrices(specs, rank, merge=merge and others == [MATMUL])

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 
 from dnnbind._core.arguments import Shape
 from dnnbind._core.problems.conv import Direction
+from dnnbind.bindings.cudnn._generated import PointwiseMode
 from dnnbind.bindings.cudnn._graph.base import (
     MATMUL,
     POINTWISE,
@@ -23,62 +24,87 @@ from dnnbind.bindings.cudnn._graph.base import (
     Graph,
     Node,
 )
-from dnnbind.bindings.cudnn._graph.tensors import Axes, GraphTensor, Storage
+from dnnbind.bindings.cudnn._graph.tensors import GraphTensor, Storage
 
 
-def bad_fusions(graph: Graph) -> Iterator[str]:
-    """Yield a reason for each part of the graph that an engine could get wrong."""
-    nodes = graph._nodes
-    mains = [node for node in nodes if node.kind not in (POINTWISE, REDUCTION)]
-    after, before = _results_of(mains, nodes), _sources_of(mains, nodes)
-    kinds = {node.kind for node in mains}
-    if kinds & {RESHAPE, RNG} or (kinds == {MATMUL} and after & before.keys()):
-        return  # attention, which has engines of its own, or a graph without any
-    largest = max(graph._operands(), key=lambda each: each._spec.size)
-    full, *others = [_result(node) for node in mains] or [largest]
-    if others and (kinds != {MATMUL} or any(each.shape != full.shape for each in others)):
-        yield "a graph has one convolution, resample or norm, or products of one shape"
-        return
-    main, axes = mains[0] if mains else None, graph._axes()
-    for node in (node for node in nodes if node.kind in (POINTWISE, REDUCTION)):
-        result = _result(node)
-        if node.mode is not None and all(each.shape != result.shape for each in _inputs(node)):
-            yield f"one of the inputs of {result} must have its shape"
-        if result._storage is not Storage.VIRTUAL:
-            if mains and result not in after:
-                yield f"the output {result} must be computed from {full}"
-            elif node.kind == POINTWISE and result.shape != full.shape:
-                yield f"the output {result} must have the shape of {full}"
-        if result not in before:
-            yield from _epilogue(node, main, full, axes)
-        elif RESAMPLE in kinds:
-            yield f"a resample reads an input of the graph, not {result}"
-        elif result._spec.size > 1 and result.shape != before[result].shape:
-            yield f"a prologue computes only with the shape of {before[result]}, not {result}"
+class Fusion:
+    """The nodes of a graph, as main nodes and the pointwise nodes and reductions around them."""
 
+    def __init__(self, graph: Graph) -> None:
+        self._axes = graph._axes()
+        self._mains = [node for node in graph._nodes if node.kind not in (POINTWISE, REDUCTION)]
+        self._others = [node for node in graph._nodes if node.kind in (POINTWISE, REDUCTION)]
+        self._kinds = {node.kind for node in self._mains}
+        self._after = _results_of(self._mains, graph._nodes)
+        self._before = _sources_of(self._mains, graph._nodes)
+        largest = max(graph._operands(), key=lambda each: each._spec.size)
+        self._full = _result(self._mains[0]) if self._mains else largest
+        convolution = self._mains[0].convolution if self._mains else None
+        #: That of the main node, if it is a convolution.
+        self.direction = convolution.direction if convolution else None
 
-def _epilogue(node: Node, main: Node | None, full: GraphTensor, axes: Axes) -> Iterator[str]:
-    convolution = main.convolution if main else None
-    is_wgrad = convolution is not None and convolution.direction is Direction.FILTER
-    is_product = main is not None and main.kind == MATMUL
-    all_rows, all_columns = _as_matrix(full, axes, is_wgrad)
-    for tensor in (*_inputs(node), *[_result(node)] * is_wgrad):
-        rows, columns = _as_matrix(tensor, axes, is_wgrad)
-        is_per_row = not is_product and rows > 1 and columns == 1 < all_columns
-        if not _broadcasts(tensor.shape, full.shape):
-            yield f"an epilogue cannot enlarge {full} to the shape of {tensor}"
-        elif convolution and (rows not in (1, all_rows) or columns not in (1, all_columns)):
-            alone = "first" if is_wgrad else "second"
-            yield f"apart from the {alone}, {tensor} must have all axes of {full} or none"
-        elif is_per_row and node.kind == POINTWISE and not _takes_any_vector(node, full):
-            yield (
-                f"{tensor} has one value for each row of {full}, so it must be an input of the "
-                "graph, and go straight into an operation such as ADD or MUL"
-            )
-    if node.axis is not None:
-        is_batched = is_product and math.prod(full.shape[:-2]) > 1
-        if is_wgrad or (is_batched and node.axis != -1):
-            yield f"GEN_INDEX cannot number the axis {node.axis} of {full}"
+    @property
+    def has_side_branch(self) -> bool:
+        """Whether some node is neither before nor after the main one."""
+        return not {*map(_result, self._others)} <= self._after | self._before.keys()
+
+    @property
+    def has_row_operand(self) -> bool:
+        """Whether some operand has one value for each row."""
+        return any(self._is_per_row(each) for node in self._others for each in _inputs(node))
+
+    def violations(self) -> Iterator[str]:
+        """Yield a reason for each part of the graph that an engine could get wrong."""
+        kinds, full, before = self._kinds, self._full, self._before
+        if kinds & {RESHAPE, RNG} or (kinds == {MATMUL} and self._after & before.keys()):
+            return  # attention, which has engines of its own, or a graph without any
+        shapes = {_result(node).shape for node in self._mains}
+        if len(self._mains) > 1 and (kinds != {MATMUL} or len(shapes) > 1):
+            yield "a graph has one convolution, resample or norm, or products of one shape"
+            return
+        for node in self._others:
+            result = _result(node)
+            if node.kind == POINTWISE and all(t.shape != result.shape for t in _inputs(node)):
+                yield f"one of the inputs of {result} must have its shape"
+            if node.mode is PointwiseMode.GEN_INDEX and kinds - {RESAMPLE}:
+                yield f"GEN_INDEX cannot be fused with {full}; pass the indices as an input"
+            if result._storage is not Storage.VIRTUAL:
+                if self._mains and result not in self._after:
+                    yield f"the output {result} must be computed from {full}"
+                elif node.kind == POINTWISE and result.shape != full.shape:
+                    yield f"the output {result} must have the shape of {full}"
+            if result not in before:
+                yield from self._epilogue(node)
+            elif RESAMPLE in kinds:
+                yield f"a resample reads an input of the graph, not {result}"
+            elif result._spec.size > 1 and result.shape != before[result].shape:
+                yield f"a prologue computes only with the shape of {before[result]}, not {result}"
+
+    def _epilogue(self, node: Node) -> Iterator[str]:
+        full, is_wgrad = self._full, self.direction is Direction.FILTER
+        for tensor in (*_inputs(node), *[_result(node)] * is_wgrad):
+            sides = zip(self._as_matrix(tensor), self._as_matrix(full), strict=True)
+            if not _broadcasts(tensor.shape, full.shape):
+                yield f"an epilogue cannot enlarge {full} to the shape of {tensor}"
+            elif self.direction is not None and any(size not in (1, n) for size, n in sides):
+                alone = "first" if is_wgrad else "second"
+                yield f"apart from the {alone}, {tensor} must have all axes of {full} or none"
+            elif self._is_per_row(tensor) and not _takes_any_vector(node, full):
+                yield (
+                    f"{tensor} has one value for each row of {full}, so it must be an input of "
+                    "the graph, and go straight into an operation such as ADD or MUL"
+                )
+
+    def _is_per_row(self, tensor: GraphTensor) -> bool:
+        rows, columns = self._as_matrix(tensor)
+        return rows > 1 and columns == 1 < self._as_matrix(self._full)[1]
+
+    def _as_matrix(self, tensor: GraphTensor) -> tuple[int, int]:
+        shape = self._axes.seen(tensor._spec).shape
+        if self.direction is Direction.FILTER:
+            return shape[0], math.prod(shape[1:])
+        columns = shape[-1 if MATMUL in self._kinds else 1]
+        return math.prod(shape) // columns, columns
 
 
 def _broadcasts(shape: Shape, to: Shape) -> bool:
@@ -86,19 +112,14 @@ def _broadcasts(shape: Shape, to: Shape) -> bool:
     return all(size in (1, n) for size, n in sizes)
 
 
-def _as_matrix(tensor: GraphTensor, axes: Axes, is_wgrad: bool) -> tuple[int, int]:
-    shape = axes.seen(tensor._spec).shape
-    columns = math.prod(shape[1:]) if is_wgrad else shape[1]
-    return math.prod(shape) // columns, columns
-
-
 def _takes_any_vector(node: Node, full: GraphTensor) -> bool:
-    """Tell whether it is a forward operation on two tensors, one of them of the full size."""
-    inputs = _inputs(node)
-    if node.mode is None or node.mode.name.endswith("_BWD") or len(inputs) != 2:
-        return False
-    small, large = sorted(inputs, key=lambda each: each._spec.size)
-    return large._spec.size == full._spec.size and small._storage is not Storage.VIRTUAL
+    """Tell whether it is a reduction, or a forward operation on an input and a full-size tensor."""
+    if node.mode is None:
+        return True
+    inputs = sorted(_inputs(node), key=lambda each: each._spec.size)
+    is_binary = len(inputs) == 2 and not node.mode.name.endswith("_BWD")
+    small, large = inputs[0], inputs[-1]
+    return is_binary and large._spec.size == full._spec.size and small._storage != Storage.VIRTUAL
 
 
 def _results_of(mains: list[Node], nodes: list[Node]) -> set[GraphTensor]:

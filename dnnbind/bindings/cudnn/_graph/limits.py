@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from dnnbind._core.dtypes import FLOAT32, FLOAT64
+from dnnbind._core.problems.conv import Direction
 from dnnbind.bindings.cudnn._engines import Engine
 from dnnbind.bindings.cudnn._generated import PointwiseMode
 from dnnbind.bindings.cudnn._graph.base import (
@@ -20,7 +21,7 @@ from dnnbind.bindings.cudnn._graph.base import (
     RNG,
     Graph,
 )
-from dnnbind.bindings.cudnn._graph.fusion import bad_fusions
+from dnnbind.bindings.cudnn._graph.fusion import Fusion
 from dnnbind.bindings.cudnn._graph.tensors import Storage
 
 _SUPPORT = {
@@ -31,8 +32,8 @@ _SUPPORT = {
     RESAMPLE: "a resample is a pooling, or BILINEAR with the scale 2 on float32 NHWC",
 }
 _NHWC_POOLING_ENGINE, _NHWC_POOLING_DTYPES = 3, {"float16", "float32", "int8"}
-# By the index of a convolution's runtime fusion engine.
-_FAULTY_EPILOGUES = {2: PointwiseMode.GEN_INDEX, 8: PointwiseMode.BINARY_SELECT}
+# Two of the runtime fusion engines for convolutions.
+_STRIDED_DGRAD_ENGINE, _GROUPED_ENGINE = 1, 8
 
 
 def hints(graph: Graph) -> Iterator[str]:
@@ -48,21 +49,24 @@ def violations(graph: Graph) -> Iterator[str]:
     """Yield the reasons for which no engine may have this graph."""
     yield from _layouts(graph)
     yield from _batches(graph)
-    yield from bad_fusions(graph)
+    yield from Fusion(graph).violations()
 
 
 def fault(graph: Graph, engine: Engine) -> str | None:
     """Return what one engine would get wrong in this graph, if anything."""
     if _misreads_dtypes(graph, engine):
         return "takes these dtypes, and would read or write others"
-    if len(graph._nodes) > 1 and any(node.convolution for node in graph._nodes):
-        modes = {node.mode for node in graph._nodes}
-        if not engine.compiles_at_run_time:
-            if engine.index == 0 and any(each._storage is Storage.SCALAR for each in graph._real):
-                return "would look for a scalar on the GPU"
-        elif (mode := _FAULTY_EPILOGUES.get(engine.index)) is not None and mode in modes:
-            return f"gets {mode.name} wrong"
-    return None
+    if len(graph._nodes) == 1 or (fusion := Fusion(graph)).direction is None:
+        return None
+    if not engine.compiles_at_run_time:
+        has_scalar = any(each._storage is Storage.SCALAR for each in graph._real)
+        return "would look for a scalar on the GPU" if engine.index == 0 and has_scalar else None
+    if engine.index == _GROUPED_ENGINE:
+        selects = any(node.mode is PointwiseMode.BINARY_SELECT for node in graph._nodes)
+        if selects or fusion.has_side_branch:
+            return "gets a select wrong, and any operand that is computed"
+    is_strided = (fusion.direction, engine.index) == (Direction.DATA, _STRIDED_DGRAD_ENGINE)
+    return "misplaces a value for each pixel" if is_strided and fusion.has_row_operand else None
 
 
 def _misreads_dtypes(graph: Graph, engine: Engine) -> bool:

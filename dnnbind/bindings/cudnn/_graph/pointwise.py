@@ -149,9 +149,7 @@ class PointwiseNodes(Graph):
 
         reads, writes = _GRADIENT_OPERANDS if mode.name.endswith("_BWD") else _OPERANDS
         operands = dict(zip(reads, inputs, strict=False))
-        self._nodes.append(
-            Node(POINTWISE, operands, {writes: result}, configure, mode=mode, axis=axis)
-        )
+        self._nodes.append(Node(POINTWISE, operands, {writes: result}, configure, mode=mode))
         return result
 
     def _reduction(self, mode: ReductionMode, x: GraphTensor, shape: Shape) -> GraphTensor:
