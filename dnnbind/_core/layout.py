@@ -58,6 +58,12 @@ def resolve_shape(shape: Shape, size: int) -> Shape:
     return resolved
 
 
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    """Tell whether each size is 1 or that of `target`, from the last. Surplus axes must be 1."""
+    wanted = (1,) * len(shape) + target
+    return all(n in (1, m) for n, m in zip(reversed(shape), reversed(wanted), strict=False))
+
+
 def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
     """Return the strides that regroup elements in row-major order; ``None`` if there are none."""
     runs = [(n, s) for n, s in zip(shape, strides, strict=True) if n > 1]

@@ -9,7 +9,7 @@ import numpy as np
 from dnnbind._core.arguments import Shape, integer
 from dnnbind._core.buffer import Buffer
 from dnnbind._core.dtypes import UINT8, Array
-from dnnbind._core.layout import layout_strides, reshaped_strides
+from dnnbind._core.layout import broadcasts_to, layout_strides, reshaped_strides
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec, make_spec
 
 
@@ -126,8 +126,7 @@ class ArrayInterface:
 
 def check_broadcast(shape: Shape, target: Shape) -> None:
     """Raise unless an array of `shape` can be assigned to one of `target`."""
-    wanted = (1,) * len(shape) + target
-    if any(n not in (1, m) for n, m in zip(reversed(shape), reversed(wanted), strict=False)):
+    if not broadcasts_to(shape, target):
         raise ValueError(f"cannot broadcast shape {shape} to {target}")
 
 

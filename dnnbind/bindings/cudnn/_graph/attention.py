@@ -11,7 +11,8 @@ import math
 from typing import Any, TypeVar
 
 from dnnbind._core.arguments import Shape, flag, real
-from dnnbind._core.dtypes import BOOL, FLOAT32, DType
+from dnnbind._core.dtypes import BOOL, FLOAT32, DType, is_half
+from dnnbind._core.layout import broadcasts_to
 from dnnbind._core.spec import FULL_ALIGNMENT, packed_spec
 from dnnbind.bindings.cudnn._generated import PointwiseMode, ReductionMode
 from dnnbind.bindings.cudnn._graph.matrices import MatrixNodes
@@ -22,7 +23,6 @@ from dnnbind.bindings.cudnn._library import version
 from dnnbind.errors import NotSupportedError
 
 _T = TypeVar("_T")
-_HALVES = "float16", "bfloat16"
 # The faults that cudnn-frontend steers around: any attention, and gradients for a ragged last tile.
 _FIRST_VERSION, _FIRST_VERSION_FOR_ANY_LENGTH, _TILE = 91002, 91501, 128
 
@@ -136,7 +136,7 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
     ) -> float:
         """Return the scale."""
         self._check(q=q, k=k, v=v, **({} if mask is None else {"mask": mask}))
-        if q.dtype.name not in _HALVES or self._compute != FLOAT32:
+        if not is_half(q.dtype) or self._compute != FLOAT32:
             raise ValueError(
                 f"q is {q}, and compute_dtype {self._compute}; attention takes float16 or "
                 "bfloat16, and computes in float32"
@@ -216,10 +216,9 @@ class AttentionNodes(PointwiseNodes, MatrixNodes, RandomNodes):
 
 
 def _check_mask(mask: GraphTensor, scores: Shape, dtype: DType) -> None:
-    axes = zip(reversed(mask.shape), reversed(scores), strict=False)
     if mask.dtype not in (dtype, FLOAT32):
         raise ValueError(f"mask is {mask}, but must be floats to add: {dtype} or float32")
-    if len(mask.shape) > 4 or any(m not in (1, n) for m, n in axes):
+    if len(mask.shape) > 4 or not broadcasts_to(mask.shape, scores):
         raise ValueError(f"mask is {mask}, but must broadcast to {scores}")
     is_input = mask._storage in (Storage.INPUT, Storage.VIEW)
     if not (is_input and mask._spec.is_packed(False) and mask.shape[-1:] == scores[3:]):

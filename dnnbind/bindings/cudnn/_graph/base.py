@@ -46,6 +46,11 @@ class Node(NamedTuple):
     #: That of a pointwise operation.
     mode: PointwiseMode | None = None
 
+    @property
+    def result(self) -> GraphTensor:
+        """The first output. Only a norm has others."""
+        return next(iter(self.outputs.values()))
+
 
 class Graph:
     """What all kinds of node share."""

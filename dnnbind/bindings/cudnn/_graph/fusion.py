@@ -7,11 +7,10 @@ so these rules allow only what is known to work.
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator
 
-from dnnbind._core.arguments import Shape
+from dnnbind._core.layout import broadcasts_to
 from dnnbind._core.problems.conv import Direction
 from dnnbind.bindings.cudnn._generated import PointwiseMode
 from dnnbind.bindings.cudnn._graph.base import (
@@ -38,7 +37,7 @@ class Fusion:
         self._after = _results_of(self._mains, graph._nodes)
         self._before = _sources_of(self._mains, graph._nodes)
         largest = max(graph._operands(), key=lambda each: each._spec.size)
-        self._full = _result(self._mains[0]) if self._mains else largest
+        self._full = self._mains[0].result if self._mains else largest
         convolution = self._mains[0].convolution if self._mains else None
         #: That of the main node, if it is a convolution.
         self.direction = convolution.direction if convolution else None
@@ -46,7 +45,7 @@ class Fusion:
     @property
     def has_side_branch(self) -> bool:
         """Whether some node is neither before nor after the main one."""
-        return not {*map(_result, self._others)} <= self._after | self._before.keys()
+        return not {node.result for node in self._others} <= self._after | self._before.keys()
 
     @property
     def has_row_operand(self) -> bool:
@@ -58,12 +57,12 @@ class Fusion:
         kinds, full, before = self._kinds, self._full, self._before
         if kinds & {RESHAPE, RNG} or (kinds == {MATMUL} and self._after & before.keys()):
             return  # attention, which has engines of its own, or a graph without any
-        shapes = {_result(node).shape for node in self._mains}
+        shapes = {node.result.shape for node in self._mains}
         if len(self._mains) > 1 and (kinds != {MATMUL} or len(shapes) > 1):
             yield "a graph has one convolution, resample or norm, or products of one shape"
             return
         for node in self._others:
-            result = _result(node)
+            result = node.result
             if node.kind == POINTWISE and all(t.shape != result.shape for t in _inputs(node)):
                 yield f"one of the inputs of {result} must have its shape"
             if node.mode is PointwiseMode.GEN_INDEX and kinds - {RESAMPLE}:
@@ -82,9 +81,9 @@ class Fusion:
 
     def _epilogue(self, node: Node) -> Iterator[str]:
         full, is_wgrad = self._full, self.direction is Direction.FILTER
-        for tensor in (*_inputs(node), *[_result(node)] * is_wgrad):
+        for tensor in (*_inputs(node), *[node.result] * is_wgrad):
             sides = zip(self._as_matrix(tensor), self._as_matrix(full), strict=True)
-            if not _broadcasts(tensor.shape, full.shape):
+            if not broadcasts_to(tensor.shape, full.shape):
                 yield f"an epilogue cannot enlarge {full} to the shape of {tensor}"
             elif self.direction is not None and any(size not in (1, n) for size, n in sides):
                 alone = "first" if is_wgrad else "second"
@@ -105,11 +104,6 @@ class Fusion:
             return shape[0], math.prod(shape[1:])
         columns = shape[-1 if MATMUL in self._kinds else 1]
         return math.prod(shape) // columns, columns
-
-
-def _broadcasts(shape: Shape, to: Shape) -> bool:
-    sizes = itertools.zip_longest(reversed(shape), reversed(to), fillvalue=1)
-    return all(size in (1, n) for size, n in sizes)
 
 
 def _takes_any_vector(node: Node, full: GraphTensor) -> bool:
@@ -135,14 +129,10 @@ def _sources_of(mains: list[Node], nodes: list[Node]) -> dict[GraphTensor, Graph
     """Return all that the main nodes are computed from, each with the operand that it goes into."""
     found = {each: each for node in mains for each in _inputs(node)}
     for node in reversed(nodes):
-        if operand := found.get(_result(node)):
+        if operand := found.get(node.result):
             found = dict.fromkeys(_inputs(node), operand) | found
     return found
 
 
 def _inputs(node: Node) -> list[GraphTensor]:
     return [*node.inputs.values()]
-
-
-def _result(node: Node) -> GraphTensor:
-    return next(iter(node.outputs.values()))

@@ -48,10 +48,9 @@ def _read_in_step(graph: Graph) -> list[GraphTensor]:
     """Return the inputs of which an element is needed only for that same element of each result."""
     spread: set[GraphTensor] = set()
     for node in reversed(graph._nodes):
-        result, *_ = node.outputs.values()
-        is_in_step = node.kind == POINTWISE and result not in spread
+        is_in_step = node.kind == POINTWISE and node.result not in spread
         for each in node.inputs.values():
-            if each._base or not is_in_step or each.shape != result.shape:
+            if each._base or not is_in_step or each.shape != node.result.shape:
                 spread.add(each._base or each)
     return [t for t in graph._declared if t._storage is Storage.INPUT and t not in spread]
 
