@@ -132,6 +132,7 @@ def test_a_strided_dgrad_with_a_value_for_each_pixel_is_right_or_refused(t):
     (dy, dyv), (w, wv), (b, bv) = (t.normal(shape, layout="NHWC") for shape in shapes)
     dx = g.convolution_backward_data(dy, w, (3, 32, 7, 7), stride=2, padding=1)
     y, exact = g.output(g.pointwise("MUL", dx, b)), functional.conv_transpose2d(dyv, wv, None, 2, 1)
+    assert 1 not in [each.index for each in g.engines()]
     with contextlib.suppress(db.NotSupportedError):
         t.check({y: exact * bv})
 
