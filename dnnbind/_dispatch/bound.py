@@ -43,7 +43,7 @@ class BoundCall:
         operation.check_results("out", out_specs)
         problem = operation.infer(list(map(placed.get, rules)), arguments)
         self.problem = problem = outs.writing_to(operation, problem, out_specs)
-        self.results = problem.results
+        self.results, self.returns = problem.results, problem.returns
         if relative and relative.problem == problem:
             self.executable: Executable = relative.executable
         else:
@@ -60,7 +60,7 @@ class BoundCall:
         self._downloads = any(spec.on_gpu != self.results[0].on_gpu for spec in out_specs)
         self._hazards = outs.hazards(given, out_specs, problem.works_in_place)
         #: Whether `launch` is all that it takes, provided that `out` overlaps no input.
-        self.is_plain = len(self.results) == 1 and not (
+        self.is_plain = len(self.returns) == 1 and not (
             self.uploads
             or operation.check
             or operation.finish
@@ -123,7 +123,10 @@ class BoundCall:
         """Return the value of a call without `out`."""
         if self._operation.finish:
             return self._operation.finish(self.problem, _owning(inputs), results)
-        return Tensor(results[0]) if len(results) == 1 else tuple(map(Tensor, results))
+        tensors = map(Tensor, results)
+        if len(self.returns) == 1:
+            return next(tensors)
+        return tuple([next(tensors) if is_there else None for is_there in self.returns])
 
 
 def _owning(views: Sequence[View]) -> list[View]:

@@ -10,13 +10,13 @@ from dnnbind._backends import HOST
 from dnnbind._core.arguments import Shape, integers
 from dnnbind._core.buffer import Buffer
 from dnnbind._core.device import CPU, Device
-from dnnbind._core.dtypes import FLOAT32, accumulator_dtype, as_dtype, is_float8
+from dnnbind._core.dtypes import BOOL, FLOAT32, accumulator_dtype, as_dtype, is_float8
 from dnnbind._core.layout import Layout, is_channels_last
 from dnnbind._core.spec import Spec, packed_spec
 from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
 from dnnbind._dispatch.cache import Key
-from dnnbind._dispatch.schema import BIAS, INDEX, OWN, SCORE, STATISTIC, DTypeRule
+from dnnbind._dispatch.schema import BIAS, INDEX, MASK, OWN, SCORE, STATISTIC, DTypeRule
 from dnnbind._runtime.devices import default_device
 from dnnbind._tensor.foreign import Imported
 from dnnbind._tensor.literals import index_array, is_literal, literal_dtype
@@ -61,6 +61,7 @@ def gather(
     given = {name: array for name, array in zip(rules, arrays, strict=True) if array is not None}
     targets = () if out is None else out if isinstance(out, tuple) else (out,)
     outs = {f"out[{i}]" if i else "out": array for i, array in enumerate(targets)}
+    outs = {name: array for name, array in outs.items() if array is not None}
     imported: dict[str, Imported] = {}
     literals, stand_ins = {}, {}
     for name, array in (given | outs).items():
@@ -74,8 +75,9 @@ def gather(
             imported[name] = as_operand(array)
         elif rules[name] is INDEX:
             imported[name] = as_operand(index_array(array))
-        elif rules[name] is OWN:
-            imported[name] = as_operand(array, FLOAT32)
+        elif rules[name] in (OWN, MASK):
+            is_bool = rules[name] is MASK and literal_dtype(array) == BOOL
+            imported[name] = as_operand(array, BOOL if is_bool else FLOAT32)
         else:
             literals[name] = array
 
@@ -101,7 +103,7 @@ def _import_literals(
     takes_float8: bool,
 ) -> dict[str, Imported]:
     """Give lists the data's dtype: the narrowest, as a bias or a second result may be wider."""
-    dtypes = {n: each.view.spec.dtype for n, each in arrays.items() if rules.get(n) is not INDEX}
+    dtypes = {n: a.view.spec.dtype for n, a in arrays.items() if rules.get(n) not in (INDEX, MASK)}
     ranks = {
         n: (rules.get(n) in (BIAS, STATISTIC, SCORE), dtype.itemsize) for n, dtype in dtypes.items()
     }

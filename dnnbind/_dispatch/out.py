@@ -38,15 +38,16 @@ def writing_to(operation: Operation, problem: Problem, out_specs: Sequence[Spec]
     if operation.finish:
         raise TypeError(f"{operation.name} takes no out")
     if len(out_specs) != len(problem.results):
-        raise _wrong_form(len(problem.results))
+        raise _wrong_form(problem.returns)
     written = tuple(map(_written_for, out_specs, problem.results))
     return problem if written == problem.results else problem.writing_to(written)
 
 
-def check_form(results: int, out: Any) -> None:
-    """Raise unless `out` is an array for one result, or a tuple for several."""
-    if isinstance(out, tuple) and (results == 1 or len(out) != results):
-        raise _wrong_form(results)
+def check_form(returns: tuple[bool, ...], out: Any) -> None:
+    """Raise unless `out` looks like the call's value: an array, or a tuple with the same gaps."""
+    given = tuple([each is not None for each in out]) if isinstance(out, tuple) else None
+    if given != (returns if len(returns) > 1 else None):
+        raise _wrong_form(returns)
 
 
 def check_apart(outputs: Sequence[View]) -> None:
@@ -69,7 +70,10 @@ def _written_for(out: Spec, result: Spec) -> Spec:
     return result if same or out.on_gpu != result.on_gpu else out.on(result.device)
 
 
-def _wrong_form(results: int) -> TypeError:
-    if results == 1:
+def _wrong_form(returns: tuple[bool, ...]) -> TypeError:
+    if len(returns) == 1:
         return TypeError("out must be an array, not a tuple")
-    return TypeError(f"out must be a tuple of {results} arrays, one for each result")
+    if all(returns):
+        return TypeError(f"out must be a tuple of {len(returns)} arrays, one for each result")
+    places = ", ".join("array" if is_there else "None" for is_there in returns)
+    return TypeError(f"out must be a tuple like the call's value: ({places})")

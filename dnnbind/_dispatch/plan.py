@@ -110,8 +110,8 @@ def dispatch(
     if out is None:
         results = bound.launch_staged(stream, inputs, None, scalars, allocator, lent)
         return bound.finish(inputs, results)
-    if type(out) is not Tensor and isinstance(out, tuple):
-        outs.check_form(len(bound.results), out)
+    if not bound.is_plain or (type(out) is not Tensor and isinstance(out, tuple)):
+        outs.check_form(bound.returns, out)
         outs.check_apart([*outputs, *(copied.raw for copied in copies if copied.raw)])
     if bound.is_plain and not bound.needs_temporaries(inputs, outputs):
         launch(backend, executable, stream, inputs, outputs, scalars, allocator, lent and lent.view)
@@ -143,7 +143,7 @@ def prepare(
     else:
         as_device_stream(bound.backend, stream)  # raises if it is another device's
     if out is not None:
-        outs.check_form(len(bound.results), out)
+        outs.check_form(bound.returns, out)
         # A `TensorSpec` has no address, and so overlaps nothing.
         if outputs[-1].ptr and plan._result.on_gpu and bound.needs_temporaries(inputs, outputs):
             bound = bound.without_out()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from dnnbind._core.dtypes import FLOAT32, FLOATS, is_float8, is_half
+from dnnbind._core.dtypes import BOOL, FLOAT32, FLOATS, is_float8, is_half
 from dnnbind._core.problems.base import Problem, indexed_names
 from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
@@ -18,6 +18,8 @@ class DTypeRule(enum.Enum):
 
     #: The data's dtype, which all such operands share. It is a floating-point type.
     FLOAT = enum.auto()
+    #: The data's dtype, which is a floating-point or an integer type.
+    NUMBER = enum.auto()
     #: The data's dtype, whichever that is.
     ANY = enum.auto()
     #: The data's dtype, or float32 for half data.
@@ -28,11 +30,13 @@ class DTypeRule(enum.Enum):
     INDEX = enum.auto()
     #: A dtype of its own, which `describe` checks. A list becomes float32.
     OWN = enum.auto()
+    #: Like `OWN`, but a list of bools stays bool.
+    MASK = enum.auto()
     #: Any floating-point type, whatever the data's is. A list gets the data's dtype.
     SCORE = enum.auto()
 
 
-FLOAT, ANY, BIAS, STATISTIC, INDEX, OWN, SCORE = DTypeRule
+FLOAT, NUMBER, ANY, BIAS, STATISTIC, INDEX, OWN, MASK, SCORE = DTypeRule
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,12 +105,19 @@ class Operation:
                 raise self._no_arithmetic(name, spec, f"it with asarray({name}, dtype='float32')")
             elif rule is SCORE:
                 self._check_floats(name, spec)
-            elif first and rule is not OWN:
+            elif rule in (OWN, MASK):
+                continue
+            elif first:
                 _check_follows(name, rule, spec, *first)
-            elif rule is not OWN:
+            else:
                 first = name, spec
                 if rule is FLOAT:
                     self._check_floats(name, spec)
+                elif rule is NUMBER and spec.dtype == BOOL:
+                    raise TypeError(
+                        f"{name} is bool, but {self.name} takes numbers; "
+                        f"convert it with asarray({name}, dtype='int64')"
+                    )
 
     def _no_arithmetic(self, name: str, spec: Spec, remedy: str) -> TypeError:
         return TypeError(

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -21,7 +22,7 @@ Scalars = tuple[Any, ...]
 class Problem:
     """The fields that hold specs are its operands: the inputs in their order, then the results."""
 
-    #: The fields that describe results.
+    #: The fields that describe results. One that holds ``None`` is returned as ``None``.
     outputs: ClassVar[tuple[str, ...]] = ("result",)
     #: Whether a result may be the very memory of an input, element for element.
     works_in_place: ClassVar[bool] = False
@@ -39,7 +40,12 @@ class Problem:
 
     @property
     def results(self) -> tuple[Spec, ...]:
-        return tuple(getattr(self, name) for name in self.outputs)
+        return tuple(spec for name in self.outputs if (spec := getattr(self, name)))
+
+    @property
+    def returns(self) -> tuple[bool, ...]:
+        """For each place in the call's value, whether a result is there."""
+        return tuple(getattr(self, name) is not None for name in self.outputs)
 
     @property
     def accumulates(self) -> bool:
@@ -74,7 +80,8 @@ class Problem:
 
     def writing_to(self, results: Sequence[Spec]) -> Self:
         """Return the same work for results of other strides or alignment."""
-        changes: dict[str, Any] = dict(zip(self.outputs, results, strict=True))
+        names = itertools.compress(self.outputs, self.returns)
+        changes: dict[str, Any] = dict(zip(names, results, strict=True))
         return dataclasses.replace(self, **changes)
 
     def __str__(self) -> str:
