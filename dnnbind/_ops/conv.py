@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from dnnbind._core.arguments import choice, flag, integer, nested
+from dnnbind._core.arguments import flag, integer, nested
 from dnnbind._core.device import DeviceLike
 from dnnbind._core.dtypes import as_dtype, convert
+from dnnbind._core.elementwise.activations import Activation, as_activation
 from dnnbind._core.geometry import Conv2dParam, Window
-from dnnbind._core.problems.conv import ACTIVATIONS, ConvProblem, Direction
+from dnnbind._core.problems.conv import ConvProblem, Direction
 from dnnbind._core.spec import Spec
 from dnnbind._dispatch.plan import dispatch
 from dnnbind._dispatch.schema import BIAS, FLOAT, Operation
@@ -39,7 +40,7 @@ def conv2d(
     flip: bool = False,
     bias: Any = None,
     residual: Any = None,
-    activation: str | None = None,
+    activation: Activation | None = None,
     out: Any = None,
     stream: Any = None,
 ) -> Any:
@@ -60,8 +61,7 @@ def conv2d(
         flip: Mirror the filter, for a true convolution instead of a cross-correlation.
         bias: (K,). It may be float32 for half data.
         residual: Of the result's shape.
-        activation: ``"relu"``, ``"relu6"``, ``"leaky_relu"`` (slope 0.01), ``"sigmoid"``,
-            ``"tanh"``, ``"silu"`` or ``"gelu"``. A fused ReLU may turn NaN into 0.
+        activation: Any that `activation` takes. A fused ReLU may turn NaN into 0.
         out: Any writable array, to be filled and returned instead of a new `Tensor`.
         stream: Where the work is queued.
 
@@ -71,7 +71,7 @@ def conv2d(
     window = window_fields(param, stride, padding, dilation, groups, flip)
     arguments = (
         window,
-        None if activation is None else choice("activation", activation, ACTIVATIONS),
+        None if activation is None else as_activation("activation", activation),
     )
     return dispatch(_CONV2D, (x, w, bias, residual), arguments, (), out, stream)
 
@@ -87,7 +87,7 @@ def conv1d(
     flip: bool = False,
     bias: Any = None,
     residual: Any = None,
-    activation: str | None = None,
+    activation: Activation | None = None,
     out: Any = None,
     stream: Any = None,
 ) -> Any:
@@ -99,7 +99,7 @@ def conv1d(
     window = window_fields(None, stride, padding, dilation, groups, flip)
     arguments = (
         window,
-        None if activation is None else choice("activation", activation, ACTIVATIONS),
+        None if activation is None else as_activation("activation", activation),
     )
     return dispatch(_CONV1D, (x, w, bias, residual), arguments, (), out, stream)
 
@@ -115,7 +115,7 @@ def conv3d(
     flip: bool = False,
     bias: Any = None,
     residual: Any = None,
-    activation: str | None = None,
+    activation: Activation | None = None,
     out: Any = None,
     stream: Any = None,
 ) -> Any:
@@ -123,7 +123,7 @@ def conv3d(
     window = window_fields(None, stride, padding, dilation, groups, flip)
     arguments = (
         window,
-        None if activation is None else choice("activation", activation, ACTIVATIONS),
+        None if activation is None else as_activation("activation", activation),
     )
     return dispatch(_CONV3D, (x, w, bias, residual), arguments, (), out, stream)
 
@@ -140,7 +140,7 @@ def conv_transpose(
     groups: int = 1,
     flip: bool = False,
     bias: Any = None,
-    activation: str | None = None,
+    activation: Activation | None = None,
     out: Any = None,
     stream: Any = None,
 ) -> Any:
@@ -155,7 +155,7 @@ def conv_transpose(
     [[[1.0, 10.0, 2.0, 20.0]]]
     """
     window = window_fields(param, stride, padding, dilation, groups, flip)
-    activation = None if activation is None else choice("activation", activation, ACTIVATIONS)
+    activation = None if activation is None else as_activation("activation", activation)
     arguments = window, nested("output_padding", output_padding), activation
     return dispatch(_TRANSPOSE, (x, w, bias), arguments, (), out, stream)
 
@@ -212,7 +212,7 @@ def _describe(
     bias: Spec | None,
     residual: Spec | None,
     window: tuple[Any, ...],
-    activation: str | None,
+    activation: Activation | None,
 ) -> ConvProblem:
     check_ranks(f"conv{rank}d", {"x": x.shape, "w": w.shape}, rank)
     geometry = Window(*window).over(x.shape, w.shape)
@@ -229,7 +229,7 @@ def _describe_transpose(
     bias: Spec | None,
     window: tuple[Any, ...],
     output_padding: Any,
-    activation: str | None,
+    activation: Activation | None,
 ) -> ConvProblem:
     check_ranks("conv_transpose", {"x": x.shape, "w": w.shape})
     shape, geometry = Window(*window).transposed(x.shape, w.shape, output_padding)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import dnnbind as db
 from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import FLOATS, Array
-from dnnbind._core.problems.conv import ACTIVATIONS, BORDERS
+from dnnbind._core.elementwise.activations import ACTIVATIONS
+from dnnbind._core.problems.conv import BORDERS
 from dnnbind._verify.calls import Call, Rng, pick, random_array, random_start
 
 PASSES = ("forward", "data", "filter", "transpose")

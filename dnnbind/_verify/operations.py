@@ -11,7 +11,7 @@ import numpy as np
 import dnnbind as db
 from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import as_dtype
-from dnnbind._core.problems.conv import ACTIVATIONS
+from dnnbind._core.elementwise.activations import ACTIVATIONS
 from dnnbind._verify.calls import Call, Rng, pick, random_array, random_start
 
 

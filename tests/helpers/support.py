@@ -43,6 +43,14 @@ ACTIVATIONS = {
     "tanh": torch.tanh,
     "silu": functional.silu,
     "gelu": functional.gelu,
+    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
+    "elu": functional.elu,
+    "hardsigmoid": lambda x: functional.relu6(x + 3) / 6,  # PyTorch's own has a float32 slope
+    "hardswish": functional.hardswish,
+    "softplus": functional.softplus,
+    "mish": functional.mish,
+    ("leaky_relu", 1.5): functools.partial(functional.leaky_relu, negative_slope=1.5),
+    ("elu", 0.25): functools.partial(functional.elu, alpha=0.25),
 }
 CONVOLUTIONS = {1: db.conv1d, 2: db.conv2d, 3: db.conv3d}
 

@@ -44,7 +44,7 @@ def test_random_views(seed, name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_kinks_and_far_tails(name):
-    x = np.array([0, -0.0, 6, 30, -30, 100, -100, 1e4, -1e4, 1e30, -1e30], "float32")
+    x = np.array([0, -0.0, 3, -3, 6, 30, -30, 100, -100, 1e4, -1e4, 1e30, -1e30], "float32")
     y, dx = reference(x, np.full_like(x, 2), name)
     assert_close(db.activation(x, name), y, "float32", 1e-9)
     assert_close(db.activation_backward(np.full_like(x, 2), x, name), dx, "float32", 1e-6)
@@ -96,6 +96,10 @@ def test_empty_operands():
     ("operation", "arguments", "error", "words"),
     [
         (db.activation, ([1.0], "swish"), ValueError, "silu"),
+        (db.activation, ([1.0], ("relu", 0.1)), ValueError, "'leaky_relu', slope"),
+        (db.activation, ([1.0], ("elu",)), ValueError, "'elu', alpha"),
+        (db.activation, ([1.0], ("elu", np.inf)), ValueError, "parameter of name"),
+        (db.activation, ([1.0], ("elu", "1")), TypeError, "parameter of name"),
         (db.activation, ([1.0], None), TypeError, "name"),
         (db.activation, (np.ones(2, "int32"), "relu"), TypeError, "int32"),
         (db.activation_backward, ([1.0], [1.0, 2.0], "relu"), ValueError, "dy has shape"),

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from dnnbind._core.dtypes import Array, convert, widen
+from dnnbind._core.elementwise.activations import Activation, activate
 from dnnbind._core.elementwise.expression import (
     Apply,
     Constant,
@@ -49,10 +50,20 @@ def elementwise(problem: ElementwiseProblem, views: Sequence[View], scalars: Sca
     else:
         for box in _boxes(problem.result):
             parts = [widen(_without_repeats(each[box])) for each in inputs]
-            values: dict[Expression, Array] = {}
-            for node in _order(root):
-                values[node] = _value(node, values, parts, scalars)
-            result[box] = convert(values[root], result.dtype)
+            result[box] = convert(evaluate(root, parts, scalars), result.dtype)
+
+
+def evaluate(root: Expression, inputs: list[Array], scalars: Scalars = ()) -> Array:
+    """Return the value of an expression for widened inputs."""
+    values: dict[Expression, Array] = {}
+    for node in _order(root):
+        values[node] = _value(node, values, inputs, scalars)
+    return values[root]
+
+
+def activated(activation: Activation | None, x: Array) -> Array:
+    """Return the activation of float32 or float64 values; without one, `x` itself."""
+    return evaluate(activate(activation, Input(0, x.dtype)), [x]) if activation else x
 
 
 def _is_one_ufunc(root: Apply, result: Array) -> bool:

@@ -6,10 +6,10 @@ import abc
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from dnnbind._backends.cpu.elementwise import activated
 from dnnbind._backends.cpu.patches import Box
 from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import Array, accumulator_dtype, convert
-from dnnbind._core.elementwise.table import TABLE
 from dnnbind._core.problems.base import Scalars
 from dnnbind._core.problems.conv import ConvProblem
 from dnnbind._core.view import View
@@ -72,8 +72,7 @@ def _store(
         sums += arrays["residual"][box].astype(sums.dtype, copy=False)
     if problem.has_beta:
         sums += scalars[0] * target.astype(sums.dtype, copy=False)
-    if problem.activation:
-        sums = TABLE[problem.activation].numpy(sums)
+    sums = activated(problem.activation, sums)
     if target.dtype.kind in "iu":
         sums = convert(sums, target.dtype)
     if target.shape[1] >= ENOUGH_CHANNELS:

@@ -37,9 +37,9 @@ class Scalar:
 
 @dataclass(frozen=True)
 class Constant:
-    """A small whole number that is compiled in."""
+    """A finite number that is compiled in."""
 
-    value: int
+    value: float
     dtype: DType
 
 

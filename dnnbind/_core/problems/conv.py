@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from dnnbind._core.dtypes import FLOAT32
+from dnnbind._core.elementwise.activations import Activation
 from dnnbind._core.geometry import Geometry
 from dnnbind._core.problems.base import Problem, Scalars
 from dnnbind._core.spec import Spec
 
-ACTIVATIONS = ("relu", "relu6", "leaky_relu", "sigmoid", "tanh", "silu", "gelu")
 BORDERS = ("constant", "replicate", "reflect", "reflect101", "wrap")
 
 
@@ -48,7 +48,7 @@ class ConvProblem(Problem):
     geometry: Geometry
     bias: Spec | None = None
     residual: Spec | None = None
-    activation: str | None = None
+    activation: Activation | None = None
     has_beta: bool = False
     #: Whether this is a gradient for training, where speed matters more than the last bits do.
     is_gradient: bool = False

@@ -14,6 +14,7 @@ from dnnbind._backends.cuda.planning.launch_list import (
     named_slices,
 )
 from dnnbind._core.dtypes import FLOAT32, DType, compute_dtype
+from dnnbind._core.elementwise.activations import activate
 from dnnbind._core.elementwise.expression import Expression, Scalar, apply, inputs_for, total
 from dnnbind._core.geometry import Geometry
 from dnnbind._core.layout import axis_order
@@ -180,7 +181,7 @@ class StagingPlan:
         terms += [self._bias(result.spec.shape)] if problem.bias else []
         terms += [self._given["residual"]] if problem.residual else []
         value = total(inputs_for(*(term.spec for term in terms)), dtype)
-        value = apply(problem.activation, value) if problem.activation else value
+        value = activate(problem.activation, value)
         self.after.append(_elementwise("epilogue kernel", value, terms, result))
 
 

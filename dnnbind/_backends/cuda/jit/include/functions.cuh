@@ -46,15 +46,51 @@ template <class T> __device__ T uniform_power(T x, T exponent) {
   return pow(x, exponent);
 }
 
+// A quotient whose divisor is at least 1. In float32 it is within 2 ulp, or below 2^-126, and takes
+// a fifth of the instructions: an exact one makes the activations compute-bound on half data.
+__device__ double quick_divide(double a, double b) { return a / b; }
+__device__ float quick_divide(float a, float b) { return __fdividef(a, b); }
+
+template <class T> __device__ T sigmoid(T x) { return quick_divide(T(1), 1 + exp(-x)); }
+
 template <class T> __device__ T sigmoid_slope(T x) {
   const T tail = exp(-fabs(x));
-  return tail / ((1 + tail) * (1 + tail));
+  return quick_divide(tail, (1 + tail) * (1 + tail));
 }
 
 // The sigmoid plus x times its slope, from one exponential.
 template <class T> __device__ T silu_slope(T x) {
-  const T tail = exp(-fabs(x)), high = 1 / (1 + tail), low = tail * high;
+  const T tail = exp(-fabs(x)), high = quick_divide(T(1), 1 + tail), low = tail * high;
   return (x < 0 ? low : high) + x * low * high;
+}
+
+template <class T> __device__ T hard_sigmoid(T x) {
+  return x <= -3 ? T(0) : x >= 3 ? T(1) : (x + 3) * T(1.0 / 6);
+}
+
+// tanh(softplus(x)), from one exponential. Above 20 it rounds to 1.
+template <class T> __device__ T mish_gate(T x) {
+  const T power = exp(x > 20 ? T(20) : x), rise = power * (power + 2);
+  return quick_divide(rise, rise + 2);
+}
+
+template <class T> __device__ T mish_slope(T x) {
+  const T gate = mish_gate(x);
+  return gate + x * sigmoid(x) * (x > 20 ? T(0) : 1 - gate * gate);
+}
+
+// The tanh form of GELU is x * sigmoid(FACTOR * (x + CUBE * x^3)).
+constexpr double TANH_GELU_FACTOR = 1.59576912160573071176, TANH_GELU_CUBE = 0.044715;
+
+template <class T> __device__ T tanh_gelu_exponent(T x) {
+  return T(TANH_GELU_FACTOR) * x * (1 + T(TANH_GELU_CUBE) * x * x);
+}
+
+template <class T> __device__ T tanh_gelu_slope(T x) {
+  x = fabs(x) > 40 ? copysign(T(40), x) : x;  // the slope is 0 or 1, and x^3 must not overflow
+  const T exponent = tanh_gelu_exponent(x);
+  const T rise = T(TANH_GELU_FACTOR) * (1 + T(3 * TANH_GELU_CUBE) * x * x);
+  return sigmoid(exponent) + x * sigmoid_slope(exponent) * rise;
 }
 
 // The standard normal distribution, and its density.
