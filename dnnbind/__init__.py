@@ -19,6 +19,16 @@ from dnnbind._ops.capture import Graph, capture
 from dnnbind._ops.conv import conv1d, conv2d, conv3d, conv_transpose, laplacian_filter
 from dnnbind._ops.conv_gradients import conv_backward_data, conv_backward_filter
 from dnnbind._ops.elementwise import add, divide, multiply, power, subtract
+from dnnbind._ops.norm import (
+    batch_norm_training,
+    batch_norm_training_backward,
+    group_norm,
+    group_norm_backward,
+    layer_norm,
+    layer_norm_backward,
+    rms_norm,
+    rms_norm_backward,
+)
 from dnnbind._ops.plan import plan
 from dnnbind._ops.pool import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from dnnbind._ops.rearrange import concat, split, take, tile
@@ -86,6 +96,8 @@ __all__ = [
     "avg_pool",
     "avg_pool_backward",
     "batch_norm",
+    "batch_norm_training",
+    "batch_norm_training_backward",
     "bindings",
     "boxes",
     "capture",
@@ -113,8 +125,12 @@ __all__ = [
     "from_dlpack",
     "full",
     "gemv",
+    "group_norm",
+    "group_norm_backward",
     "image",
     "laplacian_filter",
+    "layer_norm",
+    "layer_norm_backward",
     "load_text",
     "matmul",
     "max_argmax",
@@ -127,6 +143,8 @@ __all__ = [
     "plan",
     "power",
     "release_memory",
+    "rms_norm",
+    "rms_norm_backward",
     "save_text",
     "softmax",
     "softmax_backward",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import numbers
 import operator
 from collections.abc import Callable, Collection
@@ -72,6 +73,13 @@ def real(name: str, value: Any) -> float:
         return float(value)
     except OverflowError:
         raise ValueError(f"{name} is too large for any floating-point type") from None
+
+
+def epsilon(eps: Any) -> float:
+    """Return a norm's `eps` as a float."""
+    if not 0 <= (value := eps if type(eps) is float else real("eps", eps)) < math.inf:
+        raise ValueError(f"eps must be finite and at least 0, not {eps}")
+    return value
 
 
 def flag(name: str, value: Any) -> bool:

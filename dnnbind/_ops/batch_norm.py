@@ -1,11 +1,10 @@
-"""Batch normalization."""
+"""Batch normalization with given statistics."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
-from dnnbind._core.arguments import real
+from dnnbind._core.arguments import epsilon
 from dnnbind._core.elementwise.expression import Constant, Scalar, apply, inputs_for
 from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.spec import Spec
@@ -33,11 +32,12 @@ def batch_norm(
     >>> db.batch_norm([[3.0, 30.0]], mean=[1.0, 10.0], var=[4.0, 16.0], eps=0).tolist()
     [[1.0, 5.0]]
     """
-    if not 0 <= (epsilon := real("eps", eps)) < math.inf:
-        raise ValueError(f"eps must be finite and at least 0, not {eps}")
     if mean is None or var is None:
-        raise TypeError("batch_norm is for inference, and needs both mean and var, not None")
-    return dispatch(_BATCH_NORM, (x, mean, var, scale, bias), (), (epsilon,), out, stream)
+        raise TypeError(
+            "batch_norm is for inference, and needs both mean and var, not None; "
+            "batch_norm_training computes them"
+        )
+    return dispatch(_BATCH_NORM, (x, mean, var, scale, bias), (), (epsilon(eps),), out, stream)
 
 
 def _describe(x: Spec, *vectors: Spec | None) -> ElementwiseProblem:

@@ -10,7 +10,17 @@ from typing import Any
 import numpy as np
 
 from dnnbind._backends.base import Executable
-from dnnbind._backends.cpu import boxes, elementwise, matmul, pool, rearrange, reduce, softmax, sort
+from dnnbind._backends.cpu import (
+    boxes,
+    elementwise,
+    matmul,
+    norm,
+    pool,
+    rearrange,
+    reduce,
+    softmax,
+    sort,
+)
 from dnnbind._backends.cpu.conv import Im2colConv
 from dnnbind._backends.cpu.conv_gradients import TapwiseGradient
 from dnnbind._backends.cpu.filter import ShiftedFilter
@@ -21,6 +31,7 @@ from dnnbind._core.problems.boxes import DecodeProblem, IouProblem, NmsProblem
 from dnnbind._core.problems.conv import ConvProblem, Direction, ImageProblem
 from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.problems.matmul import MatmulProblem
+from dnnbind._core.problems.norm import BatchNormProblem, NormGradientProblem, NormProblem
 from dnnbind._core.problems.pool import PoolGradientProblem, PoolProblem
 from dnnbind._core.problems.rearrange import ConcatProblem, TakeProblem, TileProblem
 from dnnbind._core.problems.reduce import ArgmaxProblem, ReduceProblem, SoftmaxProblem, SortProblem
@@ -29,6 +40,9 @@ from dnnbind._core.view import View
 _FUNCTIONS: dict[type[Problem], Callable[[Any, Sequence[View], Scalars], None]] = {
     ElementwiseProblem: elementwise.elementwise,
     MatmulProblem: matmul.matmul,
+    NormProblem: norm.norm,
+    BatchNormProblem: norm.norm,
+    NormGradientProblem: norm.norm_gradient,
     PoolProblem: pool.pool,
     PoolGradientProblem: pool.pool_gradient,
     ConcatProblem: rearrange.copy_pieces,

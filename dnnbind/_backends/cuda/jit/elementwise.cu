@@ -1,14 +1,6 @@
 // One kernel for all elementwise work on strided operands: out = Op(inputs...). `Op` is a functor
 // that codegen.py generates from an expression tree.
 
-// How a thread's consecutive elements of an operand lie in memory.
-enum Access { VECTOR, REPEATED, STRIDED };
-
-template <class T, Access ACCESS> struct Operand {
-  using Element = T;
-  static constexpr Access access = ACCESS;
-};
-
 // `data` ends with the output. In `inner_strides` and `axes`, the output is operand 0. `axes`
 // counts chunks.
 template <int RANK, int OPERANDS, int SCALARS> struct Launch {
@@ -18,19 +10,6 @@ template <int RANK, int OPERANDS, int SCALARS> struct Launch {
   int64 inner_strides[OPERANDS];  // between a row's elements
   Axes<RANK, OPERANDS> axes;
 };
-
-// Loads `count` elements, `stride` apart. Only the last chunk of a row has fewer than WIDTH.
-template <class In, int WIDTH, class Index, class T = typename In::Element>
-__device__ Chunk<T, WIDTH> load(const void* data, Index offset, Index stride, Index count) {
-  const T* first = static_cast<const T*>(data) + offset;
-  if (WIDTH == 1 || (In::access == VECTOR && count >= WIDTH)) return read_chunk<WIDTH>(first);
-  Chunk<T, WIDTH> chunk;
-#pragma unroll
-  for (int i = 0; i < WIDTH; ++i) {
-    chunk.at[i] = first[In::access != REPEATED && i < count ? i * stride : 0];
-  }
-  return chunk;
-}
 
 template <class Op, class T, int WIDTH, class... Chunks>
 __device__ Chunk<T, WIDTH> compute(const uint64* scalars, Chunks... inputs) {
@@ -51,8 +30,6 @@ __device__ void store(T* first, Chunk<T, WIDTH> chunk, Index count) {
     if (i < count) first[i] = chunk.at[i];
   }
 }
-
-template <int... POSITIONS> struct Inputs {};
 
 // A thread takes ITEMS chunks, a block apart, and loads them all before it stores any. Past the end
 // it loads its first chunk again, so that no branch separates the loads.

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from dnnbind._backends.cuda.jit.codegen import functor
 from dnnbind._backends.cuda.jit.compile import Compiler
-from dnnbind._backends.cuda.jit.indexing import Axes
+from dnnbind._backends.cuda.jit.indexing import Axes, access, operand
 from dnnbind._backends.cuda.jit.launch import THREADS, KernelLaunch, ceil_div, index_type, template
 from dnnbind._backends.cuda.jit.transpose import transpose_kernel
-from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import bits_dtype
 from dnnbind._core.problems.elementwise import ElementwiseProblem
-from dnnbind._core.spec import FULL_ALIGNMENT, Spec
+from dnnbind._core.spec import FULL_ALIGNMENT
 
 # A thread needs several narrow vectors in flight to saturate the memory bandwidth.
 _MAX_ITEMS = 4
@@ -30,13 +29,10 @@ def elementwise_kernel(compiler: Compiler, problem: ElementwiseProblem) -> Kerne
     # Broadcast inputs come from the cache, so their types do not limit the vector width.
     streamed = result, *(spec for spec in inputs if not spec.overlaps_itself)
     width = widest = FULL_ALIGNMENT // max(spec.dtype.itemsize for spec in streamed)
-    while width > 1 and _access(result, axes.strides[0], width) != "VECTOR":
+    while width > 1 and access(result, axes.strides[0], width) != "VECTOR":
         width //= 2
     items = min(widest // width, _MAX_ITEMS)
-    reads = [
-        template("Operand", spec.dtype, _access(spec, strides, width))
-        for spec, strides in zip(inputs, axes.strides[1:], strict=True)
-    ]
+    reads = [operand(*each, width) for each in zip(inputs, axes.strides[1:], strict=True)]
     indexing = (
         index_type(*specs),
         axes.rank,
@@ -52,11 +48,3 @@ def elementwise_kernel(compiler: Compiler, problem: ElementwiseProblem) -> Kerne
         (axes.shape[0], *axes.inner_strides, *chunks.fields),
         scalars=operation.scalars or "8x",
     )
-
-
-def _access(spec: Spec, strides: Shape, width: int) -> str:
-    if strides[0] == 0:
-        return "REPEATED"
-    whole_rows = all(stride % width == 0 for stride in strides[1:])
-    aligned = spec.alignment >= min(width * spec.dtype.itemsize, FULL_ALIGNMENT)
-    return "VECTOR" if strides[0] == 1 and aligned and whole_rows else "STRIDED"

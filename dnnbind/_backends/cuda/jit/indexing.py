@@ -6,9 +6,9 @@ import math
 from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from dnnbind._backends.cuda.jit.launch import ceil_div
+from dnnbind._backends.cuda.jit.launch import ceil_div, template
 from dnnbind._core.arguments import Shape
-from dnnbind._core.spec import Spec
+from dnnbind._core.spec import FULL_ALIGNMENT, Spec
 
 
 class Axes(NamedTuple):
@@ -69,6 +69,20 @@ class Axes(NamedTuple):
             return 1
         outer = (stride for row in rows for stride in row[1:])
         return math.gcd(self.shape[0], *outer, *others, *map(aligned_elements, specs))
+
+
+def access(spec: Spec, strides: Shape, width: int) -> str:
+    """Return the `Access` of indexing.cuh, for chunks that lie along the first of these strides."""
+    if strides[0] == 0:
+        return "REPEATED"
+    whole_rows = all(stride % width == 0 for stride in strides[1:])
+    aligned = spec.alignment >= min(width * spec.dtype.itemsize, FULL_ALIGNMENT)
+    return "VECTOR" if strides[0] == 1 and aligned and whole_rows else "STRIDED"
+
+
+def operand(spec: Spec, strides: Shape, width: int) -> str:
+    """Return the `Operand` of indexing.cuh, which `load` takes."""
+    return template("Operand", spec.dtype, access(spec, strides, width))
 
 
 def aligned_elements(spec: Spec) -> int:

@@ -60,16 +60,19 @@ class ThreadGroups(NamedTuple):
 
 
 def form_thread_groups(
-    kept: Axes, sliced: Axes, specs: Sequence[Spec], *, held: int
+    kept: Axes, sliced: Axes, specs: Sequence[Spec], *, held: int, stages: bool = True
 ) -> ThreadGroups:
     """Choose how to read `specs`, the first operands of both axes.
 
     Groups grow until a whole slice of `held` operands fits their registers, if that is possible.
+    `stages` says whether the kernel can read short rows through shared memory.
     """
     across = 0 < abs(kept.inner_strides[0]) < abs(sliced.inner_strides[0])
     if kept.size * sliced.size < SMALL_PROBLEM:
         return general_groups(kept, sliced, specs[0].dtype.itemsize, held=held, across=across)
-    return (_across if across or sliced.size == 1 else _along)(kept, sliced, specs, held)
+    if across or sliced.size == 1:
+        return _across(kept, sliced, specs, held)
+    return _along(kept, sliced, specs, held, stages)
 
 
 def general_groups(
@@ -86,12 +89,14 @@ def general_groups(
     return ThreadGroups("ACROSS" if across else "ALONG", threads, size, items, 1, kept, sliced)
 
 
-def _along(kept: Axes, sliced: Axes, specs: Sequence[Spec], held: int) -> ThreadGroups:
+def _along(
+    kept: Axes, sliced: Axes, specs: Sequence[Spec], held: int, stages: bool
+) -> ThreadGroups:
     itemsize, width = specs[0].dtype.itemsize, sliced.widest_chunk(specs, _strides(kept, specs))
     width = coarse_width(width, min(FULL_ALIGNMENT // itemsize, _WIDEST_ALONG), itemsize)
     chunks, chunk_bytes = sliced.chunked(width), width * itemsize
     counts = _item_counts(itemsize, held)
-    if chunk_bytes < FULL_ALIGNMENT and _are_rows(kept, sliced, specs):
+    if stages and chunk_bytes < FULL_ALIGNMENT and _are_rows(kept, sliced, specs):
         # The copy to shared memory is vectorized whatever the length, so the reads need not be.
         _, most = _items_in_flight(itemsize, 1, held)
         if (size := _group_size(sliced, most)) <= _MAX_STAGING_GROUP:

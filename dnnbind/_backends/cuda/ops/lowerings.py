@@ -18,6 +18,7 @@ from dnnbind._backends.cuda.ops import (
     sort,
 )
 from dnnbind._backends.cuda.ops.conv import candidates as conv
+from dnnbind._backends.cuda.ops.norm import lowering as norm
 from dnnbind._backends.cuda.planning.candidate import Built, Candidate, OnlyCandidate
 from dnnbind._backends.cuda.planning.launch_list import LaunchList
 from dnnbind._backends.cuda.planning.select import Search
@@ -26,6 +27,7 @@ from dnnbind._core.problems.boxes import DecodeProblem, IouProblem, NmsProblem
 from dnnbind._core.problems.conv import ConvProblem, ImageProblem
 from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.problems.matmul import MatmulProblem
+from dnnbind._core.problems.norm import BatchNormProblem, NormGradientProblem, NormProblem
 from dnnbind._core.problems.pool import PoolGradientProblem, PoolProblem
 from dnnbind._core.problems.rearrange import ConcatProblem, TakeProblem, TileProblem
 from dnnbind._core.problems.reduce import ArgmaxProblem, ReduceProblem, SoftmaxProblem, SortProblem
@@ -40,6 +42,9 @@ _CHOICES: dict[type[Problem], Callable[[Any, Search], Iterable[Candidate]]] = {
 _LOWERINGS: dict[type[Problem], Callable[[LaunchList, Any], None]] = {
     ElementwiseProblem: elementwise.elementwise,
     MatmulProblem: matmul.matmul,
+    NormProblem: norm.norm,
+    BatchNormProblem: norm.norm,
+    NormGradientProblem: norm.norm_gradient,
     PoolProblem: pool.pool,
     PoolGradientProblem: pool.pool_gradient,
     ConcatProblem: concat.concat,

@@ -14,6 +14,30 @@ template <int WIDTH, class T> __device__ void write_chunk(T* first, Chunk<T, WID
   *reinterpret_cast<Chunk<T, WIDTH>*>(first) = chunk;
 }
 
+// How a thread's consecutive elements of an operand lie in memory.
+enum Access { VECTOR, REPEATED, STRIDED };
+
+template <class T, Access ACCESS> struct Operand {
+  using Element = T;
+  static constexpr Access access = ACCESS;
+};
+
+// Loads `count` elements, `stride` apart. Only the last chunk of a row has fewer than WIDTH.
+template <class In, int WIDTH, class Index, class T = typename In::Element>
+__device__ Chunk<T, WIDTH> load(const void* data, Index offset, Index stride, Index count) {
+  const T* first = static_cast<const T*>(data) + offset;
+  if (WIDTH == 1 || (In::access == VECTOR && count >= WIDTH)) return read_chunk<WIDTH>(first);
+  Chunk<T, WIDTH> chunk;
+#pragma unroll
+  for (int i = 0; i < WIDTH; ++i) {
+    chunk.at[i] = first[In::access != REPEATED && i < count ? i * stride : 0];
+  }
+  return chunk;
+}
+
+// The positions of a kernel's inputs among its operands, to expand beside their types.
+template <int... POSITIONS> struct Inputs {};
+
 template <class Index, int OPERANDS> struct Offsets {
   Index of[OPERANDS];
   Index innermost;  // the position along axis 0

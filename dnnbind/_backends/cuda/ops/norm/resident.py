@@ -1,0 +1,126 @@
+"""Norms in one pass over memory, for slices that fit a thread group's registers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from dnnbind._backends.cuda.jit.codegen import functor
+from dnnbind._backends.cuda.jit.indexing import Axes, operand
+from dnnbind._backends.cuda.jit.launch import (
+    SMALL_PROBLEM,
+    KernelLaunch,
+    ceil_div,
+    index_type,
+    template,
+)
+from dnnbind._backends.cuda.jit.thread_groups import ThreadGroups, form_thread_groups
+from dnnbind._backends.cuda.ops.norm.moments import add_parameter_sums
+from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList
+from dnnbind._core.dtypes import accumulator_dtype
+from dnnbind._core.elementwise.activations import activate
+from dnnbind._core.elementwise.expression import Expression, Input, apply
+from dnnbind._core.problems.norm import Norm
+from dnnbind._core.spec import packed_spec
+
+_FILE = "ops/norm/resident.cu"
+_SECTOR_BYTES = 32
+# A thread of the gradient holds x, dy, the next slice's, and two sums, in 128 registers.
+_GRADIENT_WORDS, _GRADIENT_THREADS_PER_SM = 16, 512
+
+
+class _Operands:
+    """A kernel's operands, and its thread groups. Those that are absent are never read."""
+
+    def __init__(self, norm: Norm, given: Mapping[str, BufferSlice], names: Sequence[str]) -> None:
+        first = given[names[0]]
+        absent = first.seen_as(first.spec.restrided((), ()))
+        self.slices = [given.get(name, absent) for name in names]
+        self.specs = specs = [each.spec.broadcast(norm.shape) for each in self.slices]
+        self.kept, self.sliced = Axes.of(specs, norm.kept_axes), Axes.of(specs, norm.axes)
+        streamed = [i for i, name in enumerate(names) if name in ("dy", "x", "result")]
+        self.groups: ThreadGroups = form_thread_groups(
+            *(
+                Axes(a.shape, tuple(a.strides[i] for i in streamed))
+                for a in (self.kept, self.sliced)
+            ),
+            [specs[i] for i in streamed],
+            held=1,
+            stages=False,
+        )
+        is_across = self.groups.reading == "ACROSS"
+        #: The axes along which chunks lie, and the others.
+        self._axes = (self.kept, self.sliced) if is_across else (self.sliced, self.kept)
+        chunked = self._axes[0].chunked(self.groups.width)
+        self._chunked = (chunked, self.sliced) if is_across else (self.kept, chunked)
+
+    def operand(self, position: int) -> str:
+        strides = self._axes[0].strides[position] + self._axes[1].strides[position]
+        return operand(self.specs[position], strides, self.groups.width)
+
+    @property
+    def indexing(self) -> tuple[object, ...]:
+        """The kernels' last template arguments."""
+        return index_type(*self.specs), self.groups.name, self.kept.rank, self.sliced.rank
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        kept, sliced = self._chunked
+        return *self._axes[0].inner_strides, *kept.fields, *sliced.fields
+
+    @property
+    def suit_registers(self) -> bool:
+        """Whether a group holds its slice, and reads it in whole sectors or from the cache."""
+        groups, x = self.groups, self.specs[0]
+        is_scattered = (
+            self.sliced.rank > 1 and self.sliced.shape[0] * x.dtype.itemsize < _SECTOR_BYTES
+        )
+        wastes_sectors = groups.reading == "ALONG" and is_scattered and x.size >= SMALL_PROBLEM
+        return groups.rounds == 1 and not wastes_sectors
+
+
+def add_norm(launches: LaunchList, norm: Norm, given: Mapping[str, BufferSlice]) -> bool:
+    """Append the forward kernel; or return false if the slices do not suit it."""
+    operands = _Operands(norm, given, ("x", "scale", "bias", "result", "mean", "var"))
+    if not operands.suit_registers:
+        return False
+    dtype, groups = given["x"].spec.dtype, operands.groups
+    value, scale, bias = (Input(position, accumulator_dtype(dtype)) for position in range(3))
+    scaled: Expression = apply("multiply", value, scale) if "scale" in given else value
+    y = activate(norm.activation, apply("add", scaled, bias) if "bias" in given else scaled)
+    epilogue = functor(y, inputs=3)
+    types = dtype, operands.operand(1), operands.operand(2)
+    name = template(
+        "norm", epilogue.name, norm.centered, "mean" in given, *types, *operands.indexing
+    )
+    kernel = launches.compiler(_FILE, name, epilogue.source)
+    launch = KernelLaunch(kernel, groups.blocks, operands.sizes, groups.threads, scalars="d")
+    launches.add(launch, *operands.slices)
+    return True
+
+
+def add_layer_gradient(launches: LaunchList, norm: Norm, given: Mapping[str, BufferSlice]) -> bool:
+    """Append a layer norm's gradients; or return false if the slices are too long."""
+    operands = _Operands(norm, given, ("dy", "x", "scale", "result"))
+    dy, groups = given["dy"].spec, operands.groups
+    words = groups.items * groups.width * ceil_div(dy.dtype.itemsize, 4)
+    fits = words <= _GRADIENT_WORDS and groups.threads <= _GRADIENT_THREADS_PER_SM
+    if not (fits and operands.suit_registers):
+        return False
+    real, has_parameters = accumulator_dtype(dy.dtype), "scale" in given or "bias" in given
+    value, scale = Input(0, real), Input(1, real)
+    scaled = functor(apply("multiply", value, scale) if "scale" in given else value, inputs=2)
+    kind = scaled.name, norm.centered, has_parameters, dy.dtype, operands.operand(2)
+    name = template("layer_norm_gradient", *kind, *operands.indexing)
+    kernel = launches.compiler(_FILE, name, scaled.source)
+    blocks, shares = groups.blocks, given["dy"]
+    if has_parameters:
+        per_sm = _GRADIENT_THREADS_PER_SM // groups.threads
+        blocks = min(blocks, per_sm * launches.gpu.properties.multiprocessors)
+        shares = launches.scratch(packed_spec((blocks, norm.length, 2), real, None))
+    launch = KernelLaunch(kernel, blocks, operands.sizes, groups.threads, scalars="d")
+    launches.add(launch, *operands.slices, shares)
+    if has_parameters:
+        row = dy.packed(None, real, norm.shape_of(norm.axes))
+        pairs = shares.seen_as(row.restrided(row.shape, tuple(2 * s for s in row.strides)))
+        add_parameter_sums(launches, given, pairs, Axes((blocks, 1), ((2 * norm.length, 0),)))
+    return True
