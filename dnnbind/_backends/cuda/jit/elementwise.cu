@@ -8,6 +8,7 @@ template <int RANK, int OPERANDS, int SCALARS> struct Launch {
   uint64 scalars[SCALARS ? SCALARS : 1];
   int64 length;  // of a row, in elements
   int64 inner_strides[OPERANDS];  // between a row's elements
+  int64 rows;  // along axis 1, of which `axes` has only the first 1 / ITEMS if inputs are invariant
   Axes<RANK, OPERANDS> axes;
 };
 
@@ -31,22 +32,32 @@ __device__ void store(T* first, Chunk<T, WIDTH> chunk, Index count) {
   }
 }
 
-// A thread takes ITEMS chunks, a block apart, and loads them all before it stores any. Past the end
-// it loads its first chunk again, so that no branch separates the loads.
+// A thread takes ITEMS chunks, and loads them all before it stores any. They are a block apart; or,
+// if some inputs are the same in every row, in one column. Past the end a thread loads its first
+// chunk again, so that no branch separates the loads.
 template <class Op, class Index, int RANK, int WIDTH, int ITEMS, class T, class... In,
           int... POSITIONS>
 __device__ void process(const Launch<RANK, 1 + sizeof...(In), Op::SCALARS>& launch,
                         Inputs<POSITIONS...>) {
   const Index size = Index(launch.axes.size);
-  const Index first = Index(blockIdx.x) * (THREADS * ITEMS) + Index(threadIdx.x);
+  constexpr bool IN_COLUMN = (In::is_invariant || ...);
+  const Index first = Index(blockIdx.x) * (IN_COLUMN ? THREADS : THREADS * ITEMS) + Index(threadIdx.x);
   if (first >= size) return;
 
   Chunk<T, WIDTH> results[ITEMS];
   Index targets[ITEMS], counts[ITEMS];
+  bool exists[ITEMS];
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i) {
-    const Index position = first + i * THREADS < size ? first + i * THREADS : first;
-    const auto offsets = launch.axes.locate(position);
+    exists[i] = first + i * THREADS < size;
+    auto offsets = launch.axes.locate(exists[i] && !IN_COLUMN ? first + i * THREADS : first);
+    if constexpr (IN_COLUMN) {
+      const Index down = i * Index(launch.axes.shape[1]);
+      exists[i] = i == 0 || offsets.row + down < Index(launch.rows);
+      const auto step = [&](int k) { return exists[i] ? down * Index(launch.axes.strides[k][1]) : 0; };
+      offsets.of[0] += step(0);
+      ((offsets.of[POSITIONS] += In::is_invariant ? 0 : step(POSITIONS)), ...);
+    }
     targets[i] = offsets.of[0];
     counts[i] = Index(launch.length) - offsets.innermost * WIDTH;
     results[i] = compute<Op, T, WIDTH>(
@@ -55,7 +66,7 @@ __device__ void process(const Launch<RANK, 1 + sizeof...(In), Op::SCALARS>& laun
   }
 #pragma unroll
   for (int i = 0; i < ITEMS; ++i) {
-    if (first + i * THREADS >= size) break;
+    if (!exists[i]) break;
     store(static_cast<T*>(launch.data[sizeof...(In)]) + targets[i], results[i], counts[i]);
   }
 }

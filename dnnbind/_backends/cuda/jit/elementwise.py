@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+
 from dnnbind._backends.cuda.jit.codegen import functor
 from dnnbind._backends.cuda.jit.compile import Compiler
 from dnnbind._backends.cuda.jit.indexing import Axes, access, operand
-from dnnbind._backends.cuda.jit.launch import THREADS, KernelLaunch, ceil_div, index_type, template
+from dnnbind._backends.cuda.jit.launch import (
+    SMALL_PROBLEM,
+    THREADS,
+    KernelLaunch,
+    ceil_div,
+    index_type,
+    template,
+)
 from dnnbind._backends.cuda.jit.transpose import transpose_kernel
 from dnnbind._core.dtypes import bits_dtype
 from dnnbind._core.problems.elementwise import ElementwiseProblem
@@ -32,7 +41,19 @@ def elementwise_kernel(compiler: Compiler, problem: ElementwiseProblem) -> Kerne
     while width > 1 and access(result, axes.strides[0], width) != "VECTOR":
         width //= 2
     items = min(widest // width, _MAX_ITEMS)
-    reads = [operand(*each, width) for each in zip(inputs, axes.strides[1:], strict=True)]
+    # Vectors of channels can be more bytes than the data. A thread then takes several rows.
+    rows = axes.shape[1] if axes.rank > 1 else 1
+    invariant = [rows > 1 and row[0] != 0 == row[1] for row in axes.strides[1:]]
+    repeated_bytes = sum(spec.dtype.itemsize for spec in itertools.compress(inputs, invariant))
+    in_column = repeated_bytes > result.dtype.itemsize and result.size >= SMALL_PROBLEM
+    chunks, per_block = axes.chunked(width), THREADS * items
+    if in_column:
+        items, per_block = _MAX_ITEMS, THREADS
+        chunks = chunks._replace(shape=(chunks.shape[0], ceil_div(rows, items), *chunks.shape[2:]))
+    reads = [
+        operand(spec, strides, width, in_column and is_invariant)
+        for spec, strides, is_invariant in zip(inputs, axes.strides[1:], invariant, strict=True)
+    ]
     indexing = (
         index_type(*specs),
         axes.rank,
@@ -41,10 +62,9 @@ def elementwise_kernel(compiler: Compiler, problem: ElementwiseProblem) -> Kerne
         template("Inputs", *range(1, len(specs))),
     )
     name = template("elementwise", operation.name, *indexing, result.dtype, *reads)
-    chunks = axes.chunked(width)
     return KernelLaunch(
         compiler("jit/elementwise.cu", name, operation.source),
-        ceil_div(chunks.size, THREADS * items),
-        (axes.shape[0], *axes.inner_strides, *chunks.fields),
+        ceil_div(chunks.size, per_block),
+        (axes.shape[0], *axes.inner_strides, rows, *chunks.fields),
         scalars=operation.scalars or "8x",
     )

@@ -80,9 +80,9 @@ def access(spec: Spec, strides: Shape, width: int) -> str:
     return "VECTOR" if strides[0] == 1 and aligned and whole_rows else "STRIDED"
 
 
-def operand(spec: Spec, strides: Shape, width: int) -> str:
+def operand(spec: Spec, strides: Shape, width: int, is_invariant: bool = False) -> str:
     """Return the `Operand` of indexing.cuh, which `load` takes."""
-    return template("Operand", spec.dtype, access(spec, strides, width))
+    return template("Operand", spec.dtype, access(spec, strides, width), is_invariant)
 
 
 def aligned_elements(spec: Spec) -> int:

@@ -17,9 +17,11 @@ template <int WIDTH, class T> __device__ void write_chunk(T* first, Chunk<T, WID
 // How a thread's consecutive elements of an operand lie in memory.
 enum Access { VECTOR, REPEATED, STRIDED };
 
-template <class T, Access ACCESS> struct Operand {
+// An operand that is INVARIANT has the same values for all of a thread's chunks, and is loaded once.
+template <class T, Access ACCESS, bool INVARIANT = false> struct Operand {
   using Element = T;
   static constexpr Access access = ACCESS;
+  static constexpr bool is_invariant = INVARIANT;
 };
 
 // Loads `count` elements, `stride` apart. Only the last chunk of a row has fewer than WIDTH.
@@ -40,7 +42,7 @@ template <int... POSITIONS> struct Inputs {};
 
 template <class Index, int OPERANDS> struct Offsets {
   Index of[OPERANDS];
-  Index innermost;  // the position along axis 0
+  Index innermost, row;  // the positions along axes 0 and 1
 };
 
 // Fast division by a magic number, for 32-bit positions: a GPU has no integer divide instruction.
@@ -82,6 +84,7 @@ template <int RANK, int OPERANDS> struct Axes {
       const Index at = position - outer * Index(shape[axis]);
       position = outer;
       if (axis == 0) offsets.innermost = at;
+      if (axis == 1) offsets.row = at;
 #pragma unroll
       for (int k = 0; k < OPERANDS; ++k) offsets.of[k] += at * Index(strides[k][axis]);
     }

@@ -54,11 +54,6 @@ template <bool CENTERED, class State> __device__ State merged(State a, State b) 
 
 // ---- The first pass.
 
-// An input that does not vary within a cell is loaded once.
-template <class In, bool VARIES_> struct Term : In {
-  static constexpr bool VARIES = VARIES_;
-};
-
 // The operands are the inputs, then the states, in which a cell's parts are adjacent.
 template <bool ACROSS, int CELLS, int INNER, int INPUTS> struct MomentsLaunch {
   void* data[INPUTS + 1];
@@ -107,7 +102,7 @@ __device__ void sum_part(const MomentsLaunch<ACROSS, CELLS, INNER, sizeof...(In)
     UNROLL(i, ITEMS) {
       const auto offsets = launch.inner.locate(at + i * step < end ? at + i * step : at);
       values[i] = evaluate<X, G, Real, WIDTH>(
-          load<In, WIDTH>(launch.data[K], cell.of[K] + (In::VARIES ? offsets.of[K] : 0),
+          load<In, WIDTH>(launch.data[K], cell.of[K] + (In::is_invariant ? 0 : offsets.of[K]),
                           Index(launch.chunk_strides[K]), Index(WIDTH))...);
     }
     if (CENTERED && at == first) {

@@ -91,7 +91,7 @@ def add_moments(
     streams = sum(each.spec.shape == norm.shape for each in inputs[:2])
     items = min(_BYTES_IN_FLIGHT // (streams * width * itemsize), _MAX_ITEMS)
     terms = [
-        template("Term", operand(spec, along.strides[k] + others.strides[k], width), any(strides))
+        operand(spec, along.strides[k] + others.strides[k], width, not any(strides))
         for k, (spec, strides) in enumerate(zip(specs, inner.strides, strict=False))
     ]
 
