@@ -33,6 +33,12 @@ from dnnbind._ops.plan import plan
 from dnnbind._ops.pool import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from dnnbind._ops.rearrange import concat, split, take, tile
 from dnnbind._ops.reduce import max_argmax, mean, sum
+from dnnbind._ops.resize import (
+    adaptive_avg_pool,
+    adaptive_avg_pool_backward,
+    resize,
+    resize_backward,
+)
 from dnnbind._ops.softmax import softmax, softmax_backward
 from dnnbind._ops.sort import sort
 from dnnbind._runtime.devices import (
@@ -91,6 +97,8 @@ __all__ = [
     "TensorSpec",
     "activation",
     "activation_backward",
+    "adaptive_avg_pool",
+    "adaptive_avg_pool_backward",
     "add",
     "asarray",
     "avg_pool",
@@ -143,6 +151,8 @@ __all__ = [
     "plan",
     "power",
     "release_memory",
+    "resize",
+    "resize_backward",
     "rms_norm",
     "rms_norm_backward",
     "save_text",

@@ -18,6 +18,7 @@ from dnnbind._backends.cpu import (
     pool,
     rearrange,
     reduce,
+    resize,
     softmax,
     sort,
 )
@@ -35,6 +36,7 @@ from dnnbind._core.problems.norm import BatchNormProblem, NormGradientProblem, N
 from dnnbind._core.problems.pool import PoolGradientProblem, PoolProblem
 from dnnbind._core.problems.rearrange import ConcatProblem, TakeProblem, TileProblem
 from dnnbind._core.problems.reduce import ArgmaxProblem, ReduceProblem, SoftmaxProblem, SortProblem
+from dnnbind._core.problems.resize import ResizeProblem
 from dnnbind._core.view import View
 
 _FUNCTIONS: dict[type[Problem], Callable[[Any, Sequence[View], Scalars], None]] = {
@@ -43,6 +45,7 @@ _FUNCTIONS: dict[type[Problem], Callable[[Any, Sequence[View], Scalars], None]] 
     NormProblem: norm.norm,
     BatchNormProblem: norm.norm,
     NormGradientProblem: norm.norm_gradient,
+    ResizeProblem: resize.resize,
     PoolProblem: pool.pool,
     PoolGradientProblem: pool.pool_gradient,
     ConcatProblem: rearrange.copy_pieces,

@@ -14,6 +14,7 @@ from dnnbind._backends.cuda.ops import (
     pool,
     rearrange,
     reduce,
+    resize,
     softmax,
     sort,
 )
@@ -31,6 +32,7 @@ from dnnbind._core.problems.norm import BatchNormProblem, NormGradientProblem, N
 from dnnbind._core.problems.pool import PoolGradientProblem, PoolProblem
 from dnnbind._core.problems.rearrange import ConcatProblem, TakeProblem, TileProblem
 from dnnbind._core.problems.reduce import ArgmaxProblem, ReduceProblem, SoftmaxProblem, SortProblem
+from dnnbind._core.problems.resize import ResizeProblem
 
 #: The problems with several candidates, and the functions that offer them, best first.
 _CHOICES: dict[type[Problem], Callable[[Any, Search], Iterable[Candidate]]] = {
@@ -45,6 +47,7 @@ _LOWERINGS: dict[type[Problem], Callable[[LaunchList, Any], None]] = {
     NormProblem: norm.norm,
     BatchNormProblem: norm.norm,
     NormGradientProblem: norm.norm_gradient,
+    ResizeProblem: resize.resize,
     PoolProblem: pool.pool,
     PoolGradientProblem: pool.pool_gradient,
     ConcatProblem: concat.concat,
