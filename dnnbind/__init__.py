@@ -19,6 +19,7 @@ from dnnbind._ops.capture import Graph, capture
 from dnnbind._ops.conv import conv1d, conv2d, conv3d, conv_transpose, laplacian_filter
 from dnnbind._ops.conv_gradients import conv_backward_data, conv_backward_filter
 from dnnbind._ops.elementwise import add, divide, multiply, power, subtract
+from dnnbind._ops.linear import linear
 from dnnbind._ops.norm import (
     batch_norm_training,
     batch_norm_training_backward,
@@ -139,6 +140,7 @@ __all__ = [
     "laplacian_filter",
     "layer_norm",
     "layer_norm_backward",
+    "linear",
     "load_text",
     "matmul",
     "max_argmax",

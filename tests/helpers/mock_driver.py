@@ -1,7 +1,7 @@
 """A mock driver for a GPU, so that the CUDA back end can be tested where there is no GPU.
 
 cuDNN still plans and NVRTC still compiles, but no kernel runs. Copies, fills and cuBLAS's products
-are carried out by NumPy, at once, on memory that starts as zeros.
+(not cuBLASLt's) are carried out by NumPy, at once, on memory that starts as zeros.
 """
 
 import collections
@@ -30,6 +30,7 @@ _WITHOUT_EFFECT = """
     cuEventDestroy cuEventQuery cuEventRecord cuEventSynchronize cuGraphDestroy cuGraphExecDestroy
     cuGraphLaunch cuLaunchKernel cuMemPoolDestroy cuMemPoolSetAttribute cuStreamDestroy
     cuStreamSynchronize cuStreamWaitEvent cublasSetMathMode cublasSetWorkspace_v2
+    cuFuncSetAttribute cuTensorMapEncodeTiled
 """
 # These wait for the whole GPU, which fails while a stream is being captured.
 _WAITING = "cuCtxSynchronize cuModuleUnload cudnnDestroy cublasDestroy_v2"
@@ -271,6 +272,14 @@ class MockDriver:
         if self.statuses and (status := self.statuses.popleft()):
             return status
         self.launches.append(("cudnnBackendExecute", self._stream_of_handle[_address(handle)]))
+        return 0
+
+    def cublasLtMatmulAlgoGetHeuristic(self, *args):
+        args[-1]._obj.value = 1
+        return 0
+
+    def cublasLtMatmul(self, *args):
+        self.launches.append(("cublasLtMatmul", _address(args[-1])))
         return 0
 
     def cublasGemmEx_64(self, *args):

@@ -147,7 +147,7 @@ def test_bytes_saturate():
 def test_nan_and_infinity_reach_only_their_windows(mode, size):
     x, dy = np.ones((3, 1, 9, 9), "float32"), np.ones((3, 1, size, size), "float32")
     for array in (x, dy):
-        array[0, 0, 1, 1], array[1, 0, 0, -1], array[2, 0, 3, 2] = np.nan, np.nan, np.inf
+        array[0, 0, 1, 1], array[1, 0, 0, -1], array[2, 0, 2, 2] = np.nan, np.nan, np.inf
     leaf = torch.from_numpy(as_float64(x)).requires_grad_()
     y = functional.interpolate(
         leaf, size, mode=f"bi{mode}" if mode in ("linear", "cubic") else mode

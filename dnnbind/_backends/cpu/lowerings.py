@@ -13,6 +13,7 @@ from dnnbind._backends.base import Executable
 from dnnbind._backends.cpu import (
     boxes,
     elementwise,
+    linear,
     matmul,
     norm,
     pool,
@@ -31,6 +32,7 @@ from dnnbind._core.problems.base import Problem, Scalars
 from dnnbind._core.problems.boxes import DecodeProblem, IouProblem, NmsProblem
 from dnnbind._core.problems.conv import ConvProblem, Direction, ImageProblem
 from dnnbind._core.problems.elementwise import ElementwiseProblem
+from dnnbind._core.problems.linear import LinearProblem
 from dnnbind._core.problems.matmul import MatmulProblem
 from dnnbind._core.problems.norm import BatchNormProblem, NormGradientProblem, NormProblem
 from dnnbind._core.problems.pool import PoolGradientProblem, PoolProblem
@@ -46,6 +48,7 @@ _FUNCTIONS: dict[type[Problem], Callable[[Any, Sequence[View], Scalars], None]] 
     BatchNormProblem: norm.norm,
     NormGradientProblem: norm.norm_gradient,
     ResizeProblem: resize.resize,
+    LinearProblem: linear.linear,
     PoolProblem: pool.pool,
     PoolGradientProblem: pool.pool_gradient,
     ConcatProblem: rearrange.copy_pieces,

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from dnnbind._backends.base import Backend, CapturedGraph, DeviceEvent, Executable, MemoryInfo
 from dnnbind._backends.cuda.cudnn.engines import Cudnn
-from dnnbind._backends.cuda.jit.compile import machine_code
+from dnnbind._backends.cuda.jit.compile import machine_code, own_architecture
 from dnnbind._backends.cuda.ops import lowerings
 from dnnbind._backends.cuda.planning.autotune import Tuner
 from dnnbind._backends.cuda.planning.harness import Harness
@@ -209,5 +209,5 @@ class CudaBackend(Backend):
 
     def _load_kernel(self, file: str, name: str, generated: str = "") -> cuda.Kernel:
         require_compiler(self._context.properties)
-        architecture = self._context.properties.architecture
+        architecture = own_architecture(file) or self._context.properties.architecture
         return cuda.Kernel._compiled(name, *machine_code(file, name, generated, architecture))

@@ -148,18 +148,22 @@ class Kernel(Owner):
                 f"{self._name} takes parameters of {self._parameter_sizes} bytes, not {given}; "
                 "an int is an address, so pass numbers as NumPy scalars such as np.int32(n)"
             )
-        if integer("shared", shared, 0) > _DEFAULT_SHARED_LIMIT:
-            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            self._context.call(cu.cuFuncSetAttribute, self._function, limit, shared)
+        self._allow_shared(integer("shared", shared, 0))
         if 0 not in sizes:
             pointers = (ctypes.c_char_p * len(values))(*values)
             handle = check_captured(f"the kernel {self._name}", stream_handle(stream))
             launch = (*sizes, shared, handle, ctypes.addressof(pointers), 0)
             self._context.call(cu.cuLaunchKernel, self._function, *launch)
 
-    def _launcher(self, *launch: Any) -> KernelLauncher:
+    def _allow_shared(self, nbytes: int) -> None:
+        if nbytes > _DEFAULT_SHARED_LIMIT:
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            self._context.call(cu.cuFuncSetAttribute, self._function, limit, nbytes)
+
+    def _launcher(self, grid: tuple[int, int, int], *parameter: Any) -> KernelLauncher:
         """Bind all of a launch but its addresses, stream and scalars."""
-        return KernelLauncher(self, self._context, int(self._function), *launch)
+        self._allow_shared(grid[2])
+        return KernelLauncher(self, self._context, int(self._function), grid, *parameter)
 
     @functools.cached_property
     def _spilled_bytes(self) -> int:

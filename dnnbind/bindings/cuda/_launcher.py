@@ -31,7 +31,8 @@ def _launch_function() -> Callable[..., int]:
 class KernelLauncher:
     """A kernel whose one parameter is a struct: pointers, then scalars, then `constants`.
 
-    `scalars` is a `struct` format. Any further scalars of a call are ignored.
+    `grid` is the blocks, their threads and their dynamic shared memory. `scalars` is a `struct`
+    format. Any further scalars of a call are ignored.
     """
 
     def __init__(
@@ -39,8 +40,7 @@ class KernelLauncher:
         module: Owner,
         context: Context,
         function: int,
-        blocks: int,
-        threads: int,
+        grid: tuple[int, int, int],
         pointers: int,
         scalars: str,
         constants: bytes,
@@ -50,7 +50,8 @@ class KernelLauncher:
         self._function = pointer_argument(function)
         # What changes from call to call lies together: the stream, the pointers and the scalars.
         variable = struct.Struct(f"=Q16x{pointers}Q{scalars}")
-        head = struct.pack("7I4x", blocks, 1, 1, threads, 1, 1, 0)
+        blocks, threads, shared_bytes = grid
+        head = struct.pack("7I4x", blocks, 1, 1, threads, 1, 1, shared_bytes)
         self._image, self._write = head + bytes(variable.size) + constants, variable.pack_into
         self._scalars = slice(len(struct.unpack(scalars, bytes(struct.calcsize(scalars)))))
         #: A call takes its argument buffer from here, so that threads share none and need no lock.

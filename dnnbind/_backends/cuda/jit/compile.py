@@ -39,6 +39,11 @@ def kernel_source(file: str) -> str:
     return "".join(part.read_text("utf-8") for part in parts)
 
 
+def own_architecture(file: str) -> str | None:
+    """Return the one architecture that a file has instructions of, if its name ends in that."""
+    return "sm_90a" if file.endswith("_sm90a.cu") else None
+
+
 def machine_code(file: str, name: str, generated: str, architecture: str) -> tuple[bytes, bytes]:
     """Return a kernel's cubin and mangled name, from the disk cache or else from NVRTC."""
     source = kernel_source(file) + generated

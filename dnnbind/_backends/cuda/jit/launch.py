@@ -58,8 +58,11 @@ class KernelLaunch(NamedTuple):
     threads: int = THREADS
     #: The `struct` format of the call's first scalars. Pad bytes stand for zeros.
     scalars: str = ""
+    #: The dynamic shared memory of a block.
+    shared_bytes: int = 0
 
     def bind(self, pointers: int) -> Run:
         """Return the function that launches the kernel on so many addresses."""
         sizes = struct.pack(f"{len(self.sizes)}q", *self.sizes)
-        return self.kernel._launcher(self.blocks, self.threads, pointers, self.scalars, sizes).run
+        grid = self.blocks, self.threads, self.shared_bytes
+        return self.kernel._launcher(grid, pointers, self.scalars, sizes).run

@@ -19,6 +19,7 @@ from dnnbind._backends.cuda.ops import (
     sort,
 )
 from dnnbind._backends.cuda.ops.conv import candidates as conv
+from dnnbind._backends.cuda.ops.linear import candidates as linear
 from dnnbind._backends.cuda.ops.norm import lowering as norm
 from dnnbind._backends.cuda.planning.candidate import Built, Candidate, OnlyCandidate
 from dnnbind._backends.cuda.planning.launch_list import LaunchList
@@ -27,6 +28,7 @@ from dnnbind._core.problems.base import Problem
 from dnnbind._core.problems.boxes import DecodeProblem, IouProblem, NmsProblem
 from dnnbind._core.problems.conv import ConvProblem, ImageProblem
 from dnnbind._core.problems.elementwise import ElementwiseProblem
+from dnnbind._core.problems.linear import LinearProblem
 from dnnbind._core.problems.matmul import MatmulProblem
 from dnnbind._core.problems.norm import BatchNormProblem, NormGradientProblem, NormProblem
 from dnnbind._core.problems.pool import PoolGradientProblem, PoolProblem
@@ -38,6 +40,7 @@ from dnnbind._core.problems.resize import ResizeProblem
 _CHOICES: dict[type[Problem], Callable[[Any, Search], Iterable[Candidate]]] = {
     ConvProblem: conv.candidates,
     ImageProblem: conv.candidates,
+    LinearProblem: linear.candidates,
 }
 #: The problems with one candidate, and the lowerings that fill its launch list. A lowering is not
 #: called if the results are empty.
@@ -78,5 +81,4 @@ def candidates(problem: Problem, search: Search) -> Iterable[Candidate]:
 def _lower(problem: Problem, launches: LaunchList) -> Built:
     if any(result.size for result in problem.results):
         _LOWERINGS[type(problem)](launches, problem)
-    count = f"{len(launches)} {'launch' if len(launches) == 1 else 'launches'}"
-    return Built.of(launches, f"{launches.engine}, in {count}")
+    return Built.counted(launches)

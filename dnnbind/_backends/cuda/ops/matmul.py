@@ -21,7 +21,7 @@ from dnnbind.errors import OutOfMemoryError
 
 # Each call has its own workspace, so streams share none and results are deterministic. cuBLAS needs
 # the larger size to split K across all of an H100's SMs.
-_MIN_WORKSPACE, _MAX_WORKSPACE = 16 << 10, 32 << 20
+_MIN_WORKSPACE, MAX_WORKSPACE = 16 << 10, 32 << 20
 # Batch axes that do not collapse to one stride take several cuBLAS calls. Many calls on few bytes
 # cost more than packing the operands does.
 _FEW_CALLS, _BYTES_WORTH_A_CALL = 16, 4 << 20
@@ -34,12 +34,12 @@ def matmul(launches: LaunchList, problem: MatmulProblem) -> None:
 
     launches.engine = "cublas"
 
-    def add_product(sums: BufferSlice, beta: float | None) -> None:
+    def add_to(sums: BufferSlice, beta: float | None) -> None:
         matrices = _folded(*problem.writing_to([sums.spec]).matrices)
-        _add_product(launches, list(map(BufferSlice.seen_as, (a, b, sums), matrices)), beta)
+        add_product(launches, list(map(BufferSlice.seen_as, (a, b, sums), matrices)), None, beta)
 
     if problem.has_product and not problem.has_beta and bias and bias[0].spec.dtype == a.spec.dtype:
-        add_product(launches.copy(result, bias[0]), beta=1)
+        add_to(launches.copy(result, bias[0]), beta=1)
         return
     sums = result
     if bias and is_half(result.spec.dtype):
@@ -47,7 +47,7 @@ def matmul(launches: LaunchList, problem: MatmulProblem) -> None:
     if problem.has_beta:
         launches.copy(sums, result)
     if problem.has_product:
-        add_product(sums, beta=None if problem.has_beta else 0)
+        add_to(sums, beta=None if problem.has_beta else 0)
     elif problem.has_beta:  # cuBLAS's gemv would return without scaling
         (old,) = inputs_for(sums.spec)
         launches.elementwise(apply("multiply", old, Scalar(1, old.dtype)), [sums], sums)
@@ -59,8 +59,10 @@ def matmul(launches: LaunchList, problem: MatmulProblem) -> None:
         )
 
 
-def _add_product(launches: LaunchList, slices: Sequence[BufferSlice], beta: float | None) -> None:
-    """Append ``c = alpha * a @ b + beta * c``. Without a `beta` of its own it takes the call's."""
+def add_product(
+    launches: LaunchList, slices: Sequence[BufferSlice], alpha: float | None, beta: float | None
+) -> None:
+    """Append ``c = alpha * a @ b + beta * c``. A factor that is ``None`` is the call's."""
     *inputs, result = slices
     a, b = (piece if _is_usable(piece.spec) else _repacked(launches, piece) for piece in inputs)
     c = result if _is_usable(result.spec) else launches.row_major(result)
@@ -71,7 +73,7 @@ def _add_product(launches: LaunchList, slices: Sequence[BufferSlice], beta: floa
         c = launches.row_major(c)
     if beta != 0:
         launches.copy(c, result)
-    room = min(max(launches.policy.workspace_limit, _MIN_WORKSPACE), _MAX_WORKSPACE)
+    room = min(max(launches.policy.workspace_limit, _MIN_WORKSPACE), MAX_WORKSPACE)
     workspace = launches.scratch(packed_spec((room,), UINT8, None))
     operands = [a, b, c]
     is_vector = c.spec.dtype == a.spec.dtype and batch.size == 1 and 1 in c.spec.shape[-2:]
@@ -86,12 +88,13 @@ def _add_product(launches: LaunchList, slices: Sequence[BufferSlice], beta: floa
     def multiply(pointers: tuple[int, ...], stream: int, scalars: Scalars) -> None:
         handle = shared.wait_for_turn() if shared.claim else shared
         state = stream, pointers[3], room
+        factors = scalars[0] if alpha is None else alpha, scalars[1] if beta is None else beta
         try:
             with handle.lock:
                 handle.claim = HELD
                 if handle.state != state:
                     handle.set_state(state, set_stream_and_workspace, *state)
-                product(handle.ptr, pointers[:3], scalars[0], scalars[1] if beta is None else beta)
+                product(handle.ptr, pointers[:3], *factors)
                 if handle.claim is HELD:
                     handle.claim = None
         except OutOfMemoryError as error:  # no memory to load a kernel's code

@@ -34,6 +34,12 @@ class Built(NamedTuple):
         route = (f"route: {outline}",)
         return cls(launches.engine, route, launches.bind(), launches.workspace_bytes)
 
+    @classmethod
+    def counted(cls, launches: LaunchList) -> Built:
+        """Like `of`, with the engine and the number of launches as the outline."""
+        count = f"{len(launches)} {'launch' if len(launches) == 1 else 'launches'}"
+        return cls.of(launches, f"{launches.engine}, in {count}")
+
 
 class Candidate(abc.ABC):
     """A way to compute a problem that is not yet checked or built. `str` gives its engine."""

@@ -49,7 +49,11 @@ template <class T> __device__ T uniform_power(T x, T exponent) {
 // A quotient whose divisor is at least 1. In float32 it is within 2 ulp, or below 2^-126, and takes
 // a fifth of the instructions: an exact one makes the activations compute-bound on half data.
 __device__ double quick_divide(double a, double b) { return a / b; }
-__device__ float quick_divide(float a, float b) { return __fdividef(a, b); }
+__device__ float quick_divide(float a, float b) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(b));
+  return a * reciprocal;
+}
 
 template <class T> __device__ T sigmoid(T x) { return quick_divide(T(1), 1 + exp(-x)); }
 
@@ -101,11 +105,13 @@ __device__ double normal_cdf(double x) { return 0.5 * erfc(x * -0.70710678118654
 __device__ float normal_cdf(float x) {
   constexpr float FIT[] = {-0.13934563f,  0.41194218f, -0.09786977f, -0.7099327f, 0.50091004f,
                            -0.034732305f, 0.6368998f,  1.4355828f,   -3.0034547f};
-  const float t = __fdividef(1, 1 + 0.3125f * fabs(x));
+  const float t = quick_divide(1.0f, 1 + 0.3125f * fabs(x));
   float exponent = FIT[0];
 #pragma unroll
   for (int i = 1; i < 9; ++i) exponent = exponent * t + FIT[i];
-  const float tail = t * exp2f(fmaf(-0.72134752f * x, x, exponent));
+  float tail;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(tail) : "f"(fmaf(-0.72134752f * x, x, exponent)));
+  tail *= t;
   return x < 0 ? tail : 1 - tail;
 }
 

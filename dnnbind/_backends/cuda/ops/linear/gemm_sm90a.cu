@@ -1,0 +1,228 @@
+// A dense layer with any activation, on Hopper's tensor cores. cuBLASLt fuses only two activations,
+// and cuDNN's fused engines leave the tensor cores idle while they compute one.
+//
+// A block is persistent. One thread feeds a ring of stages through the TMA. Two warpgroups take
+// alternate tiles, so that one's epilogue runs under the other's products.
+
+constexpr int WARPGROUP = 128, CONSUMERS = 2;
+// A tile has COLUMNS results in a row, and SLAB rows for each wgmma. A stage is DEPTH deep, which
+// makes a row of it the 128 bytes that the swizzle spans.
+constexpr int COLUMNS = 128, SLAB = 64, DEPTH = 64, ROW_BYTES = 128;
+// Tiles go down so many rows of tiles before they go across, so that both inputs stay in L2.
+constexpr int BAND = 8;
+// A warp's results go through shared memory, 16 rows at a time, to be stored in whole lines.
+constexpr int WARP_ROWS = 16, SCRATCH_BYTES = WARP_ROWS * ROW_BYTES;
+
+struct alignas(64) TensorMap { uint64 opaque[16]; };
+
+struct Launch {
+  const void *x, *w, *bias, *residual;
+  void* result;
+  TensorMap x_map, w_map;
+  int64 rows, columns, steps;  // the last counts stages along the depth
+  int64 row_tiles, column_tiles;
+  int64 residual_stride, result_stride;
+  int64 unused;
+};
+
+// ---- PTX. Shared memory is addressed by its 32-bit offsets.
+
+__device__ void barrier_init(uint32 barrier, uint32 arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+__device__ void barrier_arrive(uint32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ void barrier_expect(uint32 barrier, uint32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
+}
+
+// Waits until the phase of that parity is complete.
+__device__ void barrier_wait(uint32 barrier, uint32 parity) {
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra again; }" ::"r"(barrier), "r"(parity) : "memory");
+}
+
+__device__ void load_box(uint32 target, const TensorMap& map, int row, int column, uint32 barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3}], [%4];" ::"r"(target), "l"(&map), "r"(column), "r"(row), "r"(barrier)
+      : "memory");
+}
+
+// wgmma's descriptor of rows that are swizzled by 128 bytes, in groups of 8 rows.
+__device__ uint64 descriptor(uint32 address) {
+  return uint64(address >> 4 & 0x3fff) | 1ull << 16 | uint64(8 * ROW_BYTES >> 4) << 32 | 1ull << 62;
+}
+
+#define SUMS_4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define SUMS_16(i) SUMS_4(i), SUMS_4(i + 4), SUMS_4(i + 8), SUMS_4(i + 12)
+#define WGMMA(TYPE)                                                                       \
+  asm volatile(                                                                           \
+      "{ .reg .pred adds; setp.ne.b32 adds, %66, 0;\n"                                    \
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32." TYPE "." TYPE                        \
+      " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15,"           \
+      " %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31,"  \
+      " %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47,"  \
+      " %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}," \
+      " %64, %65, adds, 1, 1, 0, 0; }"                                                    \
+      : SUMS_16(0), SUMS_16(16), SUMS_16(32), SUMS_16(48) : "l"(a), "l"(b), "r"(adds))
+
+// d = a * b.T + (adds ? d : 0), for a slab and a depth of 16. Of each 8 columns a thread gets two,
+// in two rows that are 8 apart.
+template <class T> __device__ void multiply(float (&d)[COLUMNS / 2], uint64 a, uint64 b, int adds) {
+  if constexpr (is_same<T, float16>) WGMMA("f16");
+  else WGMMA("bf16");
+}
+
+// ---- The kernel.
+
+// A position in the ring of stages.
+template <int STAGES> struct Ring {
+  uint32 stage = 0, parity = 0;
+
+  __device__ void advance(uint32 steps) {
+    parity ^= (stage + steps) / STAGES & 1;
+    stage = (stage + steps) % STAGES;
+  }
+};
+
+struct Corner { int row, column; };
+
+template <int ROWS> __device__ Corner corner_of(const Launch& launch, int tile) {
+  const int per_band = BAND * int(launch.column_tiles), top = tile / per_band * BAND;
+  const int height = min(BAND, int(launch.row_tiles) - top), within = tile % per_band;
+  return {(top + within % height) * ROWS, within / height * COLUMNS};
+}
+
+// Applies the epilogue to a warp's rows of a slab, from `corner` on, and stores them.
+template <class T, bool RESIDUAL, class Activation>
+__device__ void finish(const Launch& launch, const float (&sums)[COLUMNS / 2],
+                       const float (&bias)[COLUMNS / 4], Corner corner, char* scratch) {
+  constexpr int UNITS = ROW_BYTES / 16, WIDTH = 8;  // a unit is 16 bytes, or WIDTH columns
+  const int lane = threadIdx.x % 32;
+  const auto unit_at = [&](int row, int unit) {
+    return reinterpret_cast<T*>(scratch + row * ROW_BYTES + (unit ^ row % 8) * 16);
+  };
+  UNROLL(part, COLUMNS / (UNITS * WIDTH)) {
+    const int left = corner.column + part * UNITS * WIDTH;
+    Chunk<T, 2> residuals[UNITS][2] = {};
+    if (RESIDUAL) UNROLL(unit, UNITS) UNROLL(half, 2) {
+      const int64 row = min(corner.row + lane / 4 + 8 * half, int(launch.rows) - 1);
+      const int column = min(left + unit * WIDTH, int(launch.columns) - WIDTH) + lane % 4 * 2;
+      residuals[unit][half] = read_chunk<2>(static_cast<const T*>(launch.residual) +
+                                            row * launch.residual_stride + column);
+    }
+    Chunk<T, 2> pairs[UNITS][2];
+    UNROLL(unit, UNITS) UNROLL(half, 2) UNROLL(j, 2) {
+      const int own = part * UNITS + unit;
+      float sum = sums[4 * own + 2 * half + j] + bias[2 * own + j];
+      if (RESIDUAL) sum += widen(residuals[unit][half].at[j]);
+      pairs[unit][half].at[j] = convert<T>(Activation::apply(nullptr, sum));
+    }
+    __syncwarp();
+    UNROLL(unit, UNITS) UNROLL(half, 2) {
+      write_chunk(unit_at(lane / 4 + 8 * half, unit) + lane % 4 * 2, pairs[unit][half]);
+    }
+    __syncwarp();
+    UNROLL(pass, WARP_ROWS * UNITS / 32) {
+      const int row = pass * 32 / UNITS + lane / UNITS, column = left + lane % UNITS * WIDTH;
+      const auto values = read_chunk<WIDTH>(unit_at(row, lane % UNITS));
+      T* target = static_cast<T*>(launch.result) + (corner.row + row) * launch.result_stride + column;
+      if (corner.row + row < launch.rows && column < launch.columns) write_chunk(target, values);
+    }
+  }
+}
+
+// The dynamic shared memory holds the stages, from a multiple of 1,024 bytes on, then the warps'
+// scratch.
+template <class T, class Bias, bool BIAS, bool RESIDUAL, class Activation, int SLABS, int STAGES>
+__global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
+    linear(const __grid_constant__ Launch launch) {
+  constexpr int ROWS = SLABS * SLAB, X_BYTES = ROWS * ROW_BYTES;
+  constexpr int STAGE_BYTES = X_BYTES + COLUMNS * ROW_BYTES;
+  extern __shared__ char memory[];
+  __shared__ uint64 barriers[2][STAGES];
+  const uint32 base = uint32(__cvta_generic_to_shared(memory)), stages = (base + 1023) & ~1023u;
+  const uint32 full = uint32(__cvta_generic_to_shared(barriers)), empty = full + 8 * STAGES;
+  const int tiles = int(launch.row_tiles * launch.column_tiles), steps = int(launch.steps);
+  // The shuffle tells the compiler that the value is the same throughout a warp.
+  const int role = __shfl_sync(WHOLE_WARP, int(threadIdx.x) / WARPGROUP, 0);
+
+  if (threadIdx.x == 0) {
+    UNROLL(i, STAGES) barrier_init(full + 8 * i, 1), barrier_init(empty + 8 * i, WARPGROUP / 32);
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
+  __syncthreads();
+
+  Ring<STAGES> ring;
+  if (role == CONSUMERS) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (threadIdx.x % WARPGROUP != 0) return;
+    for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
+      const Corner corner = corner_of<ROWS>(launch, tile);
+      for (int step = 0; step < steps; ++step, ring.advance(1)) {
+        const uint32 stage = stages + ring.stage * STAGE_BYTES, filled = full + 8 * ring.stage;
+        barrier_wait(empty + 8 * ring.stage, ring.parity ^ 1);
+        barrier_expect(filled, STAGE_BYTES);
+        load_box(stage, launch.x_map, corner.row, step * DEPTH, filled);
+        load_box(stage + X_BYTES, launch.w_map, corner.column, step * DEPTH, filled);
+      }
+    }
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    char* scratch = memory + (stages - base) + STAGES * STAGE_BYTES + warp * SCRATCH_BYTES;
+    ring.advance(role * steps);
+    for (int tile = blockIdx.x + role * gridDim.x; tile < tiles; tile += CONSUMERS * gridDim.x) {
+      const Corner corner = corner_of<ROWS>(launch, tile);
+      Chunk<Bias, 2> biases[COLUMNS / 8] = {};
+      if (BIAS) UNROLL(i, COLUMNS / 8) {
+        const int column = min(corner.column + 8 * i, int(launch.columns) - 8) + lane % 4 * 2;
+        biases[i] = read_chunk<2>(static_cast<const Bias*>(launch.bias) + column);
+      }
+
+      // The warpgroups take turns. Otherwise one could get two phases ahead of a barrier, which
+      // has the same parity.
+      if (tile >= gridDim.x) {
+        asm volatile("bar.sync %0, %1;" ::"r"(1 + role), "n"(CONSUMERS * WARPGROUP) : "memory");
+      }
+      float sums[SLABS][COLUMNS / 2];
+      uint32 previous = 0;
+      for (int step = 0; step < steps; ++step, ring.advance(1)) {
+        const uint32 stage = stages + ring.stage * STAGE_BYTES;
+        barrier_wait(full + 8 * ring.stage, ring.parity);
+        asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+        UNROLL(k, DEPTH / 16) UNROLL(slab, SLABS) {
+          const uint64 x = descriptor(stage) + ((slab * SLAB * ROW_BYTES + 32 * k) >> 4);
+          multiply<T>(sums[slab], x, descriptor(stage + X_BYTES) + (32 * k >> 4), k || step);
+        }
+        asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+        asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+        if (step && lane == 0) barrier_arrive(empty + 8 * previous);
+        previous = ring.stage;
+      }
+      if (tile + gridDim.x < tiles) {
+        asm volatile("bar.arrive %0, %1;" ::"r"(2 - role), "n"(CONSUMERS * WARPGROUP) : "memory");
+      }
+      asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+      if (lane == 0) barrier_arrive(empty + 8 * previous);
+      ring.advance(steps);  // past the other warpgroup's tile
+
+      // The sums must not be read before that wait.
+      UNROLL(slab, SLABS) UNROLL(i, COLUMNS / 2) asm volatile("" : "+f"(sums[slab][i])::"memory");
+      float bias[COLUMNS / 4];
+      UNROLL(i, COLUMNS / 4) bias[i] = widen(biases[i / 2].at[i % 2]);
+      UNROLL(slab, SLABS) {
+        const int row = corner.row + slab * SLAB + warp % 4 * WARP_ROWS;
+        if (row >= launch.rows) break;
+        finish<T, RESIDUAL, Activation>(launch, sums[slab], bias, {row, corner.column}, scratch);
+      }
+    }
+  }
+}

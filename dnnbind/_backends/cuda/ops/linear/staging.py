@@ -1,0 +1,79 @@
+"""A dense layer's operands as matrices, repacked where they cannot be used as they lie."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from dnnbind._backends.cuda.planning.candidate import Built
+from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, named_slices
+from dnnbind._core.elementwise.activations import Activation, activate
+from dnnbind._core.elementwise.expression import inputs_for
+from dnnbind._core.layout import reshaped_strides
+from dnnbind._core.problems.linear import LinearProblem
+from dnnbind._core.spec import FULL_ALIGNMENT, Spec, packed_spec
+
+
+class Staging(NamedTuple):
+    """Each is a matrix with contiguous rows, but for a `w` that need not be `aligned`."""
+
+    x: BufferSlice
+    w: BufferSlice
+    bias: BufferSlice | None
+    residual: BufferSlice | None
+    y: BufferSlice
+
+    @classmethod
+    def of(cls, launches: LaunchList, problem: LinearProblem, *, aligned: bool) -> Staging:
+        """Append the copies of the inputs. With `aligned`, every row starts at 16 bytes."""
+        given = named_slices(problem.operands).items()
+        staged = {name: as_matrix(launches, name, each, aligned=aligned) for name, each in given}
+        optional = staged.get("bias"), staged.get("residual")
+        return cls(staged["x"], staged["w"], *optional, staged["result"])
+
+    def finish(
+        self, launches: LaunchList, problem: LinearProblem, engine: str, left: Activation | None
+    ) -> Built:
+        """Append any activation that is `left`, and the copy of a staged result."""
+        result = named_slices(problem.operands)["result"]
+        y = result
+        if self.y.slot != result.slot:
+            y = self.y.seen_as(packed_spec(result.spec.shape, result.spec.dtype, None))
+        if left:
+            launches.elementwise(activate(left, *inputs_for(y.spec)), [y], result)
+        else:
+            launches.copy(result, y)
+        launches.engine = engine
+        return Built.counted(launches)
+
+
+def as_matrix(launches: LaunchList, name: str, given: BufferSlice, *, aligned: bool) -> BufferSlice:
+    """Return the operand of that name as `Staging` has it, and append any copy of an input."""
+    matrix = _as_rows(given.spec, aligned or name == "bias")
+    if name == "w" and not (matrix or aligned):
+        columns = _as_rows(transposed(given.spec), aligned)
+        matrix = columns and transposed(columns)
+    if matrix:
+        return given.seen_as(matrix)
+    shape, dtype = given.spec.shape, given.spec.dtype
+    room = launches.scratch(packed_spec(shape, dtype, None))
+    if name != "result":
+        launches.copy(room, given)
+    return room.seen_as(packed_spec((math.prod(shape[:-1]), shape[-1]), dtype, None))
+
+
+def _as_rows(spec: Spec, aligned: bool) -> Spec | None:
+    """Merge the leading axes, if that gives contiguous rows that do not overlap."""
+    shape = rows, length = math.prod(spec.shape[:-1]), spec.shape[-1]
+    if not (strides := reshaped_strides(spec.shape, spec.strides, shape)):
+        return None
+    pitch = strides[0] if rows > 1 else length
+    misalignment = spec.alignment | (rows > 1) * pitch * spec.dtype.itemsize
+    if (length > 1 and strides[1] != 1) or pitch < length:
+        return None
+    return None if aligned and misalignment % FULL_ALIGNMENT else spec.restrided(shape, (pitch, 1))
+
+
+def transposed(spec: Spec) -> Spec:
+    """Return a matrix's transpose."""
+    return spec.restrided(spec.shape[::-1], spec.strides[::-1])
