@@ -48,7 +48,7 @@ class Geometry:
 
     def window(self, filter_size: Shape) -> Shape:
         """Return the extent of the dilated filter."""
-        return tuple((k - 1) * d + 1 for k, d in zip(filter_size, self.dilation, strict=True))
+        return dilated(filter_size, self.dilation)
 
     def padded(self, input_size: Shape) -> Shape:
         """Return the extent of the padded input."""
@@ -110,7 +110,7 @@ class Window(NamedTuple):
         geometry = self._unpadded(w)
         _check_channels(x, w, geometry.groups)
         window = geometry.window(w[2:])
-        padding = _padding(self.padding, x[2:], window, geometry)
+        padding = padding_pairs(self.padding, x[2:], window, geometry.stride)
         geometry = dataclasses.replace(geometry, padding=padding)
         padded = geometry.padded(x[2:])
         if self.padding != "same" and any(n < k for n, k in zip(padded, window, strict=True)):
@@ -131,7 +131,7 @@ class Window(NamedTuple):
                 "conv_transpose takes w as (C, K / groups, ...), and groups that divide C"
             )
         window = geometry.window(w[2:])
-        padding, size = _padding(self.padding, x[2:], window, geometry), []
+        padding, size = padding_pairs(self.padding, x[2:], window, geometry.stride), []
         for axis, extra in enumerate(_per_axis("output_padding", output_padding, len(window))):
             stride = geometry.stride[axis]
             if integer("output_padding", extra, 0) >= max(stride, geometry.dilation[axis]):
@@ -161,6 +161,11 @@ class Window(NamedTuple):
         )
 
 
+def dilated(size: Shape, dilation: Shape) -> Shape:
+    """Return the extent of a filter or a pooling window, from its first tap to its last."""
+    return tuple((k - 1) * d + 1 for k, d in zip(size, dilation, strict=True))
+
+
 def integers_per_axis(name: str, value: Any, rank: int, minimum: int) -> Shape:
     """Return an argument's integer for each spatial axis. A single one stands for all."""
     return tuple(integer(name, each, minimum) for each in _per_axis(name, value, rank))
@@ -176,11 +181,12 @@ def _per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
     return value
 
 
-def _padding(padding: Any, input_size: Shape, window: Shape, geometry: Geometry) -> Padding:
+def padding_pairs(padding: Any, input_size: Shape, window: Shape, stride: Shape) -> Padding:
+    """Return each axis's (before, after), for any spelling of `padding`. `window` is dilated."""
     if isinstance(padding, str):
         if choice("padding", padding, ("valid", "same")) == "valid":
-            return geometry.padding
-        axes = zip(input_size, window, geometry.stride, strict=True)
+            return ((0, 0),) * len(window)
+        axes = zip(input_size, window, stride, strict=True)
         totals = [max((-(-n // s) - 1) * s + k - n, 0) for n, k, s in axes]
         return tuple((total // 2, total - total // 2) for total in totals)
     entries = _per_axis("padding", padding, len(window))

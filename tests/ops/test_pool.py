@@ -16,6 +16,7 @@ from tests.helpers.support import (
     assert_close,
     assert_same,
     awkward_view,
+    padding_pairs,
     random_array,
     random_values,
 )
@@ -34,9 +35,44 @@ def reference(kind, x, kernel_size, **window):
     return y.detach().numpy(), backward
 
 
-def check(rng, kind, x, kernel_size, view, out=lambda shape, dtype: None, **window):
+def by_loops(kind, x, kernel_size, *, stride, padding, dilation=1, ceil_mode=False, **counting):
+    """Like `reference`, window by window, for the padding that PyTorch does not take."""
+    x, rank, windows = as_float64(x), x.ndim - 2, []
+    per_axis = (np.broadcast_to(each, rank).tolist() for each in (kernel_size, stride, dilation))
+    for axis, (n, k, s, d) in enumerate(zip(x.shape[2:], *per_axis, strict=True)):
+        span = (k - 1) * d + 1
+        if isinstance(padding, str):
+            total = max((n - 1) // s * s + span - n, 0) * (padding == "same")
+            before, after = total // 2, total - total // 2
+        else:
+            before, after = padding_pairs(padding, rank)[axis]
+        starts = range(-before, min(n + after - span + (s if ceil_mode else 1), n), s)
+        taps = [np.arange(start, min(start + span, n + after), d) for start in starts]
+        windows.append([(each[(each >= 0) & (each < n)], len(each)) for each in taps])
+
+    positions = np.arange(x[0, 0].size).reshape(x.shape[2:])
+    x, ys = torch.from_numpy(x).requires_grad_(), []
+    for window in itertools.product(*windows):
+        inside, padded = zip(*window, strict=True)
+        values = x.flatten(2)[..., positions[np.ix_(*inside)].ravel()]
+        if kind == "avg":
+            counts_padding = counting.get("count_include_pad", True)
+            ys.append(values.sum(2) / (np.prod(padded) if counts_padding else values.shape[2]))
+        elif values.numel():
+            ys.append(functional.max_pool1d(values, values.shape[2])[..., 0])
+        else:
+            ys.append(values.sum(2) - np.inf)
+    y = torch.stack(ys, 2).unflatten(2, [len(each) for each in windows])
+
+    def backward(dy):
+        return torch.autograd.grad(y, x, torch.from_numpy(as_float64(dy)))[0].numpy()
+
+    return y.detach().numpy(), backward
+
+
+def check(rng, kind, x, kernel_size, view, out=lambda shape, dtype: None, by=reference, **window):
     """Compare both passes. `view` places an operand, and `out` makes room for a result."""
-    dtype, (expected, backward) = x.dtype.name, reference(kind, x, kernel_size, **window)
+    dtype, (expected, backward) = x.dtype.name, by(kind, x, kernel_size, **window)
     y = getattr(db, f"{kind}_pool")(view(x), kernel_size, out=out(expected.shape, dtype), **window)
     assert_close(y, expected, dtype, 0 if kind == "max" else 1)
     if kind == "max":
@@ -95,6 +131,69 @@ def test_common_and_large_windows(shape, kernel_size, window, layout, kind):
     check(rng, kind, x, kernel_size, lambda array: awkward_view(rng, array, layout), **window)
 
 
+@pytest.mark.parametrize("seed", range(36))
+def test_uneven_padding_and_dilation(seed):
+    """Two cases in three are maxima, and half of those are dilated."""
+    rng, dtype, kind = np.random.default_rng(seed), FLOATS[seed % 4], "max" if seed % 3 else "avg"
+    rank = int(rng.choice([1, 2, 2, 3]))
+    taps, dilation = rng.choice([1, 2, 3, 3, 7], rank), np.ones(rank, int)
+    window = {"stride": rng.choice([1, 2, 2, 3, 5], rank).tolist(), "ceil_mode": seed % 5 < 2}
+    if seed % 3 == 2:
+        window["dilation"] = dilation = rng.integers(1, 4, rank)
+    spans = (taps - 1) * dilation + 1
+    pairs = rng.integers(0, spans, (2, rank)).T
+    window["padding"] = "same" if seed % 7 < 2 else pairs.tolist()
+    size = np.maximum(spans - pairs.sum(1), 1) + rng.integers(0, 12 // rank, rank)
+    shape = (2, rng.choice([1, 3, 8]), *size)
+    if kind == "max":
+        x = random_values(rng, shape, dtype, special=seed % 2 == 0)
+    else:
+        x, window["count_include_pad"] = random_array(rng, shape, dtype), bool(rng.integers(2))
+    out = {"out": lambda *spec: any_out(rng, *spec)} if seed % 4 == 1 else {}
+    check(rng, kind, x, taps, lambda array: any_view(rng, array), by=by_loops, **out, **window)
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize(
+    ("kernel_size", "window"),
+    [
+        (3, {"stride": 1, "padding": 1, "dilation": 2}),
+        (2, {"dilation": (3, 1), "ceil_mode": True}),
+        (6, {"stride": 12, "dilation": 2}),
+        (17, {"stride": 3, "padding": 8, "dilation": (2, 1)}),
+    ],
+)
+def test_dilation_is_pytorchs(kernel_size, window, layout):
+    rng = np.random.default_rng(0)
+    x = random_values(rng, (2, 8, 36, 27), "float16", special=False)
+    check(rng, "max", x, kernel_size, lambda array: awkward_view(rng, array, layout), **window)
+
+
+def test_every_pair_on_a_small_row():
+    rng = np.random.default_rng(0)
+    for n, k, s, d, ceil in itertools.product((1, 4), (2, 3), (1, 3), (1, 2), (False, True)):
+        x, span = rng.standard_normal((1, 1, n)), (k - 1) * d + 1
+        pairs = [[pair] for pair in np.ndindex(span, span) if n + sum(pair) >= span]
+        for padding in (*pairs, "same", *["valid"] * (n >= span)):
+            window = {"stride": s, "padding": padding, "ceil_mode": ceil, "by": by_loops}
+            check(rng, "max", x, k, db.asarray, dilation=d, **window)
+            for counts in (False, True) * (d == 1):
+                check(rng, "avg", x, k, db.asarray, count_include_pad=counts, **window)
+
+
+def test_same_pads_the_end_first_and_counts_as_padding():
+    x, window = [[[2.0, 4.0, 6.0]]], {"stride": 1, "padding": "same"}
+    assert db.avg_pool(x, 2, **window).tolist() == [[[3, 5, 3]]]
+    assert db.avg_pool(x, 2, count_include_pad=False, **window).tolist() == [[[3, 5, 6]]]
+
+
+@pytest.mark.parametrize("taps", [2, 256])
+def test_a_window_whose_taps_all_miss_the_input(taps):
+    x, window = [[[np.nan, 7.0]]], {"stride": 1, "padding": "same", "dilation": 5}
+    assert db.max_pool(x, taps, **window).tolist() == [[[-np.inf, -np.inf]]]
+    assert db.max_pool_backward([[[np.nan, 1.0]]], x, taps, **window).tolist() == [[[0, 0]]]
+
+
 def test_every_small_row_has_pytorchs_size_or_error():
     for n, k, s, p, ceil in itertools.product((1, 2, 5), (1, 2, 4), (1, 3, 6), (0, 1, 2), (0, 1)):
         x, window = np.arange(1.0, n + 1)[None, None], {"stride": s, "padding": p}
@@ -146,6 +245,9 @@ def test_strides_and_windows_of_any_size():
     assert db.max_pool(x, **huge).tolist() == [[[4, 4]]]
     assert db.max_pool_backward([[[1.0, 2.0]]], x, **huge).tolist() == [[[0, 3, 0]]]
     assert db.avg_pool(x, **huge).tolist() == [[[2**-37] * 2]]
+    assert db.max_pool(x, 1, dilation=2**70).tolist() == x
+    huge = {"kernel_size": 2**20 + 1, "padding": "same", "stride": 1, "dilation": 2**35}
+    assert db.max_pool(x, **huge).tolist() == db.max_pool_backward(x, x, **huge).tolist() == x
 
 
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
@@ -183,6 +285,16 @@ def test_more_than_2_to_the_31_values():
     assert db.avg_pool_backward(y, x.shape, 2)[0, 7, -1, -3:].tolist() == [0.25, 1.25, 1.25]
 
 
+@pytest.mark.gpu
+def test_dilation_past_2_to_the_31_values(whole_gpu):
+    x = db.full((1, 8, 16400, 16400), 1, dtype="float16", layout="NHWC", device="cuda")
+    x[0, :, -2, -2] = 5
+    window = {"stride": 2, "padding": "same", "dilation": 2}
+    y = db.max_pool(x, 2, **window)
+    assert y[0, 7, -1, -3:].tolist() == [1, 5, 5]
+    assert db.max_pool_backward(y, x, 2, **window)[0, 7, -2, -4:].tolist() == [0, 0, 20, 0]
+
+
 X, DY = np.zeros((1, 2, 4, 4), "float32"), np.zeros((1, 2, 2, 2), "float32")
 
 
@@ -200,7 +312,16 @@ X, DY = np.zeros((1, 2, 4, 4), "float32"), np.zeros((1, 2, 2, 2), "float32")
         (db.max_pool, (X, 2), {"stride": 0}, ValueError, "stride"),
         (db.max_pool, (X, 3), {"padding": 2}, ValueError, "at most half"),
         (db.max_pool, (X, 3), {"padding": -1}, ValueError, "padding"),
-        (db.max_pool, (X, 3), {"padding": "same"}, TypeError, "padding"),
+        (db.max_pool, (X, 3), {"padding": "full"}, ValueError, "padding must be one of"),
+        (db.max_pool, (X, 3), {"padding": [(0, 3), 0]}, ValueError, "less than the whole"),
+        (db.max_pool, (X, 3), {"padding": [(0, 2), 2]}, ValueError, "at most half"),
+        (db.max_pool, (X, 3), {"padding": [(0, 1, 1), 0]}, ValueError, "pair"),
+        (db.avg_pool, (X, 3), {"padding": [(0, 1.0), 0]}, TypeError, "padding"),
+        (db.max_pool, (X, 2), {"dilation": 0}, ValueError, "dilation must be at least 1"),
+        (db.max_pool, (X, 2), {"dilation": 1.0}, TypeError, "dilation"),
+        (db.max_pool, (X, 2), {"dilation": 4}, ValueError, r"dilated to \(5, 5\) is more than"),
+        (db.max_pool, (X, 2), {"dilation": 2, "padding": 2}, ValueError, "at most half"),
+        (db.max_pool, (X, 2), {"dilation": 2**60, "padding": "same"}, ValueError, "limit"),
         (db.max_pool, (X, 2), {"ceil_mode": "yes"}, TypeError, "ceil_mode"),
         (db.avg_pool, (X, 2), {"count_include_pad": None}, TypeError, "count_include_pad"),
         (db.max_pool_backward, (DY, X, 3), {}, ValueError, "dy has shape"),

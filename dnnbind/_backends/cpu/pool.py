@@ -41,11 +41,11 @@ def pool_gradient(problem: PoolGradientProblem, views: Sequence[View], scalars: 
     for images in parts:
         winners, target = _winners(widen(x[images]), pooling), result[images]
         sums = np.bincount(winners.ravel(), dy[images].astype(FLOAT64).ravel(), target.size)
-        target[...] = sums.reshape(target.shape)
+        target[...] = sums[: target.size].reshape(target.shape)
 
 
 def _winners(x: Array, pooling: Pooling) -> Array:
-    """Return the row-major position in `x` of each window's winner.
+    """Return the row-major position in `x` of each window's winner, or the size if it has none.
 
     NumPy orders complex numbers by their real part first, so the imaginary part breaks the ties.
     """
@@ -53,7 +53,7 @@ def _winners(x: Array, pooling: Pooling) -> Array:
     ranks = np.empty_like(x, np.complex128)
     ranks.real, ranks.imag = np.where(is_nan, np.inf, x), np.where(is_nan, positions, -positions)
     best = _fold(ranks, pooling, np.maximum, np.complex128(complex(-np.inf, -np.inf)))
-    return np.asarray(abs(best.imag), np.intp)
+    return np.asarray(np.minimum(abs(best.imag), x.size), np.intp)
 
 
 def _fold(values: Array, pooling: Pooling, merge: np.ufunc, identity: np.generic) -> Array:
@@ -81,14 +81,17 @@ def _spread(values: Array, pooling: Pooling) -> Array:
 
 def _pairs(slide: Slide, axis: int) -> Iterator[tuple[_Box, _Box]]:
     """Yield (windows, their elements): a pair per tap, or per window if there are fewer windows."""
-    inputs, outputs, taps, stride, padding = slide
+    inputs, outputs, taps, stride, dilation, padding, _ = slide
     before = (slice(None),) * axis
     if outputs < taps:
         for at in range(outputs):
             start = at * stride - padding
-            yield (*before, slice(at, at + 1)), (*before, slice(max(start, 0), start + taps))
+            first = start if start >= 0 else start % dilation
+            end = min(start + slide.span, inputs)
+            if first < end:
+                yield (*before, slice(at, at + 1)), (*before, slice(first, end, dilation))
         return
-    for start in range(-padding, taps - padding):
+    for start in range(-padding, slide.span - padding, dilation):
         first, end = max(-(start // stride), 0), min(-((start - inputs) // stride), outputs)
         if first < end:
             elements = slice(start + first * stride, start + (end - 1) * stride + 1, stride)
@@ -103,8 +106,8 @@ def _resized(like: Array, axis: int, size: int, value: np.generic) -> Array:
 def _divisors(pooling: Pooling) -> Array:
     """Return how many elements count in each window's mean."""
     counts = []
-    for inputs, outputs, taps, stride, padding in pooling.slides:
-        margin = padding if pooling.counts_padding else 0
-        starts = np.arange(outputs) * stride - padding
-        counts.append(np.minimum(starts + taps, inputs + margin) - np.maximum(starts, -margin))
+    for slide in pooling.slides:
+        first, end = pooling.counted(slide)
+        starts = np.arange(slide.outputs) * slide.stride - slide.before
+        counts.append(np.minimum(starts + slide.taps, end) - np.maximum(starts, first))
     return functools.reduce(np.multiply.outer, counts)

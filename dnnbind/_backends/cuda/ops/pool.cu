@@ -20,9 +20,10 @@ template <int... SIZES> struct Sizes {
 // ---- Launch parameters. The operands have the shape of x, then that of the result.
 
 template <int OPERANDS> struct Slide {
-  int64 inputs, outputs, taps, stride, padding;
-  int64 margin;  // the padding that a mean counts
-  Divider by_stride;
+  int64 inputs, outputs, taps, stride, dilation;
+  int64 padding;                    // before the input
+  int64 counted_from, counted_end;  // the positions that a mean counts
+  Divider by_stride, by_dilation;
   int64 mem_strides[OPERANDS];
 
   template <class Index> __device__ Index start(Index window) const {
@@ -30,7 +31,11 @@ template <int OPERANDS> struct Slide {
   }
   template <class Index> __device__ Index counted(Index window) const {
     const Index first = start(window);
-    return min(first + Index(taps), Index(inputs + margin)) - max(first, Index(-margin));
+    return min(first + Index(taps), Index(counted_end)) - max(first, Index(counted_from));
+  }
+  // How many of a window's taps lie less than `distance` past its start.
+  template <class Index> __device__ Index taps_within(Index distance) const {
+    return distance > 0 ? min(by_dilation.divide(distance - 1, dilation) + 1, Index(taps)) : 0;
   }
 };
 
@@ -57,7 +62,8 @@ __device__ __forceinline__ void each(Index* at, Visit visit, const Index* size =
 }
 
 // ---- The reducers. `take` gets an element and its tap. A tap in the padding gets the nearest
-// element, which is in the window too, so that no branch separates the loads.
+// element, which is in the window too, so that no branch separates the loads. That element may lie
+// between a dilated window's taps, so there such a tap is not taken.
 
 template <class T, class Index> struct Mean {
   using Out = T;
@@ -73,7 +79,8 @@ template <class T, class Index> struct Max {
   __device__ Out result(Index) const { return convert<T>(best); }
 };
 
-// The tap of the last NaN, or else of the first maximum.
+// The tap of the last NaN, or else of the first maximum. If all taps miss the input, no element
+// asks for the result.
 template <class T, class Index, class Tap> struct Winner {
   using Out = Tap;
   Wide<T> best = lowest<Wide<T>>();
@@ -87,7 +94,7 @@ template <class T, class Index, class Tap> struct Winner {
 // ---- The kernels.
 
 // A thread takes one window.
-template <class State, class T, class Index, class Taps, int RANK, int WIDTH>
+template <class State, class T, class Index, class Taps, bool DILATED, int RANK, int WIDTH>
 __global__ void pool(const Launch<Taps::AXES, RANK, 2> launch) {
   constexpr int AXES = Taps::AXES;
   if (global_thread() >= launch.axes.size) return;
@@ -95,12 +102,19 @@ __global__ void pool(const Launch<Taps::AXES, RANK, 2> launch) {
   const T* x = static_cast<const T*>(launch.data[0]) + offsets.of[0];
   auto* out = static_cast<typename State::Out*>(launch.data[1]) + offsets.of[1];
 
-  Index starts[AXES], firsts[AXES], size[AXES], at[AXES], count = 1;
+  // Along each axis, the walk has `size` taps, from the position `firsts` and the tap `skipped` on.
+  Index starts[AXES], skipped[AXES], firsts[AXES], size[AXES], at[AXES], count = 1;
   UNROLL(axis, AXES) {
     const auto& slide = launch.slides[axis];
     const Index window = offsets.of[2 + axis], start = starts[axis] = slide.start(window);
-    firsts[axis] = Taps::FIXED ? start : max(start, Index(0));
-    size[axis] = min(start + Index(slide.taps), Index(slide.inputs)) - firsts[axis];
+    if constexpr (DILATED) {
+      skipped[axis] = Taps::FIXED ? 0 : slide.taps_within(-start);
+      firsts[axis] = start + skipped[axis] * Index(slide.dilation);
+      size[axis] = slide.taps_within(Index(slide.inputs) - start) - skipped[axis];
+    } else {
+      firsts[axis] = Taps::FIXED ? start : max(start, Index(0));
+      size[axis] = min(start + Index(slide.taps), Index(slide.inputs)) - firsts[axis];
+    }
     count *= slide.counted(window);
     out += window * Index(slide.mem_strides[1]);
   }
@@ -111,14 +125,15 @@ __global__ void pool(const Launch<Taps::AXES, RANK, 2> launch) {
     bool inside = true;
     UNROLL(axis, AXES) {
       const auto& slide = launch.slides[axis];
-      const Index wanted = firsts[axis] + at[axis];
+      const Index wanted = firsts[axis] + at[axis] * (DILATED ? Index(slide.dilation) : 1);
       const Index pos = Taps::FIXED ? min(max(wanted, Index(0)), Index(slide.inputs - 1)) : wanted;
       offset += pos * Index(slide.mem_strides[0]);
-      tap = tap * Taps::along(axis, Index(slide.taps)) + (pos - starts[axis]);
+      const Index own = DILATED ? skipped[axis] + at[axis] : pos - starts[axis];
+      tap = tap * Taps::along(axis, Index(slide.taps)) + own;
       inside &= pos == wanted;
     }
     const auto values = read_chunk<WIDTH>(x + offset);
-    UNROLL(i, WIDTH) states[i].take(widen(values.at[i]), tap, inside);
+    if (inside || !DILATED) UNROLL(i, WIDTH) states[i].take(widen(values.at[i]), tap, inside);
   };
   each<Taps>(at, take, size);
 
@@ -210,4 +225,50 @@ __global__ void pool_gradient(const Launch<Taps::AXES, RANK, 3> launch) {
     UNROLL(i, WIDTH) results.at[i] = convert<T>(sums[slot][i]);
     if (inside) write_chunk(static_cast<T*>(launch.data[0]) + offset, results);
   });
+}
+
+// The gradient of a dilated maximum, with the operands of `pool_gradient`. A thread takes one
+// element, and for each tap the window, if any, that has this tap there.
+template <class Tap, class T, class Index, class Taps, int RANK, int WIDTH>
+__global__ void dilated_gradient(const Launch<Taps::AXES, RANK, 3> launch) {
+  constexpr int AXES = Taps::AXES;
+  if (global_thread() >= launch.axes.size) return;
+  const auto offsets = launch.axes.locate(Index(global_thread()));
+  T* out = static_cast<T*>(launch.data[0]) + offsets.of[0];
+
+  // Along each axis: the element's position in the padded input, and the taps that may reach it.
+  Index padded[AXES], skipped[AXES], size[AXES], at[AXES];
+  UNROLL(axis, AXES) {
+    const auto& slide = launch.slides[axis];
+    const Index pos = offsets.of[3 + axis];
+    padded[axis] = pos + Index(slide.padding);
+    const Index last_start = slide.start(Index(slide.outputs - 1));
+    skipped[axis] = Taps::FIXED ? 0 : slide.taps_within(pos - last_start);
+    size[axis] = slide.taps_within(padded[axis] + 1) - skipped[axis];
+    out += pos * Index(slide.mem_strides[0]);
+  }
+
+  Wide<T> sums[WIDTH] = {};
+  const auto gather = [&] {
+    Index from[] = {offsets.of[1], offsets.of[2]}, tap = 0;
+    bool exists = true;
+    UNROLL(axis, AXES) {
+      const auto& slide = launch.slides[axis];
+      const Index own = skipped[axis] + at[axis];
+      const Index start = padded[axis] - own * Index(slide.dilation);
+      const Index nearest = slide.by_stride.divide(max(start, Index(0)), slide.stride);
+      const Index window = min(nearest, Index(slide.outputs - 1));
+      UNROLL(k, 2) from[k] += window * Index(slide.mem_strides[1 + k]);
+      tap = tap * Taps::along(axis, Index(slide.taps)) + own;
+      exists &= window * Index(slide.stride) == start;
+    }
+    const auto dy = read_chunk<WIDTH>(static_cast<const T*>(launch.data[1]) + from[0]);
+    const auto winners = read_chunk<WIDTH>(static_cast<const Tap*>(launch.data[2]) + from[1]);
+    UNROLL(i, WIDTH) sums[i] += exists && winners.at[i] == tap ? widen(dy.at[i]) : 0;
+  };
+  each<Taps>(at, gather, size);
+
+  Chunk<T, WIDTH> results;
+  UNROLL(i, WIDTH) results.at[i] = convert<T>(sums[i]);
+  write_chunk(out, results);
 }

@@ -24,7 +24,7 @@ _MAX_FOR_INT32 = 2**30
 def pool(launches: LaunchList, problem: PoolProblem) -> None:
     """Give each window a thread; or a thread group, if the windows are large and disjoint."""
     (x, result), pooling = operand_slices(problem.x, problem.result), problem.pooling
-    disjoint = all(slide.stays_inside and slide.stride >= slide.taps for slide in pooling.slides)
+    disjoint = all(slide.stays_inside and slide.stride >= slide.span for slide in pooling.slides)
     if disjoint and pooling.taps > _FEW_TAPS:
         _add_as_reduction(launches, pooling, x, result)
     else:
@@ -40,15 +40,19 @@ def pool_gradient(launches: LaunchList, problem: PoolGradientProblem) -> None:
         tap = "uint8" if pooling.taps <= _TAPS_IN_A_BYTE else "int64"
         winners = launches.scratch(result.spec.packed(None, as_dtype(tap), dy.spec.shape))
         _add_windows(launches, pooling, ["Winner", tap], inputs[1], winners)
+    slices = result, dy, winners
+    types = tap, dy.spec.dtype, _index(pooling, slices)
+    if pooling.is_dilated:
+        kind = *types, _taps(pooling)
+        _add(launches, "dilated_gradient", kind, pooling, result.spec.shape[2:], slices)
+        return
     strides = [slide.stride for slide in slides]
     fixed = pooling.taps <= _FEW_TAPS and math.prod(strides) <= _FEW_ELEMENTS
-    size = tuple(ceil_div(s.inputs + s.padding, s.stride) if fixed else s.inputs for s in slides)
+    size = tuple(ceil_div(s.inputs + s.before, s.stride) if fixed else s.inputs for s in slides)
     taps = _sizes([slide.taps for slide in slides], fixed)
     block = template("Sizes", *(stride if fixed else 1 for stride in strides))
     windows = _sizes([ceil_div(slide.taps, slide.stride) for slide in slides], fixed)
-    slices = result, dy, winners
-    kind = tap, dy.spec.dtype, _index(pooling, slices), taps, block, windows
-    _add(launches, "pool_gradient", kind, pooling, size, slices)
+    _add(launches, "pool_gradient", (*types, taps, block, windows), pooling, size, slices)
 
 
 def _add_as_reduction(
@@ -57,8 +61,9 @@ def _add_as_reduction(
     """Pool by a reduction, over a view of `x` that has the taps as further axes."""
     y, along, rank = result.spec, x.spec.strides[2:], len(pooling.slides)
     between = (slide.stride * s for slide, s in zip(pooling.slides, along, strict=True))
+    within = (slide.dilation * s for slide, s in zip(pooling.slides, along, strict=True))
     taps = (slide.taps for slide in pooling.slides)
-    windows = x.spec.restrided((*y.shape, *taps), (*x.spec.strides[:2], *between, *along))
+    windows = x.spec.restrided((*y.shape, *taps), (*x.spec.strides[:2], *between, *within))
     kept = y.restrided(y.shape + (1,) * rank, y.strides + (0,) * rank)
     reducer, divisor = ("Max", 1) if pooling.is_max else ("Sum", pooling.taps)
     axes = tuple(range(2 + rank, 2 + 2 * rank))
@@ -70,8 +75,7 @@ def _add_windows(
 ) -> None:
     """Append the kernel for a `reducer` of pool.cu: its name, then its extra template arguments."""
     types = x.spec.dtype, _index(pooling, (x, out))
-    taps = _sizes([slide.taps for slide in pooling.slides], pooling.taps <= _FEW_TAPS)
-    kind = template(reducer[0], *types, *reducer[1:]), *types, taps
+    kind = template(reducer[0], *types, *reducer[1:]), *types, _taps(pooling), pooling.is_dilated
     _add(launches, "pool", kind, pooling, pooling.output_size, (x, out))
 
 
@@ -90,8 +94,9 @@ def _add(
     kernel = launches.compiler("ops/pool.cu", template(name, *kind, axes.rank, width))
     fields: list[int] = []
     for slide, *own in zip(pooling.slides, *along, strict=True):
-        margin = slide.padding if pooling.counts_padding else 0
-        fields += *slide, margin, divider(slide.stride), *own
+        fields += slide.inputs, slide.outputs, slide.taps, slide.stride, slide.dilation
+        fields += slide.before, *pooling.counted(slide)
+        fields += divider(slide.stride), divider(slide.dilation), *own
     chunks = axes.chunked(width)
     launches.add(
         KernelLaunch(kernel, ceil_div(chunks.size, THREADS), (*fields, *chunks.fields)), *slices
@@ -112,13 +117,17 @@ def _spatial_strides(spec: Spec) -> Shape:
     return tuple(s * (n > 1) for n, s in zip(spec.shape[2:], spec.strides[2:], strict=True))
 
 
+def _taps(pooling: Pooling) -> str:
+    return _sizes([slide.taps for slide in pooling.slides], pooling.taps <= _FEW_TAPS)
+
+
 def _sizes(sizes: Sequence[int], fixed: bool) -> str:
     return template("Sizes", *(size if fixed else 0 for size in sizes))
 
 
 def _index(pooling: Pooling, slices: Sequence[BufferSlice]) -> str:
-    reaches = (slide.inputs + 2 * slide.taps + slide.stride for slide in pooling.slides)
-    padded = math.prod(slide.inputs + slide.padding for slide in pooling.slides)
+    reaches = (slide.inputs + 2 * slide.span + slide.stride for slide in pooling.slides)
+    padded = math.prod(slide.inputs + slide.before for slide in pooling.slides)
     threads = math.prod(slices[0].spec.shape[:2]) * padded
     fits_int32 = max(*reaches, pooling.taps, threads) < _MAX_FOR_INT32
     return index_type(*(piece.spec for piece in slices)) if fits_int32 else "int64"
