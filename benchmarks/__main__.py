@@ -15,10 +15,13 @@ from benchmarks import (
     heuristics,
     images,
     layers,
+    norms,
     pooling,
+    resizing,
     resnet,
     scaling,
     startup,
+    transformer,
 )
 from benchmarks.measure import second_thread
 
@@ -35,6 +38,11 @@ GPU_SUITES = {
     "concat": arrays.concat,
     "sort": arrays.sort,
     "pooling": pooling.run,
+    "norms": norms.run,
+    "resize": resizing.run,
+    "linear": transformer.linear,
+    "attention": transformer.attention,
+    "loss": transformer.loss,
     "startup": startup.run,
     "prediction": resnet.first_prediction,
     "plain": resnet.plain,

@@ -18,6 +18,8 @@ from dnnbind._ops.blas import gemv, matmul
 from dnnbind._ops.capture import Graph, capture
 from dnnbind._ops.conv import conv1d, conv2d, conv3d, conv_transpose, laplacian_filter
 from dnnbind._ops.conv_gradients import conv_backward_data, conv_backward_filter
+from dnnbind._ops.cross_entropy import cross_entropy, cross_entropy_backward
+from dnnbind._ops.dropout import dropout
 from dnnbind._ops.elementwise import add, divide, multiply, power, subtract
 from dnnbind._ops.linear import linear
 from dnnbind._ops.norm import (
@@ -122,11 +124,14 @@ __all__ = [
     "conv_backward_data",
     "conv_backward_filter",
     "conv_transpose",
+    "cross_entropy",
+    "cross_entropy_backward",
     "cuda_available",
     "default_device",
     "devices",
     "diagnostics",
     "divide",
+    "dropout",
     "empty",
     "errors",
     "filter2d",

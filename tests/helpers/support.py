@@ -271,6 +271,8 @@ def every_operation(x, picks):
         db.batch_norm(x, mean=x[0], var=x[1] * x[1]),
         db.max_pool_backward(db.avg_pool(x[None], 2), x[None], 2),
         db.avg_pool_backward(db.max_pool(x[None], 2), x[None].shape, 2),
+        db.cross_entropy_backward(db.cross_entropy(x[:2], picks), x[:2], picks),
+        db.dropout(db.dropout(x, 0.5, seed=7), 0.5, seed=picks[0]),
         db.boxes.iou(x[:9], db.boxes.decode(x, x, input_size=(2, 2), image_size=(9, 9))),
     ]
 

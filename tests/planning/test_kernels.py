@@ -59,6 +59,7 @@ def sample_problems():
             yield problem_of(db.softmax, db.TensorSpec(shape, dtype), axis, log=dtype == "float16")
             y = db.TensorSpec(shape, dtype)
             yield problem_of(db.softmax_backward, y, y, axis, log=dtype == "bfloat16")
+        yield from sample_training(dtype)
         for name in filter(None, ACTIVATIONS):
             yield problem_of(db.activation_backward, boxes, boxes, name)
         vector = db.TensorSpec((4,), dtype)
@@ -116,6 +117,18 @@ def sample_pools(dtype):
         dy = db.TensorSpec(forward.result.shape, dtype, "NHWC")
         yield problem_of(db.max_pool_backward, dy, x, taps, stride=stride)
         yield problem_of(db.avg_pool_backward, dy, shape, taps, stride=stride)
+        window = {"stride": 1, "padding": "same", "dilation": 2}
+        yield problem_of(db.max_pool_backward, x, x, taps, **window)
+
+
+def sample_training(dtype):
+    for shape in ((9, 99), (2**20, 2), (8, 21, 96, 96), (2**14, 2**17), (3, 300_000)):
+        x, samples = db.TensorSpec(shape, dtype), shape[:1] + shape[2:]
+        labels = db.TensorSpec(samples, "uint8" if shape[2:] else "int64")
+        yield problem_of(db.cross_entropy, x, labels)
+        yield problem_of(db.cross_entropy_backward, db.TensorSpec(samples, dtype), x, labels)
+    for batch, layout in itertools.product((2, 2**23), ("NCHW", "NHWC")):
+        yield problem_of(db.dropout, db.TensorSpec((batch, 16, 7, 7), dtype, layout), 0.5, seed=0)
 
 
 def sample_convolutions():

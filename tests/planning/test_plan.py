@@ -34,6 +34,7 @@ CALLS = {
     db.conv_backward_filter: (IMAGE, [2, 4, 4, 4], tuple(FILTERS)),
     db.conv_transpose: (IMAGE, FILTERS, {"stride": 2}),
     db.divide: (3.0, MATRIX),
+    db.dropout: (MATRIX, 0.5, {"seed": 7}),
     db.filter2d: (MATRIX, [3, 3]),
     db.gemv: (MATRIX, [4], {"alpha": 0.5}),
     db.matmul: (MATRIX, [4, 3], {"bias": [3], "alpha": 2}),
@@ -100,7 +101,7 @@ def test_plans_of_a_sequence_and_of_indices(device):
 
 def test_no_operation_is_left_untested():
     public = set(filter(is_operation, (*vars(db).values(), *vars(db.boxes).values())))
-    assert public == {*CALLS, db.concat, db.take}
+    assert public == {*CALLS, db.concat, db.take, db.cross_entropy, db.cross_entropy_backward}
 
 
 def test_plans_that_differ_in_a_number_keep_their_own(device):

@@ -12,6 +12,8 @@ import numpy as np
 from dnnbind._backends.base import Executable
 from dnnbind._backends.cpu import (
     boxes,
+    cross_entropy,
+    dropout,
     elementwise,
     linear,
     matmul,
@@ -31,6 +33,8 @@ from dnnbind._core.buffer import Buffer
 from dnnbind._core.problems.base import Problem, Scalars
 from dnnbind._core.problems.boxes import DecodeProblem, IouProblem, NmsProblem
 from dnnbind._core.problems.conv import ConvProblem, Direction, ImageProblem
+from dnnbind._core.problems.cross_entropy import CrossEntropyProblem
+from dnnbind._core.problems.dropout import DropoutProblem
 from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.problems.linear import LinearProblem
 from dnnbind._core.problems.matmul import MatmulProblem
@@ -57,6 +61,8 @@ _FUNCTIONS: dict[type[Problem], Callable[[Any, Sequence[View], Scalars], None]] 
     ReduceProblem: reduce.reduce,
     ArgmaxProblem: reduce.argmax,
     SoftmaxProblem: softmax.softmax,
+    CrossEntropyProblem: cross_entropy.cross_entropy,
+    DropoutProblem: dropout.dropout,
     SortProblem: sort.sort,
     DecodeProblem: boxes.decode,
     IouProblem: boxes.iou,

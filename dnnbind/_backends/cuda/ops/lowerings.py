@@ -9,6 +9,8 @@ from typing import Any
 from dnnbind._backends.cuda.ops import (
     boxes,
     concat,
+    cross_entropy,
+    dropout,
     elementwise,
     matmul,
     pool,
@@ -27,6 +29,8 @@ from dnnbind._backends.cuda.planning.select import Search
 from dnnbind._core.problems.base import Problem
 from dnnbind._core.problems.boxes import DecodeProblem, IouProblem, NmsProblem
 from dnnbind._core.problems.conv import ConvProblem, ImageProblem
+from dnnbind._core.problems.cross_entropy import CrossEntropyProblem
+from dnnbind._core.problems.dropout import DropoutProblem
 from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.problems.linear import LinearProblem
 from dnnbind._core.problems.matmul import MatmulProblem
@@ -59,6 +63,8 @@ _LOWERINGS: dict[type[Problem], Callable[[LaunchList, Any], None]] = {
     ReduceProblem: reduce.reduce,
     ArgmaxProblem: reduce.reduce,
     SoftmaxProblem: softmax.softmax,
+    CrossEntropyProblem: cross_entropy.cross_entropy,
+    DropoutProblem: dropout.dropout,
     SortProblem: sort.sort,
     DecodeProblem: boxes.decode,
     IouProblem: boxes.iou,
