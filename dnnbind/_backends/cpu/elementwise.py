@@ -46,7 +46,8 @@ def elementwise(problem: ElementwiseProblem, views: Sequence[View], scalars: Sca
             inputs[leaf.position] if isinstance(leaf, Input) else _value(leaf, {}, [], scalars)
             for leaf in root.arguments
         )
-        TABLE[root.name].numpy(*arguments, out=result, dtype=root.dtype, casting="unsafe")
+        signature = tuple(node.dtype for node in (*root.arguments, root))
+        TABLE[root.name].numpy(*arguments, out=result, signature=signature, casting="unsafe")
     else:
         for box in _boxes(problem.result):
             parts = [widen(_without_repeats(each[box])) for each in inputs]
@@ -70,7 +71,8 @@ def _is_one_ufunc(root: Apply, result: Array) -> bool:
     has_leaves = not any(isinstance(each, Apply | Convert) for each in root.arguments)
     # NumPy's casts to integers and to float8 do not saturate.
     rounds_alike = root.dtype.kind == "f" and result.dtype.kind not in "iu" and result.itemsize > 1
-    return has_leaves and rounds_alike and isinstance(TABLE[root.name].numpy, np.ufunc)
+    is_ufunc = isinstance(TABLE[root.name].numpy, np.ufunc)
+    return has_leaves and is_ufunc and (rounds_alike or root.dtype == result.dtype)
 
 
 def _value(

@@ -15,7 +15,8 @@ from typing import TypeAlias
 import numpy as np
 
 from dnnbind._core.dtypes import BOOL, FLOAT32, DType, compute_dtype
-from dnnbind._core.elementwise.table import TABLE, TypeRule
+from dnnbind._core.elementwise.row import TypeRule
+from dnnbind._core.elementwise.table import TABLE
 from dnnbind._core.spec import Spec
 
 
@@ -78,12 +79,21 @@ def apply(name: str, *arguments: Expression) -> Expression:
     row = TABLE[name]
     if len(arguments) != row.arity:
         raise TypeError(f"{name} takes {row.arity} arguments, not {len(arguments)}")
+    if row.rule is TypeRule.ROUNDING and arguments[0].dtype.kind != "f":
+        return arguments[0]
+    if row.rule is TypeRule.LOGICAL:
+        arguments = tuple(convert_to(argument, BOOL) for argument in arguments)
     conditions = int(row.rule is TypeRule.SELECTION)
     common = _common_dtype(name, [argument.dtype for argument in arguments[conditions:]])
     if row.rule is TypeRule.FLOATING and common.kind != "f":
         common = FLOAT32
     if row.rule is TypeRule.ARITHMETIC and common == BOOL:
         raise TypeError(f"{name} takes numbers, not bool")
+    if row.rule is TypeRule.BITWISE and common.kind == "f":
+        raise TypeError(
+            f"{name} takes bool or integers, not floats; for & and |, put each comparison in "
+            "parentheses, as in (a > 0) & (b > 0)"
+        )
     wanted = [BOOL] * conditions + [common] * (row.arity - conditions)
     converted = tuple(map(convert_to, arguments, wanted))
     dtype = BOOL if row.rule is TypeRule.COMPARISON else common

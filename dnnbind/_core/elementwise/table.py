@@ -5,90 +5,46 @@ An operation sees bool, integers, float32 and float64. Half types are widened wh
 
 from __future__ import annotations
 
-import enum
 import functools
-import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from dnnbind._core.dtypes import Array
+from dnnbind._core.elementwise.activation_rows import ACTIVATION_ROWS
+from dnnbind._core.elementwise.error_function import erf
+from dnnbind._core.elementwise.row import Row, TypeRule
 
 
-class TypeRule(enum.Enum):
-    """Which type `T` the arguments are converted to, and what the result is."""
-
-    #: Their common type, which is not bool. The result has it too, and integers wrap round.
-    ARITHMETIC = enum.auto()
-    #: Their common type, or float32 for integers and bool. The result has it too.
-    FLOATING = enum.auto()
-    #: Their common type. The result is bool.
-    COMPARISON = enum.auto()
-    #: The first is bool. The others get their common type, which the result has too.
-    SELECTION = enum.auto()
+def _round_to_fraction(x: Array, denominator: Array) -> Any:
+    scaled = x * denominator
+    return np.where(np.isinf(scaled), x, np.rint(scaled) / denominator)
 
 
-class Row(NamedTuple):
-    """One operation."""
-
-    arity: int
-    rule: TypeRule
-    #: A format of the arguments' names and `T`. It may call what functions.cuh defines.
-    cuda: str
-    #: Takes arrays of type `T`, which it must not change.
-    numpy: Callable[..., Any]
-
-
-# The tanh form of GELU is x * sigmoid(FACTOR * (x + CUBE * x**3)).
-_TANH_GELU_FACTOR, _TANH_GELU_CUBE = math.sqrt(8 / math.pi), 0.044715
-
-
-def _sigmoid(x: Array) -> Any:
-    return 1 / (1 + np.exp(-x))
-
-
-def _sigmoid_slope(x: Array) -> Any:
-    tail = np.exp(-abs(x))
-    return tail / (1 + tail) ** 2
-
-
-def _normal_cdf(x: Array) -> Any:
-    # NumPy has no error function.
-    tails = map(math.erfc, np.ravel(x * -math.sqrt(0.5)).tolist())
-    return 0.5 * np.fromiter(tails, x.dtype, x.size).reshape(x.shape)
-
-
-def _gelu_gradient(dy: Array, x: Array) -> Any:
-    return dy * (_normal_cdf(x) + x * np.exp(-0.5 * x * x) / math.sqrt(math.tau))
-
-
-def _tanh_gelu_exponent(x: Array) -> Any:
-    return _TANH_GELU_FACTOR * x * (1 + _TANH_GELU_CUBE * x * x)
-
-
-def _tanh_gelu_gradient(dy: Array, x: Array) -> Any:
-    x = np.clip(x, -40, 40)  # the slope is 0 or 1 from here on, and x**3 must not overflow
-    exponent, rise = _tanh_gelu_exponent(x), _TANH_GELU_FACTOR * (1 + 3 * _TANH_GELU_CUBE * x * x)
-    return dy * (_sigmoid(exponent) + x * _sigmoid_slope(exponent) * rise)
-
-
-def _mish_gradient(dy: Array, x: Array) -> Any:
-    gate = np.tanh(np.logaddexp(x, 0))
-    return dy * (gate + x * _sigmoid(x) * (1 - gate * gate))
+def _round_to_multiple(x: Array, step: Array) -> Any:
+    if x.dtype.kind == "f":
+        return np.rint(x / step) * step
+    quotient, rest = np.divmod(x, step)
+    return (quotient + (rest + (quotient & 1) > step // 2)) * step
 
 
 _arithmetic = functools.partial(Row, 2, TypeRule.ARITHMETIC)
 _comparison = functools.partial(Row, 2, TypeRule.COMPARISON)
+_rounding = functools.partial(Row, 1, TypeRule.ROUNDING)
 _unary = functools.partial(Row, 1, TypeRule.FLOATING)
 _binary = functools.partial(Row, 2, TypeRule.FLOATING)
-_ternary = functools.partial(Row, 3, TypeRule.FLOATING)
 
 TABLE: dict[str, Row] = {
     "add": _arithmetic("wrapping({0}) + wrapping({1})", np.add),
     "subtract": _arithmetic("wrapping({0}) - wrapping({1})", np.subtract),
     "multiply": _arithmetic("wrapping({0}) * wrapping({1})", np.multiply),
+    "floor_divide": _arithmetic("floor_division({0}, {1}).quotient", np.floor_divide),
+    "remainder": _arithmetic("floor_division({0}, {1}).remainder", np.remainder),
+    "negative": Row(1, TypeRule.ARITHMETIC, "-wrapping({0})", np.negative),
+    "sign": Row(1, TypeRule.ARITHMETIC, "{0} != {0} ? {0} : {T}(({0} > 0) - ({0} < 0))", np.sign),
+    "abs": Row(1, TypeRule.ANY, "absolute_value({0})", np.absolute),
     "divide": _binary("{0} / {1}", np.divide),
+    "reciprocal": _unary("1 / {0}", np.reciprocal),
     "power": _binary("pow({0}, {1})", np.power),
     # For an exponent that all threads share, so that its special cases cause no divergence.
     "power_by_scalar": _binary("uniform_power({0}, {1})", np.power),
@@ -96,60 +52,32 @@ TABLE: dict[str, Row] = {
     "rsqrt": _unary("1 / sqrt({0})", lambda x: np.reciprocal(np.sqrt(x))),
     "divide_by_sqrt": _binary("rsqrt({1}) * {0}", lambda a, b: a / np.sqrt(b)),
     "exp": _unary("exp({0})", np.exp),
-    "less": _comparison("{0} < {1}", np.less),
+    "log": _unary("log({0})", np.log),
+    "erf": _unary("erf({0})", erf),
+    "sin": _unary("sin({0})", np.sin),
+    "cos": _unary("cos({0})", np.cos),
+    "floor": _rounding("floor({0})", np.floor),
+    "ceil": _rounding("ceil({0})", np.ceil),
+    "round": _rounding("rint({0})", np.rint),
+    # The second argument is a power of ten, from 10 on.
+    "round_to_fraction": _binary("round_to_fraction({0}, {1})", _round_to_fraction),
+    "round_to_multiple": _arithmetic("round_to_multiple({0}, {1})", _round_to_multiple),
+    "equal": _comparison("{0} == {1}", np.equal),
     "not_equal": _comparison("{0} != {1}", np.not_equal),
+    "less": _comparison("{0} < {1}", np.less),
+    "less_equal": _comparison("{0} <= {1}", np.less_equal),
+    "greater": _comparison("{0} > {1}", np.greater),
+    "greater_equal": _comparison("{0} >= {1}", np.greater_equal),
+    "isnan": Row(1, TypeRule.COMPARISON, "{0} != {0}", np.isnan),
+    "logical_and": Row(2, TypeRule.LOGICAL, "{0} && {1}", np.logical_and),
+    "logical_or": Row(2, TypeRule.LOGICAL, "{0} || {1}", np.logical_or),
+    "logical_not": Row(1, TypeRule.LOGICAL, "!{0}", np.logical_not),
+    "bitwise_and": Row(2, TypeRule.BITWISE, "{0} & {1}", np.bitwise_and),
+    "bitwise_or": Row(2, TypeRule.BITWISE, "{0} | {1}", np.bitwise_or),
+    "invert": Row(1, TypeRule.BITWISE, "is_same<{T}, bool> ? !{0} : ~{0}", np.invert),
+    # NaN on either side gives NaN.
+    "maximum": Row(2, TypeRule.ANY, "{0} > {1} || {0} != {0} ? {0} : {1}", np.maximum),
+    "minimum": Row(2, TypeRule.ANY, "{0} < {1} || {0} != {0} ? {0} : {1}", np.minimum),
     "where": Row(3, TypeRule.SELECTION, "{0} ? {1} : {2}", np.where),
-    # The activations' comparisons are written so that NaN stays NaN.
-    "relu": _unary("{0} < 0 ? {T}(0) : {0}", lambda x: np.maximum(x, 0)),
-    "relu6": _unary("{0} < 0 ? {T}(0) : {0} > 6 ? {T}(6) : {0}", lambda x: np.clip(x, 0, 6)),
-    "leaky_relu": _binary("{0} < 0 ? {1} * {0} : {0}", lambda x, a: np.where(x < 0, a * x, x)),
-    "elu": _binary(
-        "{0} < 0 ? {1} * expm1({0}) : {0}", lambda x, a: np.where(x < 0, a * np.expm1(x), x)
-    ),
-    "hardsigmoid": _unary("hard_sigmoid({0})", lambda x: np.clip(x + 3, 0, 6) / 6),
-    "hardswish": _unary("{0} * hard_sigmoid({0})", lambda x: x * (np.clip(x + 3, 0, 6) / 6)),
-    # Above 20 it is x itself, as in PyTorch.
-    "softplus": _unary(
-        "{0} > 20 ? {0} : log1p(exp({0}))", lambda x: np.where(x > 20, x, np.logaddexp(x, 0))
-    ),
-    "mish": _unary("{0} * mish_gate({0})", lambda x: x * np.tanh(np.logaddexp(x, 0))),
-    "sigmoid": _unary("sigmoid({0})", _sigmoid),
-    "tanh": _unary("tanh({0})", np.tanh),
-    "silu": _unary("{0} * sigmoid({0})", lambda x: x * _sigmoid(x)),
-    "gelu": _unary("{0} * normal_cdf({0})", lambda x: x * _normal_cdf(x)),
-    "gelu_tanh": _unary(
-        "{0} * sigmoid(tanh_gelu_exponent({0}))", lambda x: x * _sigmoid(_tanh_gelu_exponent(x))
-    ),
-    # The gradients take dy, x and any parameter. NaN gets the slope that PyTorch gives it.
-    "relu_backward": _binary("{1} <= 0 ? {T}(0) : {0}", lambda dy, x: np.where(x <= 0, 0, dy)),
-    "relu6_backward": _binary(
-        "{1} <= 0 || {1} >= 6 ? {T}(0) : {0}", lambda dy, x: np.where((x <= 0) | (x >= 6), 0, dy)
-    ),
-    "leaky_relu_backward": _ternary(
-        "{1} > 0 ? {0} : {2} * {0}", lambda dy, x, a: np.where(x > 0, dy, a * dy)
-    ),
-    "elu_backward": _ternary(
-        "{1} <= 0 ? {0} * {2} * exp({1}) : {0}",
-        lambda dy, x, a: np.where(x <= 0, dy * a * np.exp(x), dy),
-    ),
-    "hardsigmoid_backward": _binary(
-        "fabs({1}) < 3 ? {0} * {T}(1.0 / 6) : {T}(0)", lambda dy, x: np.where(abs(x) < 3, dy / 6, 0)
-    ),
-    "hardswish_backward": _binary(
-        "{1} <= -3 ? {T}(0) : {1} < 3 ? {0} * ({1} * {T}(1.0 / 3) + {T}(0.5)) : {0}",
-        lambda dy, x: np.where(x <= -3, 0, np.where(x < 3, dy * (x / 3 + 0.5), dy)),
-    ),
-    "softplus_backward": _binary(
-        "{1} > 20 ? {0} : {0} * sigmoid({1})", lambda dy, x: np.where(x > 20, dy, dy * _sigmoid(x))
-    ),
-    "mish_backward": _binary("{0} * mish_slope({1})", _mish_gradient),
-    "gelu_tanh_backward": _binary("{0} * tanh_gelu_slope({1})", _tanh_gelu_gradient),
-    "sigmoid_backward": _binary("{0} * sigmoid_slope({1})", lambda dy, x: dy * _sigmoid_slope(x)),
-    "tanh_backward": _binary(
-        "{0} * (4 * sigmoid_slope(2 * {1}))", lambda dy, x: dy * (4 * _sigmoid_slope(2 * x))
-    ),
-    "silu_backward": _binary(
-        "{0} * silu_slope({1})", lambda dy, x: dy * (_sigmoid(x) + x * _sigmoid_slope(x))
-    ),
-    "gelu_backward": _binary("{0} * (normal_cdf({1}) + {1} * normal_pdf({1}))", _gelu_gradient),
+    **ACTIVATION_ROWS,
 }

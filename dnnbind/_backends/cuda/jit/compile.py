@@ -12,7 +12,7 @@ from dnnbind.bindings.cuda import Kernel
 from dnnbind.bindings.cuda._kernel import compile_kernel, compiler_version
 
 _ROOT = Path(__file__).parents[1]
-_HEADERS = ("numeric.cuh", "functions.cuh", "indexing.cuh", "thread_groups.cuh")
+_HEADERS = ("numeric.cuh", "functions.cuh", "arithmetic.cuh", "indexing.cuh", "thread_groups.cuh")
 
 #: Compiling takes a quarter of a second or more. Below this many multiply-adds, even cuDNN's
 #: generic engine is done in the time that a launch takes.
