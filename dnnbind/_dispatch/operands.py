@@ -6,21 +6,35 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from dnnbind._backends import HOST
 from dnnbind._core.arguments import Shape, integers
 from dnnbind._core.buffer import Buffer
 from dnnbind._core.device import CPU, Device
-from dnnbind._core.dtypes import BOOL, FLOAT32, accumulator_dtype, as_dtype, is_float8
+from dnnbind._core.dtypes import BOOL, FLOAT32, DType, accumulator_dtype, as_dtype, is_float8
 from dnnbind._core.layout import Layout, is_channels_last
 from dnnbind._core.spec import Spec, packed_spec
 from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
 from dnnbind._dispatch.cache import Key
-from dnnbind._dispatch.schema import BIAS, INDEX, MASK, OWN, SCORE, STATISTIC, DTypeRule
+from dnnbind._dispatch.schema import (
+    BIAS,
+    EXACT,
+    INDEX,
+    MASK,
+    NUMBER,
+    OWN,
+    SCORE,
+    STATISTIC,
+    DTypeRule,
+)
 from dnnbind._runtime.devices import default_device
 from dnnbind._tensor.foreign import Imported
-from dnnbind._tensor.literals import index_array, is_literal, literal_dtype
-from dnnbind._tensor.tensor import as_operand, as_output
+from dnnbind._tensor.frameworks import is_instance
+from dnnbind._tensor.literals import exact_array, index_array, is_literal, literal_dtype
+from dnnbind._tensor.pytorch import numpy_dtype
+from dnnbind._tensor.tensor import Tensor, as_operand, as_output
 
 #: A call's key; the views of its inputs; those of `out`; the current stream of the first framework
 #: whose arrays it has; and the outputs that are written through a copy.
@@ -44,6 +58,18 @@ class TensorSpec:
     def _stand_in(self, device: Device) -> Imported:
         spec = packed_spec(self.shape, self.dtype, device, self.layout == Layout.NHWC)
         return Imported(View(Buffer(HOST.default_stream), 0, spec))
+
+
+def dtype_of(array: Any) -> DType:
+    """Return the dtype of an array or a `TensorSpec`, without importing it if that is possible."""
+    if type(array) is Tensor:
+        return array._open().spec.dtype
+    named = getattr(array, "dtype", None)
+    if isinstance(named, np.dtype):
+        return as_dtype(named)
+    if is_instance(array, "torch", "Tensor"):
+        return numpy_dtype(named)
+    return as_operand(array).view.spec.dtype
 
 
 def gather(
@@ -104,8 +130,10 @@ def _import_literals(
 ) -> dict[str, Imported]:
     """Give lists the data's dtype: the narrowest, as a bias or a second result may be wider."""
     dtypes = {n: a.view.spec.dtype for n, a in arrays.items() if rules.get(n) not in (INDEX, MASK)}
+    # A bool `out` comes last, as it may be a comparison's.
     ranks = {
-        n: (rules.get(n) in (BIAS, STATISTIC, SCORE), dtype.itemsize) for n, dtype in dtypes.items()
+        n: (rules[n] in (BIAS, STATISTIC, SCORE) if n in rules else dtype == BOOL, dtype.itemsize)
+        for n, dtype in dtypes.items()
     }
     data = min(ranks, key=ranks.__getitem__, default=None)
     dtype = dtypes[data] if data else literal_dtype(*literals.values())
@@ -113,10 +141,13 @@ def _import_literals(
         dtype = accumulator_dtype(dtype)
     if is_float8(dtype) and not takes_float8:  # the error must name the array, not a list
         dtype = FLOAT32
-    return {
-        name: as_operand(values, accumulator_dtype(dtype) if rules[name] is STATISTIC else dtype)
-        for name, values in literals.items()
-    }
+    return {name: _import_literal(name, literals[name], rules[name], dtype) for name in literals}
+
+
+def _import_literal(name: str, literal: Any, rule: DTypeRule, dtype: DType) -> Imported:
+    if rule in (NUMBER, EXACT) and dtype.kind in "biu":
+        return as_operand(exact_array(name, literal, dtype))
+    return as_operand(literal, accumulator_dtype(dtype) if rule is STATISTIC else dtype)
 
 
 def common_device(specs: Mapping[str, Spec]) -> Device | None:

@@ -18,10 +18,12 @@ class DTypeRule(enum.Enum):
 
     #: The data's dtype, which all such operands share. It is a floating-point type.
     FLOAT = enum.auto()
-    #: The data's dtype, which is a floating-point or an integer type.
+    #: Like `EXACT`, but not bool.
     NUMBER = enum.auto()
     #: The data's dtype, whichever that is.
     ANY = enum.auto()
+    #: Like `ANY`, but a list that an integer type or bool cannot hold is refused, not rounded.
+    EXACT = enum.auto()
     #: The data's dtype, or float32 for half data.
     BIAS = enum.auto()
     #: Like `BIAS`, but a list becomes float32: it may leave a half type's range.
@@ -36,7 +38,7 @@ class DTypeRule(enum.Enum):
     SCORE = enum.auto()
 
 
-FLOAT, NUMBER, ANY, BIAS, STATISTIC, INDEX, OWN, MASK, SCORE = DTypeRule
+FLOAT, NUMBER, ANY, EXACT, BIAS, STATISTIC, INDEX, OWN, MASK, SCORE = DTypeRule
 
 
 @dataclass(frozen=True, eq=False)

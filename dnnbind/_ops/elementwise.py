@@ -1,42 +1,34 @@
-"""Arithmetic, element by element."""
+"""Arithmetic on two operands, element by element. Pickles of 0.1.0 name this module."""
 
 from __future__ import annotations
 
-import functools
-import numbers
 from typing import Any
 
-import numpy as np
-
 from dnnbind._core.arguments import is_number_type, real
-from dnnbind._core.dtypes import BOOL, FLOAT32
-from dnnbind._core.elementwise.expression import Scalar, apply, inputs_for
-from dnnbind._core.elementwise.table import TABLE
-from dnnbind._core.problems.elementwise import ElementwiseProblem
-from dnnbind._core.spec import Spec
+from dnnbind._core.elementwise.expression import apply
 from dnnbind._dispatch.plan import dispatch
-from dnnbind._dispatch.schema import ANY, FLOAT, Operation
-from dnnbind._ops.checks import common_shape, result_spec
-from dnnbind._tensor.literals import is_literal, literal_array
+from dnnbind._dispatch.schema import FLOAT, NUMBER
+from dnnbind._ops.elementwise_schemas import Arithmetic, Elementwise
 from dnnbind._tensor.tensor import Tensor
-
-_ROOTS = {0.5: "sqrt", -0.5: "rsqrt"}
 
 
 def add(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
     """Return ``a + b``, with NumPy's broadcasting.
 
-    The arrays share one dtype: float16, bfloat16, float32 or float64. Either operand may be a
-    number instead, which is applied in float32, or in float64 for float64. Half types are computed
-    in float32. The result has the memory order of the first operand of its rank, and `out` may be
-    an operand.
+    The arrays share one dtype, of floats or of integers. Half types are computed in float32, and
+    integers wrap round. The result has the memory order of the first operand of its rank, and `out`
+    may be an operand.
+
+    Either operand may be a number instead, which is applied in float32, or in float64 for float64.
+    Beside an array of integers, a number or a list must fit its dtype: a float is a `TypeError`,
+    and an integer out of range an `OverflowError`.
 
     >>> db.add([[1.0, 2.0], [3.0, 4.0]], [10.0, 20.0]).tolist()
     [[11.0, 22.0], [13.0, 24.0]]
     """
     if type(a) is Tensor is type(b):
         return dispatch(_ADD.arrays, (a, b), (), (), out, stream)
-    return dispatch(*_ADD.bind(a, b, out), out, stream)
+    return dispatch(*_ADD.bind(out, a, b), out, stream)
 
 
 def subtract(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
@@ -47,7 +39,7 @@ def subtract(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
     """
     if type(a) is Tensor is type(b):
         return dispatch(_SUBTRACT.arrays, (a, b), (), (), out, stream)
-    return dispatch(*_SUBTRACT.bind(a, b, out), out, stream)
+    return dispatch(*_SUBTRACT.bind(out, a, b), out, stream)
 
 
 def multiply(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
@@ -59,22 +51,22 @@ def multiply(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
     """
     if type(a) is Tensor is type(b):
         return dispatch(_MULTIPLY.arrays, (a, b), (), (), out, stream)
-    return dispatch(*_MULTIPLY.bind(a, b, out), out, stream)
+    return dispatch(*_MULTIPLY.bind(out, a, b), out, stream)
 
 
 def divide(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
-    """Return ``a / b``, by the rules of `add`. Dividing by zero gives an infinity or NaN.
+    """Return ``a / b`` for floats, by the rules of `add`. Dividing by zero gives inf or NaN.
 
     >>> db.divide([1.0, 1.0], [4.0, 0.0]).tolist()
     [0.25, inf]
     """
     if type(a) is Tensor is type(b):
         return dispatch(_DIVIDE.arrays, (a, b), (), (), out, stream)
-    return dispatch(*_DIVIDE.bind(a, b, out), out, stream)
+    return dispatch(*_DIVIDE.bind(out, a, b), out, stream)
 
 
 def power(a: Any, exponent: Any, *, out: Any = None, stream: Any = None) -> Any:
-    """Return ``a ** exponent``, by the rules of `add`.
+    """Return ``a ** exponent`` for floats, by the rules of `add`.
 
     As in PyTorch, the numbers 0.5 and -0.5 take a square root, so they give NaN for -inf.
 
@@ -83,67 +75,46 @@ def power(a: Any, exponent: Any, *, out: Any = None, stream: Any = None) -> Any:
     """
     if type(a) is Tensor is type(exponent):
         return dispatch(_POWER.arrays, (a, exponent), (), (), out, stream)
-    return dispatch(*_POWER.bind(a, exponent, out), out, stream)
+    operation = _POWER
+    if is_number_type(type(exponent)):
+        operation = _ROOTS.get(real("exponent", exponent), _POWER_BY_NUMBER)
+    return dispatch(*operation.bind(out, a, exponent), out, stream)
 
 
-def differs(a: Any, b: Any) -> Any:
-    """Return ``a != b`` for arrays of one shape and of any one dtype."""
-    return dispatch(_DIFFERS, (a, b), (), (), None, None)
+def floor_divide(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return ``a // b``, the quotient rounded down, by the rules of `add`.
+
+    An integer divided by zero gives 0, and the lowest integer divided by -1 wraps round to itself.
+    As in NumPy, a number is first rounded to the array's dtype.
+
+    >>> db.floor_divide([7, -7, 7], [2, 2, 0]).tolist()
+    [3, -4, 0]
+    """
+    return dispatch(*_FLOOR_DIVIDE.bind(out, a, b), out, stream)
 
 
-class _Binary:
-    """The schemas of a binary operation: for two arrays, and for a number on either side."""
+def remainder(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return ``a % b``, which has the sign of `b`, by the rules of `floor_divide`.
 
-    def __init__(self, name: str, second: str = "b") -> None:
-        def with_number(array: str, number: str) -> Operation:
-            return Operation(name, _describe_with_number, {array: FLOAT}, scalars={number: float})
+    Dividing by zero leaves 0 of an integer, and NaN of a float.
 
-        self._name, operands = name, dict.fromkeys(("a", second), FLOAT)
-        self.arrays = Operation(name, functools.partial(_describe, name), operands)
-        self._number_first, self._number_second = with_number(second, "a"), with_number("a", second)
-
-    def bind(self, a: Any, b: Any, out: Any) -> tuple[Operation, Any, Any, Any]:
-        """Return the schema for these operands, and its arrays, arguments and scalars."""
-        name, is_first, is_second = self._name, is_number_type(type(a)), is_number_type(type(b))
-        if is_second and not (is_first and _array_priority(a) < _array_priority(b)):
-            operation, array, position, number = self._number_second, a, 1, b
-        elif is_first:
-            operation, array, position, number = self._number_first, b, 0, a
-        else:
-            return self.arrays, (a, b), (), ()
-        scalar = real("a number", number)
-        if out is None and is_literal(array) and _array_priority(number):
-            array = literal_array(array, FLOAT32)  # integers too, as in one list with the number
-        function = _ROOTS.get(scalar, "power_by_scalar") if name == "power" and position else name
-        return operation, (array,), (function, position), (scalar,)
+    >>> db.remainder([7, -7, 7], [3, 3, -3]).tolist()
+    [1, 2, -2]
+    """
+    return dispatch(*_REMAINDER.bind(out, a, b), out, stream)
 
 
-def _array_priority(number: Any) -> int:
-    """Rank which of two numbers acts as the array: a NumPy float, then a float, then the rest."""
-    if isinstance(number, numbers.Integral | np.bool_):
-        return 0
-    return 2 if isinstance(number, np.generic) else 1
+_ADD, _SUBTRACT, _MULTIPLY = (Arithmetic(name, NUMBER) for name in ("add", "subtract", "multiply"))
+_DIVIDE = Arithmetic("divide", FLOAT)
+_FLOOR_DIVIDE, _REMAINDER = Elementwise("floor_divide", NUMBER), Elementwise("remainder", NUMBER)
 
-
-def _describe(row: str, a: Spec, b: Spec) -> ElementwiseProblem:
-    result = result_spec(common_shape("shapes", a.shape, b.shape), a, b)
-    return ElementwiseProblem.of(apply(row, *inputs_for(a, b)), [a, b], result)
-
-
-def _describe_with_number(a: Spec, row: str, position: int) -> ElementwiseProblem:
-    """`position` is the number's among the arguments of that row of the table, if it takes two."""
-    leaves = inputs_for(a)
-    if TABLE[row].arity == 2:
-        leaves.insert(position, Scalar(0, leaves[0].dtype))
-    return ElementwiseProblem.of(apply(row, *leaves), [a], result_spec(a.shape, a))
-
-
-def _describe_differs(a: Spec, b: Spec) -> ElementwiseProblem:
-    return ElementwiseProblem(
-        apply("not_equal", *inputs_for(a, b)), (a, b), a.packed(a.device, BOOL)
+_POWER, _POWER_BY_NUMBER, _SQUARE_ROOT, _INVERSE_ROOT = (
+    Arithmetic("power", FLOAT, ("a", "exponent"), build)
+    for build in (
+        None,
+        lambda a, exponent: apply("power_by_scalar", a, exponent),
+        lambda a, _: apply("sqrt", a),
+        lambda a, _: apply("rsqrt", a),
     )
-
-
-_ADD, _SUBTRACT, _MULTIPLY, _DIVIDE = map(_Binary, ("add", "subtract", "multiply", "divide"))
-_POWER = _Binary("power", "exponent")
-_DIFFERS = Operation("differs", _describe_differs, {"a": ANY, "b": ANY})
+)
+_ROOTS = {0.5: _SQUARE_ROOT, -0.5: _INVERSE_ROOT}

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import numbers
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,11 @@ _EXACT_IN_FLOAT64 = 2**53
 def is_literal(obj: Any) -> bool:
     """Tell whether `obj` is a Python number or nested sequence."""
     return isinstance(obj, _LITERALS) and not isinstance(obj, np.generic)
+
+
+def is_literal_type(kind: type) -> bool:
+    """Tell whether values of a type are literals."""
+    return issubclass(kind, _LITERALS) and not issubclass(kind, np.generic)
 
 
 def literal_dtype(*literals: Any) -> DType:
@@ -39,6 +46,43 @@ def literal_array(literal: Any, dtype: DType | None) -> Array:
             limits, exact = np.iinfo(result.dtype), np.array(literal, object)[huge]
             result[huge] = [min(max(int(number), limits.min), limits.max) for number in exact]
     return result
+
+
+def exact_array(name: str, literal: Any, dtype: DType) -> Array:
+    """Return a literal as an array of bool or of an integer type, or raise as `exact_integer`."""
+    values = _values(literal)
+    is_whole = values.dtype.kind in "biu" and values.size
+    for number in (values.min(), values.max()) if is_whole else np.array(literal, object).flat:
+        exact_integer(f"an entry of {name}", number, dtype)
+    return literal_array(literal, dtype)
+
+
+def exact_integer(name: str, number: Any, dtype: DType) -> int:
+    """Return a number for an array of bool or of an integer type.
+
+    Raises:
+        TypeError: It is a float, or an integer for bool. NumPy's result would have another dtype.
+        OverflowError: It is out of range.
+    """
+    is_integer = type(number) is int or isinstance(number, numbers.Integral)
+    if not (is_integer and dtype.kind != "b") and not isinstance(number, bool | np.bool_):
+        raise TypeError(
+            f"{name} is the {'integer' if is_integer else 'float'} {number}, but the array is "
+            f"{dtype}; convert that with asarray(..., dtype='{INT64 if is_integer else FLOAT32}')"
+        )
+    whole, (low, high) = int(number), integer_range(dtype)
+    if not low <= whole <= high:
+        raise OverflowError(
+            f"{name} is {whole}, but {dtype} holds {low} to {high}; "
+            "convert the array to a dtype that holds both"
+        )
+    return whole
+
+
+@functools.cache
+def integer_range(dtype: DType) -> tuple[int, int]:
+    """Return the lowest and the highest value of bool or of an integer type."""
+    return (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def index_array(literal: Any) -> Array:

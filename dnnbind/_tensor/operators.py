@@ -1,19 +1,33 @@
-"""`Tensor`'s arithmetic operators. The operations need `Tensor`, so they are imported late."""
+"""`Tensor`'s operators. The operations need `Tensor`, so they are imported late."""
 
 from __future__ import annotations
 
+import array
 import functools
+import numbers
+import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
+from dnnbind._core.arguments import is_number_type
+from dnnbind._tensor.literals import is_literal
+
 _Method = Callable[[Any, Any], Any]
+
+_PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__array__", "__array_interface__")
+# A lookup in a weak dictionary or set compares its key with itself, which is no mistake.
+_WEAK_CONTAINERS = ("weakref", "_weakrefset")
 
 
 @functools.cache
 def _operation(name: str) -> Callable[..., Any]:
-    from dnnbind._ops import blas, elementwise  # noqa: PLC0415
+    from dnnbind._ops import blas, elementwise, logic, unary  # noqa: PLC0415
 
-    function: Callable[..., Any] = getattr(blas if name == "matmul" else elementwise, name)
+    module = next(each for each in (blas, elementwise, logic, unary) if hasattr(each, name))
+    function: Callable[..., Any] = getattr(module, name)
     return function
 
 
@@ -32,8 +46,58 @@ def _methods(name: str) -> tuple[_Method, _Method, _Method]:
     return plain, reflected, in_place
 
 
-class Operators:
-    """``+ - * / ** @`` and unary ``-``."""
+def _unary(name: str) -> Callable[[Any], Any]:
+    def method(self: Any) -> Any:
+        return _operation(name)(self)
+
+    return method
+
+
+def _equality(name: str) -> _Method:
+    """Return ``==`` or ``!=``. Python falls back on identity where both sides decline."""
+
+    def compare(self: Any, other: Any) -> Any:
+        if not isinstance(other, Equality):
+            is_mine = _has_elements(other) and self._compares_with(other)
+            return _operation(name)(self, other) if is_mine else NotImplemented
+        if sys._getframe(1).f_globals.get("__name__") not in _WEAK_CONTAINERS:
+            warnings.warn(
+                "== and != between two of dnnbind's arrays compare identity, and will compare "
+                "elements in a later release; use `is`, or dnnbind.equal and not_equal",
+                FutureWarning,
+                stacklevel=2,
+            )
+        return (self is other) == (name == "equal")
+
+    return compare
+
+
+def _has_elements(other: Any) -> bool:
+    """Tell whether `other` is a number, an array, or a nested list of those."""
+    if isinstance(other, numbers.Number | range | memoryview | array.array):
+        return True
+    if isinstance(other, np.generic):
+        return is_number_type(type(other))
+    if is_literal(other):
+        return all(map(_has_elements, other))
+    return not isinstance(other, type) and any(hasattr(other, name) for name in _PROTOCOLS)
+
+
+class Equality:
+    """``==`` and ``!=``: identity among dnnbind's own arrays, and else element by element."""
+
+    __slots__ = ()
+
+    __eq__, __ne__ = _equality("equal"), _equality("not_equal")
+    __hash__ = object.__hash__
+
+    def _compares_with(self, other: Any) -> bool:
+        """Tell whether to compare with a number, list or array, rather than leave that to it."""
+        return True
+
+
+class Operators(Equality):
+    """``+ - * / // % ** @ & | < <= > >=``, and unary ``- ~ abs()``."""
 
     __slots__ = ()
     # Makes NumPy hand ``ndarray * tensor`` over, instead of downloading the tensor.
@@ -43,8 +107,12 @@ class Operators:
     __sub__, __rsub__, __isub__ = _methods("subtract")
     __mul__, __rmul__, __imul__ = _methods("multiply")
     __truediv__, __rtruediv__, __itruediv__ = _methods("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _methods("floor_divide")
+    __mod__, __rmod__, __imod__ = _methods("remainder")
     __pow__, __rpow__, __ipow__ = _methods("power")
     __matmul__, __rmatmul__, __imatmul__ = _methods("matmul")
-
-    def __neg__(self) -> Any:
-        return self * -1
+    __and__, __rand__, __iand__ = _methods("bitwise_and")
+    __or__, __ror__, __ior__ = _methods("bitwise_or")
+    __lt__, __le__ = _methods("less")[0], _methods("less_equal")[0]
+    __gt__, __ge__ = _methods("greater")[0], _methods("greater_equal")[0]
+    __neg__, __invert__, __abs__ = _unary("negative"), _unary("invert"), _unary("abs")

@@ -141,11 +141,12 @@ def _checked_spec(tensor: Any) -> Spec:
             "wrapped or freed; pass a plain tensor"
         )
     device = gpu(tensor.get_device()) if tensor.is_cuda else None
-    return make_spec(shape, strides, _dtype(tensor.dtype), device, ptr % FULL_ALIGNMENT)
+    return make_spec(shape, strides, numpy_dtype(tensor.dtype), device, ptr % FULL_ALIGNMENT)
 
 
 @functools.cache
-def _dtype(dtype: Any) -> DType:
+def numpy_dtype(dtype: Any) -> DType:
+    """Return the dtype that a ``torch.dtype`` stands for."""
     return as_dtype(str(dtype).removeprefix("torch."))
 
 

@@ -21,7 +21,7 @@ from dnnbind._runtime.launch import choose_stream
 from dnnbind._runtime.streams import Stream
 from dnnbind._tensor import conversion, export, output, printing
 from dnnbind._tensor.foreign import Imported, import_array
-from dnnbind._tensor.operators import Operators
+from dnnbind._tensor.operators import Equality, Operators
 from dnnbind._tensor.pytorch import note_write
 
 
@@ -386,11 +386,15 @@ class Tensor(Operators):
         return _restore_v1, (block.numpy().tobytes(), spec.dtype.name, *layout, str(self.device))
 
 
-class TensorBacked:
+class TensorBacked(Equality):
     """An object that stands for a tensor wherever an array is taken."""
 
     __slots__ = ("_tensor",)
     _tensor: Tensor
+
+    def _compares_with(self, other: Any) -> bool:
+        """NumPy and its like read this object themselves, and return their own arrays."""
+        return not (isinstance(other, np.generic) or hasattr(other, "__array_ufunc__"))
 
 
 def as_operand(obj: Any, dtype: DType | None = None) -> Imported:

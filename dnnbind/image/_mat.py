@@ -7,7 +7,7 @@ from typing import Any, Self
 from dnnbind._core.arguments import integer
 from dnnbind._core.device import CPU, Device, DeviceLike
 from dnnbind._core.dtypes import Array, DType, as_dtype
-from dnnbind._ops.elementwise import differs
+from dnnbind._ops.logic import not_equal
 from dnnbind._ops.reduce import max_argmax
 from dnnbind._tensor import conversion, output
 from dnnbind._tensor.creation import asarray, zeros
@@ -225,7 +225,7 @@ class Mat(TensorBacked):
             theirs = theirs[..., None]
         if (mine.shape, mine.dtype) != (theirs.shape, theirs.dtype):
             return False
-        return not (mine.size and max_argmax(differs(mine, theirs).reshape(-1), 0)[0])
+        return not (mine.size and max_argmax(not_equal(mine, theirs).reshape(-1), 0)[0])
 
     # Other libraries
 

@@ -124,10 +124,8 @@ def test_operators(apply, device):
     assert_close(alias, apply(a, b), "float64")
 
 
-def test_negation_and_identity():
-    t = db.asarray([0.0, -1.5])
-    assert_same(-t, np.array([-0.0, 1.5], "float32"))
-    assert (t == t, t == t.clone()) == (True, False)
+def test_negation():
+    assert_same(-db.asarray([0.0, -1.5]), np.array([-0.0, 1.5], "float32"))
 
 
 def test_out_may_overlap_an_operand():
@@ -168,8 +166,8 @@ def test_empty_operands():
     [
         (np.ones(2), np.ones(3), ValueError, r"\(2,\) and \(3,\)"),
         (np.ones(2), np.ones(2, "float32"), TypeError, "b is float32, but a is float64"),
-        (np.ones(2, "int32"), 1, TypeError, "int32.*asarray"),
-        ([1, 2], [3, 4], TypeError, "int64"),
+        (np.ones(2, "int32"), 0.5, TypeError, "int32.*asarray"),
+        ([True], [False], TypeError, "a is bool"),
         (np.ones(2), "2", TypeError, "str"),
         (np.ones(2), 1j, TypeError, "complex"),
         (np.ones(2), 10**400, ValueError, "too large"),

@@ -102,7 +102,7 @@ def test_properties(device):
     assert repr(t) == f"Tensor(shape=(2, 3, 4, 5), dtype=float16, device={device}, layout=NHWC)"
     assert t[:, :, 1:].layout is t.permute(0, 1, 3, 2).layout is t[0, 0].layout is None
     assert t[1, 2].ptr - t.ptr == 124
-    assert t != t[...]
+    assert t is not t[...]
 
 
 def test_lists_and_scalars():
