@@ -50,12 +50,15 @@ def matmul(
 ) -> Any:
     """Return ``alpha * a @ b + bias + beta * out``.
 
-    `a` is (..., M, K) and `b` is (..., K, N); the leading axes broadcast. `bias` is (N,), or any
-    shape that broadcasts to the result's, and may be float32 for half data. Half types are summed
-    in float32 and rounded once. Strides, `alpha` and `beta` are as for `gemv`.
+    `a` is (..., M, K) and `b` is (..., K, N); the leading axes broadcast. As in NumPy, either may
+    be a vector (K,), and the result then lacks M or N. `bias` is (N,), or any shape that broadcasts
+    to the result's, and may be float32 for half data. Half types are summed in float32 and rounded
+    once. Strides, `alpha` and `beta` are as for `gemv`.
 
     >>> db.matmul([[1.0, 2.0]], [[3.0], [4.0]], bias=[0.5]).tolist()
     [[11.5]]
+    >>> db.matmul([1.0, 2.0], [3.0, 4.0]).tolist()
+    11.0
     """
     alpha, beta = scalars = real("alpha", alpha), real("beta", beta)
     return dispatch(_MATMUL, (a, b, bias), (alpha != 0, beta != 0), scalars, out, stream)
@@ -79,18 +82,19 @@ def _describe_gemv(a: Spec, x: Spec, trans: bool, has_alpha: bool, has_beta: boo
 def _describe_matmul(
     a: Spec, b: Spec, bias: Spec | None, has_alpha: bool, has_beta: bool
 ) -> MatmulProblem:
-    if min(len(a.shape), len(b.shape)) < 2:
+    if not (a.shape and b.shape):
         raise ValueError(
-            f"matmul takes two or more axes, not shapes {a.shape} and {b.shape}; "
-            "gemv takes a vector"
+            f"matmul takes vectors and matrices, not shapes {a.shape} and {b.shape}; "
+            "multiply takes a number"
         )
-    if a.shape[-1] != b.shape[-2]:
+    rows, *columns = b.shape[-2:]
+    if a.shape[-1] != rows:
         raise ValueError(
             f"a of shape {a.shape} has {a.shape[-1]} columns, "
-            f"but b of shape {b.shape} has {b.shape[-2]} rows"
+            f"but b of shape {b.shape} has {rows} rows"
         )
     batch = common_shape("the leading axes", a.shape[:-2], b.shape[:-2])
-    shape = (*batch, a.shape[-2], b.shape[-1])
+    shape = (*batch, *a.shape[-2:-1], *columns)
     if bias and common_shape("the shapes of bias and the result", bias.shape, shape) != shape:
         raise ValueError(f"bias has shape {bias.shape}, which is more than the result's {shape}")
     return MatmulProblem(a, b, bias, result_spec(shape, a), has_alpha, has_beta)

@@ -67,6 +67,69 @@ def test_random_matmul(seed, device):
     assert_close(result, expected, dtype, scale)
 
 
+VECTOR_SHAPES = [
+    ((7,), (7,)),
+    ((1,), (1,)),
+    ((5, 7), (7,)),
+    ((7,), (7, 5)),
+    ((2, 3, 5, 7), (7,)),
+    ((7,), (2, 3, 7, 5)),
+    ((3, 1, 7), (7,)),
+    ((7,), (3, 7, 1)),
+]
+
+
+@pytest.mark.parametrize("seed", range(32))
+def test_random_vectors(seed, device):
+    rng = np.random.default_rng(seed)
+    dtype = rng.choice(FLOATS)
+    a, b = (random_array(rng, shape, dtype) for shape in VECTOR_SHAPES[seed % len(VECTOR_SHAPES)])
+    old = np.asarray(random_array(rng, reference(a, b)[0].shape, dtype))
+    alpha, beta = rng.choice([1, 0.25, 0], p=[0.5, 0.4, 0.1]), rng.choice([0, 0, -1])
+    bias = random_array(
+        rng, old.shape[-1:], rng.choice([dtype, "float32" if a.itemsize == 2 else dtype])
+    )
+    bias = bias if seed % 3 == 0 else None
+    out = (
+        any_view(rng, old.copy()) if beta else any_out(rng, old.shape, dtype) if seed % 5 else None
+    )
+    result = db.matmul(
+        any_view(rng, a), any_view(rng, b), bias=bias, alpha=alpha, beta=beta, out=out
+    )
+    expected, scale = reference(a, b, alpha, beta, old, 0 if bias is None else bias)
+    assert_close(result, expected, dtype, scale)
+
+
+def test_the_operator_takes_vectors(device):
+    a, x = db.asarray([[1.0, 2.0], [3.0, 4.0]]), db.asarray([1.0, 10.0])
+    assert [(a @ x).tolist(), (x @ a).tolist(), (x @ x).tolist()] == [[21, 43], [31, 42], 101]
+    assert (np.ones(2, "float32") @ a).tolist() == [4, 6]
+    x @= a
+    assert x.tolist() == [31, 42]
+    assert (db.zeros(0) @ db.zeros(0)).tolist() == 0
+    assert (db.zeros(0) @ db.zeros((3, 0, 2))).tolist() == [[0, 0]] * 3
+    assert (db.zeros((0, 2)) @ x).shape == (0,)
+
+
+@needs_cudnn
+def test_the_calls_of_cublas_describe_a_product_with_vectors():
+    code = f"""
+        import numpy as np
+        import dnnbind as db
+        from tests.helpers import mock_driver
+        mock, rng = mock_driver.install(), np.random.default_rng(0)
+        for shapes in {VECTOR_SHAPES}:
+            for step in (1, 2):
+                wide = [rng.integers(-3, 4, (*s[:-1], s[-1] * step)) * 1.0 for s in shapes]
+                steps = [step if len(shape) == 1 else 1 for shape in shapes]
+                keys = [np.s_[..., : s[-1] * n : n] for s, n in zip(shapes, steps)]
+                a, b = (db.asarray(each, device="cuda")[key] for each, key in zip(wide, keys))
+                assert np.array_equal(a @ b, wide[0][keys[0]] @ wide[1][keys[1]]), (shapes, step)
+        print(len(mock.launches), all(name.startswith("cublas") for name, _ in mock.launches))
+    """
+    assert script_output(code) == f"{2 * len(VECTOR_SHAPES)} True"
+
+
 @needs_cudnn
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_the_calls_of_cublas_describe_the_product(dtype):
@@ -216,7 +279,10 @@ A, X = np.ones((2, 3), "float32"), np.ones(3, "float32")
         (lambda: db.gemv(A, X, trans="T"), TypeError, "trans"),
         (lambda: db.gemv(A, X.astype("float64")), TypeError, "x is float64"),
         (lambda: db.gemv(A, X, out=X), ValueError, r"\(3,\).*\(2,\)"),
-        (lambda: db.matmul(A, X), ValueError, "gemv"),
+        (lambda: db.matmul(A, 2.0), ValueError, "multiply"),
+        (lambda: db.matmul(X, A), ValueError, "3 columns.*2 rows"),
+        (lambda: db.matmul(A, X, bias=X), ValueError, "bias"),
+        (lambda: db.matmul(X, X, bias=X[:1]), ValueError, "bias"),
         (lambda: db.matmul(A, A), ValueError, "3 columns.*2 rows"),
         (lambda: db.matmul([A] * 2, [A.T] * 3), ValueError, r"\(2,\) and \(3,\)"),
         (lambda: db.matmul(A, A.T, bias=X), ValueError, "bias"),
