@@ -283,8 +283,8 @@ def test_empty_operands(name):
 
 def test_a_capture_reads_fresh_values():
     x, out = db.asarray([1, 2, 3]), db.empty(3, dtype="int64")
-    graph = db.capture(lambda: db.where(x % 2 == [1, 0, 1], -x, 2**60 + 1, out=out))
-    x.fill(5)
+    graph = db.capture(lambda: db.where(x % 2 == 1, -x, 2**60 + 1, out=out))
+    x.fill([5, 4, 5])
     graph()
     assert out.tolist() == [-5, 2**60 + 1, -5]
 
