@@ -259,7 +259,9 @@ def every_operation(x, picks):
     """Return the results of all operations that need not wait, for an (N, 4) array."""
     return [
         2 ** (x + x[0]),
+        db.where((x > 0.5) & ~(x[0] == 1), db.clip(db.erf(x), 0.6, x[1]), db.round(x, 1) % 0.25),
         db.gemv(x, x[0]),
+        x[0] @ x.T,
         db.matmul(x.T, x, bias=x[1]),
         db.concat(db.split(db.tile(x, 2), sizes=(3, 5), axis=1)[::-1], 1),
         db.take(x, picks, mode="clip"),

@@ -1,6 +1,7 @@
 """NVRTC compiles every kernel for every supported architecture. No GPU is needed."""
 
 import collections
+import contextlib
 import itertools
 
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 import dnnbind as db
 from dnnbind._backends.cuda.jit.compile import kernel_files, kernel_source
 from dnnbind._core.dtypes import as_dtype
-from dnnbind._core.elementwise.expression import apply, inputs_for
+from dnnbind._core.elementwise.activation_rows import ACTIVATION_ROWS
+from dnnbind._core.elementwise.expression import Apply, apply, inputs_for
+from dnnbind._core.elementwise.table import TABLE
 from dnnbind._core.options import Policy
 from dnnbind._core.problems.boxes import NmsProblem
 from dnnbind._core.problems.elementwise import ElementwiseProblem
@@ -48,6 +51,7 @@ def sample_problems():
         pair = spec(dtype), spec(dtype)
         yield ElementwiseProblem(apply("not_equal", *inputs_for(*pair)), pair, spec("bool"))
     yield from sample_copies()
+    yield from sample_rows()
     for dtype in INTEGERS:
         table, indices = db.TensorSpec((9, 16), dtype), db.TensorSpec((5,), dtype)
         yield problem_of(db.take, table, indices, mode="clip")
@@ -78,6 +82,18 @@ def sample_problems():
         kept, count = (packed_spec(shape, np.dtype("int64"), None) for shape in ((9,), ()))
         for classes in (None, kept):
             yield NmsProblem(corners, scores, classes, kept, count)
+
+
+def sample_rows():
+    """Yield each row of the elementwise table that is no activation, for each kind of type."""
+    for name, dtype in itertools.product(
+        sorted(TABLE.keys() - ACTIVATION_ROWS.keys()), ("bool", "int8", "uint64", *FLOATS[2:])
+    ):
+        inputs = (spec(dtype),) * TABLE[name].arity
+        with contextlib.suppress(TypeError):
+            root = apply(name, *inputs_for(*inputs))
+            if root.dtype in (dtype, "bool") and isinstance(root, Apply):
+                yield ElementwiseProblem(root, inputs, spec(root.dtype))
 
 
 def sample_copies():

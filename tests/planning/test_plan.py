@@ -17,6 +17,11 @@ from tests.helpers.support import (
 
 # Each operation's arguments. A list stands for a float32 array of that shape.
 IMAGE, FILTERS, MATRIX = [2, 4, 6, 6], [4, 4, 3, 3], [5, 4]
+UNARY = "abs negative sign sqrt rsqrt reciprocal exp log erf sin cos floor ceil isnan logical_not"
+BINARY = (
+    "floor_divide remainder maximum minimum equal not_equal less "
+    "less_equal greater greater_equal logical_and logical_or"
+)
 CALLS = {
     db.activation: (MATRIX, "gelu"),
     db.activation_backward: (MATRIX, MATRIX, "tanh"),
@@ -51,6 +56,11 @@ CALLS = {
     db.subtract: (MATRIX, MATRIX),
     db.sum: (MATRIX,),
     db.tile: (MATRIX, 2),
+    db.clip: (MATRIX, 0.25, [4]),
+    db.round: (MATRIX, 1),
+    db.where: (MATRIX, [4], 0.5),
+    **{getattr(db, name): (MATRIX,) for name in UNARY.split()},
+    **{getattr(db, name): (MATRIX, 0.5) for name in BINARY.split()},
 }
 
 

@@ -22,6 +22,7 @@ from dnnbind._core.spec import FULL_ALIGNMENT
 
 # A thread needs several narrow vectors in flight to saturate the memory bandwidth.
 _MAX_ITEMS = 4
+_COLUMN_WIDTH, _COLUMN_ITEMS = 4, 4
 
 
 def elementwise_kernel(compiler: Compiler, problem: ElementwiseProblem) -> KernelLaunch:
@@ -48,7 +49,8 @@ def elementwise_kernel(compiler: Compiler, problem: ElementwiseProblem) -> Kerne
     in_column = repeated_bytes > result.dtype.itemsize and result.size >= SMALL_PROBLEM
     chunks, per_block = axes.chunked(width), THREADS * items
     if in_column:
-        items, per_block = _MAX_ITEMS, THREADS
+        width, items, per_block = min(width, _COLUMN_WIDTH), _COLUMN_ITEMS, THREADS
+        chunks = axes.chunked(width)
         chunks = chunks._replace(shape=(chunks.shape[0], ceil_div(rows, items), *chunks.shape[2:]))
     reads = [
         operand(spec, strides, width, in_column and is_invariant)

@@ -80,6 +80,16 @@ template <class T> __device__ void multiply(float (&d)[COLUMNS / 2], uint64 a, u
   else WGMMA("bf16");
 }
 
+template <class T> __device__ uint32 pack(float low, float high) {
+  uint32 pair;
+  if constexpr (is_same<T, float16>) {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  }
+  return pair;
+}
+
 // ---- The kernel.
 
 // A position in the ring of stages.
@@ -101,9 +111,9 @@ template <int ROWS> __device__ Corner corner_of(const Launch& launch, int tile) 
 }
 
 // Applies the epilogue to a warp's rows of a slab, from `corner` on, and stores them.
-template <class T, bool RESIDUAL, class Activation>
+template <class T, bool RESIDUAL, class Activation, class Bias>
 __device__ void finish(const Launch& launch, const float (&sums)[COLUMNS / 2],
-                       const float (&bias)[COLUMNS / 4], Corner corner, char* scratch) {
+                       const Chunk<Bias, 2> (&biases)[COLUMNS / 8], Corner corner, char* scratch) {
   constexpr int UNITS = ROW_BYTES / 16, WIDTH = 8;  // a unit is 16 bytes, or WIDTH columns
   const int lane = threadIdx.x % 32;
   const auto unit_at = [&](int row, int unit) {
@@ -118,16 +128,16 @@ __device__ void finish(const Launch& launch, const float (&sums)[COLUMNS / 2],
       residuals[unit][half] = read_chunk<2>(static_cast<const T*>(launch.residual) +
                                             row * launch.residual_stride + column);
     }
-    Chunk<T, 2> pairs[UNITS][2];
-    UNROLL(unit, UNITS) UNROLL(half, 2) UNROLL(j, 2) {
-      const int own = part * UNITS + unit;
-      float sum = sums[4 * own + 2 * half + j] + bias[2 * own + j];
-      if (RESIDUAL) sum += widen(residuals[unit][half].at[j]);
-      pairs[unit][half].at[j] = convert<T>(Activation::apply(nullptr, sum));
-    }
     __syncwarp();
     UNROLL(unit, UNITS) UNROLL(half, 2) {
-      write_chunk(unit_at(lane / 4 + 8 * half, unit) + lane % 4 * 2, pairs[unit][half]);
+      const auto result = [&](int j) {
+        const int own = part * UNITS + unit;
+        float sum = sums[4 * own + 2 * half + j] + widen(biases[own].at[j]);
+        if (RESIDUAL) sum += widen(residuals[unit][half].at[j]);
+        return Activation::apply(nullptr, sum);
+      };
+      auto* words = reinterpret_cast<uint32*>(unit_at(lane / 4 + 8 * half, unit));
+      words[lane % 4] = pack<T>(result(0), result(1));
     }
     __syncwarp();
     UNROLL(pass, WARP_ROWS * UNITS / 32) {
@@ -162,7 +172,7 @@ __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
 
   Ring<STAGES> ring;
   if (role == CONSUMERS) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
     if (threadIdx.x % WARPGROUP != 0) return;
     for (int tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
       const Corner corner = corner_of<ROWS>(launch, tile);
@@ -175,7 +185,7 @@ __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
       }
     }
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     char* scratch = memory + (stages - base) + STAGES * STAGE_BYTES + warp * SCRATCH_BYTES;
     ring.advance(role * steps);
@@ -216,12 +226,10 @@ __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
 
       // The sums must not be read before that wait.
       UNROLL(slab, SLABS) UNROLL(i, COLUMNS / 2) asm volatile("" : "+f"(sums[slab][i])::"memory");
-      float bias[COLUMNS / 4];
-      UNROLL(i, COLUMNS / 4) bias[i] = widen(biases[i / 2].at[i % 2]);
       UNROLL(slab, SLABS) {
         const int row = corner.row + slab * SLAB + warp % 4 * WARP_ROWS;
         if (row >= launch.rows) break;
-        finish<T, RESIDUAL, Activation>(launch, sums[slab], bias, {row, corner.column}, scratch);
+        finish<T, RESIDUAL, Activation>(launch, sums[slab], biases, {row, corner.column}, scratch);
       }
     }
   }
