@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from dnnbind.bindings._library import pointer_argument
 from dnnbind.bindings.cuda._driver import sticky_error
@@ -194,6 +194,10 @@ class ExecutionPlan:
         )
         plan.set_text(raw.CUDNN_ATTR_EXECUTION_PLAN_JSON_REPRESENTATION, saved)
         return cls(plan.finalize(), tensors)
+
+    def addresses(self, arguments: tuple[int, ...]) -> Sequence[int]:
+        """Return the tensors' addresses, then any workspace's, for the arguments of a launch."""
+        return arguments
 
     def saved(self) -> bytes:
         """Return the plan as JSON, with any kernel that was compiled for it."""

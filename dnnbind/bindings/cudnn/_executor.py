@@ -87,7 +87,8 @@ class PlanLauncher:
         """Queue the plan. `pointers` are its tensors' addresses, then its workspace's, if any."""
         key = self._key, pointers
         if (pack := self._cached_pack(key)) is None:
-            pack = self._packs.add(key, VariantPack(self._plan.tensors, pointers))
+            plan = self._plan
+            pack = self._packs.add(key, VariantPack(plan.tensors, plan.addresses(pointers)))
         context, handle, status = self._context, self._handle, None
         if handle.claim is not None:
             handle = context.call(handle.wait_for_turn)

@@ -68,6 +68,17 @@ class Cudnn(NamedTuple):
         measured = cards.is_measured(gpu, version)
         return cls(target, bind, f"{name}, cuDNN {version}", measured, gpu.capability, version)
 
+    def saved_plan(self, engine: Engine, key: disk_cache.Key, title: str) -> ExecutionPlan:
+        """Build an engine's plan, unless the disk has it. `key` identifies graph and engine."""
+        key = self.platform, *key
+        if saved := disk_cache.load("plan", key):
+            with contextlib.suppress(CudnnError):
+                return ExecutionPlan.restore(self.target, saved, len(engine.graph._real))
+        plan = engine.build()
+        with contextlib.suppress(CudnnError):  # not every engine can save one
+            disk_cache.store("plan", key, title, plan.saved())
+        return plan
+
     def candidates(self, problem: ConvProblem, report: Report) -> Iterator[EngineCandidate]:
         """Yield the engines of each layout variant. cuDNN is asked for no more than are taken."""
         if reason := reason_to_pad(self, problem):
@@ -151,17 +162,10 @@ class EngineCandidate(Candidate):
         return built._replace(cudnn_workspace_bytes=plan.workspace_bytes, cudnn_plans=1)
 
     def _saved_plan(self) -> ExecutionPlan:
-        """Build the plan, unless the disk has it."""
         problem = self.staging.problem
         # A saved plan knows its tensors by their positions.
-        key = self.library.platform, problem.signature, self.key, *self.staging.tensors
-        if saved := disk_cache.load("plan", key):
-            with contextlib.suppress(CudnnError):
-                return ExecutionPlan.restore(self.library.target, saved, len(self.staging.tensors))
-        plan = self.engine.build()
-        with contextlib.suppress(CudnnError):  # not every engine can save one
-            disk_cache.store("plan", key, f"{problem}: {self}", plan.saved())
-        return plan
+        key = problem.signature, self.key, *self.staging.tensors
+        return self.library.saved_plan(self.engine, key, f"{problem}: {self}")
 
 
 def epilogue_alone(problem: ConvProblem, launches: LaunchList) -> Built:

@@ -96,7 +96,7 @@ class StagingPlan:
         if problem.has_epilogue and not variant.fused:
             self._finish(sums)
         elif sums is not self._result:
-            self.after.append(_copy("repack the result", self._result, sums))
+            self.after.append(copy_step("repack the result", self._result, sums))
 
     def graph(self, target: Target) -> OperationGraph:
         """Describe the work between the steps. It takes its pointers in the order of `tensors`."""
@@ -133,7 +133,7 @@ class StagingPlan:
         if self._fits(given.spec) or (name == "x" and self.variant.pitched):
             return given
         staged = self._stage(given.spec)
-        self.before.append(_copy(f"repack {self.problem.label(name)}", staged, given))
+        self.before.append(copy_step(f"repack {self.problem.label(name)}", staged, given))
         return staged
 
     def _zeros(self, label: str, room: BufferSlice) -> BufferSlice:
@@ -152,7 +152,7 @@ class StagingPlan:
     def _padded_x(self) -> BufferSlice:
         whole, inside = self._bordered()
         self._zeros("clear a border", whole)
-        self.before.append(_copy("pad x", inside, self._given["x"]))
+        self.before.append(copy_step("pad x", inside, self._given["x"]))
         return whole
 
     def _fuse(self) -> None:
@@ -176,13 +176,13 @@ class StagingPlan:
         if problem.has_beta:
             old, *new = inputs_for(result.spec, *(term.spec for term in terms))
             value = total([apply("multiply", Scalar(0, dtype), old), *new], dtype)
-            self.after.append(_elementwise("add to out", value, [result, *terms], result))
+            self.after.append(elementwise_step("add to out", value, [result, *terms], result))
             return
         terms += [self._bias(result.spec.shape)] if problem.bias else []
         terms += [self._given["residual"]] if problem.residual else []
         value = total(inputs_for(*(term.spec for term in terms)), dtype)
         value = activate(problem.activation, value)
-        self.after.append(_elementwise("epilogue kernel", value, terms, result))
+        self.after.append(elementwise_step("epilogue kernel", value, terms, result))
 
 
 def staged_dtype(dtype: DType, sm: int) -> DType:
@@ -205,13 +205,15 @@ def is_pitched(x: Spec) -> bool:
     return True
 
 
-def _copy(label: str, dst: BufferSlice, src: BufferSlice) -> Step:
+def copy_step(label: str, dst: BufferSlice, src: BufferSlice) -> Step:
+    """Return the step that repacks a tensor."""
     return Step(label, lambda launches: launches.copy(dst, src))
 
 
-def _elementwise(
+def elementwise_step(
     label: str, expression: Expression, inputs: Sequence[BufferSlice], result: BufferSlice
 ) -> Step:
+    """Return the step that evaluates an expression."""
     return Step(label, lambda launches: launches.elementwise(expression, inputs, result))
 
 

@@ -1,4 +1,4 @@
-"""A graph's execution plan, as users run it."""
+"""A graph's execution plan, as users and the back end run it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import ctypes
 import functools
 import itertools
 import operator
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,26 @@ from dnnbind.bindings.cudnn._loading import library
 # A pack takes 4 KB.
 _MAX_PACKS = 1024
 _UNCHECKED = object()
+
+
+class BoundPlan(ExecutionPlan):
+    """A graph's plan, as `Executor` runs it for the back end: unchecked, and with fixed scalars.
+
+    Its arguments are the declared tensors, then any workspace, which holds the graph's own too.
+    """
+
+    def __init__(self, plan: ExecutionPlan, signature: Signature) -> None:
+        super().__init__(plan.descriptor, plan.tensors)
+        self.workspace_bytes += signature.workspace_bytes
+        scalars = [each for each in signature.tensors if each._storage is Storage.SCALAR]
+        self._signature, self._declared = signature, len(signature.tensors) - len(scalars)
+        #: The variant packs point into these.
+        self._scalars = [_bytes_of(each, each._value) for each in scalars]
+        self._scalar_addresses = tuple(map(_address_of, self._scalars))
+
+    def addresses(self, arguments: tuple[int, ...]) -> Sequence[int]:
+        tensors, workspace = arguments[: self._declared], arguments[self._declared :] or (0,)
+        return self._signature.pointers(tensors + self._scalar_addresses + workspace)
 
 
 class Plan(Owner):
@@ -196,9 +216,7 @@ class Plan(Owner):
         ends = sorted(map(operator.add, addresses, self._sizes))
         if any(map(operator.gt, ends, sorted(addresses)[1:])):
             self._check_overlaps(addresses)
-        pointers = [addresses[n] + offset for n, offset in signature.places]
-        pointers.append(addresses[-1] + signature.workspace_bytes)
-        return VariantPack(len(signature.places), pointers)
+        return VariantPack(len(signature.places), signature.pointers(addresses))
 
     def _refuse_place(self, what: object, memory: Any) -> None:
         """Raise, unless a capture may have allocated it: the driver cannot place that memory."""

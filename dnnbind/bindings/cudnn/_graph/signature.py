@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from dnnbind._core.dtypes import as_dtype
@@ -35,6 +36,11 @@ class Signature(NamedTuple):
             else:
                 places.append((tensors.index(tensor._base or tensor), 0))
         return cls(tensors, places, nbytes, [*map(tensors.index, _read_in_step(graph))])
+
+    def pointers(self, arguments: Sequence[int]) -> list[int]:
+        """Return a variant pack's addresses: one for each uid, then the engine's workspace."""
+        pointers = [arguments[n] + offset for n, offset in self.places]
+        return [*pointers, arguments[-1] + self.workspace_bytes]
 
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | {"tensors": [fields_of(each) for each in self.tensors]}
