@@ -13,6 +13,7 @@ from dnnbind._diagnostics import diagnostics
 from dnnbind._dispatch.operands import TensorSpec
 from dnnbind._dispatch.plan import Plan
 from dnnbind._ops.activation import activation, activation_backward
+from dnnbind._ops.attention import attention, attention_backward
 from dnnbind._ops.batch_norm import batch_norm
 from dnnbind._ops.blas import gemv, matmul
 from dnnbind._ops.capture import Graph, capture
@@ -134,6 +135,8 @@ __all__ = [
     "adaptive_avg_pool_backward",
     "add",
     "asarray",
+    "attention",
+    "attention_backward",
     "avg_pool",
     "avg_pool_backward",
     "batch_norm",

@@ -257,6 +257,7 @@ def hold_up(stream):
 
 def every_operation(x, picks):
     """Return the results of all operations that need not wait, for an (N, 4) array."""
+    heads = x[None, None, :99]
     return [
         2 ** (x + x[0]),
         db.where((x > 0.5) & ~(x[0] == 1), db.clip(db.erf(x), 0.6, x[1]), db.round(x, 1) % 0.25),
@@ -269,6 +270,7 @@ def every_operation(x, picks):
         *db.max_argmax(x, 1),
         *db.sort(x.T),
         db.softmax_backward(x, db.softmax(x, 0), 0),
+        *db.attention_backward(*[heads] * 4, *db.attention(*[heads] * 3, return_stats=True)),
         db.activation_backward(x, db.activation(x, "silu"), "tanh"),
         db.batch_norm(x, mean=x[0], var=x[1] * x[1]),
         db.max_pool_backward(db.avg_pool(x[None], 2), x[None], 2),

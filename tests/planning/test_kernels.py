@@ -70,6 +70,7 @@ def sample_problems():
         for scale in (None, vector):
             yield problem_of(db.batch_norm, boxes, mean=vector, var=vector, scale=scale)
         yield from sample_pools(dtype)
+        yield from sample_attentions(dtype)
         yield from sample_epilogues(dtype)
         for operation in (db.add, db.subtract, db.multiply, db.divide, db.power):
             yield problem_of(operation, boxes, boxes)
@@ -119,6 +120,19 @@ def sample_epilogues(dtype):
         yield problem_of(db.conv_backward_filter, x, x, w.shape, beta=2, out=w)
     a = db.TensorSpec((32, 32), dtype)
     yield problem_of(db.matmul, a, a, bias=bias, alpha=0, beta=2, out=a)
+
+
+def sample_attentions(dtype):
+    batch, size, mask = {
+        "float16": (1, 7, dtype),
+        "bfloat16": (2**20, 36, "bool"),
+        "float32": (200, 128, None),
+        "float64": (200, 64, "float32"),
+    }[dtype]
+    x, mask = db.TensorSpec((batch, 1, 99, size), dtype), mask and db.TensorSpec((99,), mask)
+    stats = db.TensorSpec((batch, 1, 99, 1), "float64" if dtype == "float64" else "float32")
+    yield problem_of(db.attention, x, x, x, mask=mask)
+    yield problem_of(db.attention_backward, x, x, x, x, x, stats, mask=mask)
 
 
 def sample_pools(dtype):

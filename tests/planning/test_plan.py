@@ -26,6 +26,8 @@ CALLS = {
     db.activation: (MATRIX, "gelu"),
     db.activation_backward: (MATRIX, MATRIX, "tanh"),
     db.add: (MATRIX, [4]),
+    db.attention: (IMAGE, IMAGE, IMAGE, {"mask": [6], "return_stats": True}),
+    db.attention_backward: (*[IMAGE] * 5, [2, 4, 6, 1], {"causal": True}),
     db.avg_pool: (IMAGE, 2),
     db.avg_pool_backward: ([2, 4, 3, 3], tuple(IMAGE), 2),
     db.batch_norm: (IMAGE, {"mean": [4], "var": [4], "bias": [4], "eps": 0.5}),

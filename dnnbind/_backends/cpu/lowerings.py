@@ -11,6 +11,7 @@ import numpy as np
 
 from dnnbind._backends.base import Executable
 from dnnbind._backends.cpu import (
+    attention,
     boxes,
     cross_entropy,
     dropout,
@@ -30,6 +31,7 @@ from dnnbind._backends.cpu.conv_gradients import TapwiseGradient
 from dnnbind._backends.cpu.filter import ShiftedFilter
 from dnnbind._backends.cpu.tiles import TiledConv
 from dnnbind._core.buffer import Buffer
+from dnnbind._core.problems.attention import AttentionGradientProblem, AttentionProblem
 from dnnbind._core.problems.base import Problem, Scalars
 from dnnbind._core.problems.boxes import DecodeProblem, IouProblem, NmsProblem
 from dnnbind._core.problems.conv import ConvProblem, Direction, ImageProblem
@@ -63,6 +65,8 @@ _FUNCTIONS: dict[type[Problem], Callable[[Any, Sequence[View], Scalars], None]] 
     SoftmaxProblem: softmax.softmax,
     CrossEntropyProblem: cross_entropy.cross_entropy,
     DropoutProblem: dropout.dropout,
+    AttentionProblem: attention.attention,
+    AttentionGradientProblem: attention.attention_gradient,
     SortProblem: sort.sort,
     DecodeProblem: boxes.decode,
     IouProblem: boxes.iou,

@@ -20,12 +20,14 @@ from dnnbind._backends.cuda.ops import (
     softmax,
     sort,
 )
+from dnnbind._backends.cuda.ops.attention import candidates as attention
 from dnnbind._backends.cuda.ops.conv import candidates as conv
 from dnnbind._backends.cuda.ops.linear import candidates as linear
 from dnnbind._backends.cuda.ops.norm import lowering as norm
 from dnnbind._backends.cuda.planning.candidate import Built, Candidate, OnlyCandidate
 from dnnbind._backends.cuda.planning.launch_list import LaunchList
 from dnnbind._backends.cuda.planning.select import Search
+from dnnbind._core.problems.attention import AttentionGradientProblem, AttentionProblem
 from dnnbind._core.problems.base import Problem
 from dnnbind._core.problems.boxes import DecodeProblem, IouProblem, NmsProblem
 from dnnbind._core.problems.conv import ConvProblem, ImageProblem
@@ -45,6 +47,8 @@ _CHOICES: dict[type[Problem], Callable[[Any, Search], Iterable[Candidate]]] = {
     ConvProblem: conv.candidates,
     ImageProblem: conv.candidates,
     LinearProblem: linear.candidates,
+    AttentionProblem: attention.candidates,
+    AttentionGradientProblem: attention.candidates,
 }
 #: The problems with one candidate, and the lowerings that fill its launch list. A lowering is not
 #: called if the results are empty.
