@@ -71,6 +71,8 @@ ACTIVATION_ROWS: dict[str, Row] = {
     "tanh": _unary("tanh({0})", np.tanh),
     "silu": _unary("{0} * sigmoid({0})", lambda x: x * _sigmoid(x)),
     "gelu": _unary("{0} * normal_cdf({0})", lambda x: x * _normal_cdf(x)),
+    # For float32 that is then rounded to a half type.
+    "rough_gelu": _unary("{0} * rough_normal_cdf({0})", lambda x: x * _normal_cdf(x)),
     "gelu_tanh": _unary(
         "{0} * sigmoid(tanh_gelu_exponent({0}))", lambda x: x * _sigmoid(_tanh_gelu_exponent(x))
     ),

@@ -45,6 +45,11 @@ class Norm:
         """Whether each element of a slice has parameters of its own, which all slices share."""
         return self.axes == self.parameter_axes
 
+    @property
+    def is_batch_norm(self) -> bool:
+        """Whether each slice has parameters of its own, so that its sums are their gradients."""
+        return self.kept_axes == self.parameter_axes
+
     def other_axes(self, axes: Shape) -> Shape:
         return tuple(axis for axis in range(len(self.shape)) if axis not in axes)
 

@@ -33,7 +33,8 @@ __device__ void store(T* first, Chunk<T, WIDTH> chunk, Index count) {
 }
 
 // A thread takes ITEMS chunks, and loads them all before it stores any. They are a block apart; or,
-// if some inputs are the same in every row, in one column. Past the end a thread loads its first
+// if some inputs are the same in every row, in one column of whole chunks.
+// Past the end a thread loads its first
 // chunk again, so that no branch separates the loads.
 template <class Op, class Index, int RANK, int WIDTH, int ITEMS, class T, class... In,
           int... POSITIONS>
@@ -59,7 +60,7 @@ __device__ void process(const Launch<RANK, 1 + sizeof...(In), Op::SCALARS>& laun
       ((offsets.of[POSITIONS] += In::is_invariant ? 0 : step(POSITIONS)), ...);
     }
     targets[i] = offsets.of[0];
-    counts[i] = Index(launch.length) - offsets.innermost * WIDTH;
+    counts[i] = IN_COLUMN ? WIDTH : Index(launch.length) - offsets.innermost * WIDTH;
     results[i] = compute<Op, T, WIDTH>(
         launch.scalars, load<In, WIDTH>(launch.data[POSITIONS - 1], offsets.of[POSITIONS],
                                         Index(launch.inner_strides[POSITIONS]), counts[i])...);

@@ -22,7 +22,7 @@ from dnnbind._core.spec import FULL_ALIGNMENT
 
 # A thread needs several narrow vectors in flight to saturate the memory bandwidth.
 _MAX_ITEMS = 4
-_COLUMN_WIDTH, _COLUMN_ITEMS = 4, 4
+_COLUMN_WIDTH, _COLUMN_ITEMS = 8, 4
 
 
 def elementwise_kernel(compiler: Compiler, problem: ElementwiseProblem) -> KernelLaunch:
@@ -46,7 +46,8 @@ def elementwise_kernel(compiler: Compiler, problem: ElementwiseProblem) -> Kerne
     rows = axes.shape[1] if axes.rank > 1 else 1
     invariant = [rows > 1 and row[0] != 0 == row[1] for row in axes.strides[1:]]
     repeated_bytes = sum(spec.dtype.itemsize for spec in itertools.compress(inputs, invariant))
-    in_column = repeated_bytes > result.dtype.itemsize and result.size >= SMALL_PROBLEM
+    is_worthwhile = repeated_bytes > result.dtype.itemsize and result.size >= SMALL_PROBLEM
+    in_column = is_worthwhile and axes.shape[0] % width == 0
     chunks, per_block = axes.chunked(width), THREADS * items
     if in_column:
         width, items, per_block = min(width, _COLUMN_WIDTH), _COLUMN_ITEMS, THREADS

@@ -60,19 +60,33 @@ class ThreadGroups(NamedTuple):
 
 
 def form_thread_groups(
-    kept: Axes, sliced: Axes, specs: Sequence[Spec], *, held: int, stages: bool = True
+    kept: Axes, sliced: Axes, specs: Sequence[Spec], *, held: int
 ) -> ThreadGroups:
     """Choose how to read `specs`, the first operands of both axes.
 
     Groups grow until a whole slice of `held` operands fits their registers, if that is possible.
-    `stages` says whether the kernel can read short rows through shared memory.
     """
-    across = 0 < abs(kept.inner_strides[0]) < abs(sliced.inner_strides[0])
+    across = reads_across(kept, sliced)
     if kept.size * sliced.size < SMALL_PROBLEM:
         return general_groups(kept, sliced, specs[0].dtype.itemsize, held=held, across=across)
     if across or sliced.size == 1:
         return _across(kept, sliced, specs, held)
-    return _along(kept, sliced, specs, held, stages)
+    groups = groups_along(kept, sliced, specs, held)
+    itemsize = specs[0].dtype.itemsize
+    if groups.width * itemsize < FULL_ALIGNMENT and _are_rows(kept, sliced, specs):
+        # The copy to shared memory is vectorized whatever the length, so the reads need not be.
+        _, most = _items_in_flight(itemsize, 1, held)
+        if (size := _group_size(sliced, most)) <= _MAX_STAGING_GROUP:
+            # The items set the shared memory too, which limits the occupancy of the shortest rows.
+            counts = _FINE_ITEM_COUNTS if size == 1 else _item_counts(itemsize, held)
+            items = _items(sliced, size, most, counts)
+            return ThreadGroups("STAGED", _STAGING_THREADS, size, items, 1, kept, sliced)
+    return groups
+
+
+def reads_across(kept: Axes, sliced: Axes) -> bool:
+    """Tell whether adjacent slices lie closer together than the elements of one do."""
+    return 0 < abs(kept.inner_strides[0]) < abs(sliced.inner_strides[0])
 
 
 def general_groups(
@@ -89,21 +103,16 @@ def general_groups(
     return ThreadGroups("ACROSS" if across else "ALONG", threads, size, items, 1, kept, sliced)
 
 
-def _along(
-    kept: Axes, sliced: Axes, specs: Sequence[Spec], held: int, stages: bool
+def groups_along(
+    kept: Axes, sliced: Axes, specs: Sequence[Spec], held: int, *, full: bool = False
 ) -> ThreadGroups:
+    """Return groups that read vectors along their slices. With `full`, the fewest threads do."""
     itemsize, width = specs[0].dtype.itemsize, sliced.widest_chunk(specs, _strides(kept, specs))
     width = coarse_width(width, min(FULL_ALIGNMENT // itemsize, _WIDEST_ALONG), itemsize)
     chunks, chunk_bytes = sliced.chunked(width), width * itemsize
     counts = _item_counts(itemsize, held)
-    if stages and chunk_bytes < FULL_ALIGNMENT and _are_rows(kept, sliced, specs):
-        # The copy to shared memory is vectorized whatever the length, so the reads need not be.
-        _, most = _items_in_flight(itemsize, 1, held)
-        if (size := _group_size(sliced, most)) <= _MAX_STAGING_GROUP:
-            # The items set the shared memory too, which limits the occupancy of the shortest rows.
-            items = _items(sliced, size, most, _FINE_ITEM_COUNTS if size == 1 else counts)
-            return ThreadGroups("STAGED", _STAGING_THREADS, size, items, 1, kept, sliced)
     usual, most = _items_in_flight(itemsize, width, held)
+    usual = most if full else usual
     # A group reads two sectors at a time, if its slice has them.
     least = min(floor_power_of_two(chunks.size), 2 * _SECTOR_BYTES // chunk_bytes)
     size = min(max(_group_size(chunks, usual), least), _MAX_THREADS if held else THREADS)

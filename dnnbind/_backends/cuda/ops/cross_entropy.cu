@@ -9,7 +9,7 @@ enum Method {
 
 // The operands. The loss has no DLOGITS, and only SPLIT has PEAKS and NORMS, which share offsets.
 // PER_LABEL is the loss, or dy.
-enum Operand { LOGITS, DLOGITS, LABELS, PER_LABEL, PEAKS, NORMS };
+enum Role { LOGITS, DLOGITS, LABELS, PER_LABEL, PEAKS, NORMS };
 
 template <int KEPT> struct Launch {
   void* data[NORMS + 1];
@@ -55,10 +55,10 @@ __global__ void __launch_bounds__(Group::THREADS, Group::THREADS > 256 ? 1024 / 
   const Index first = Index(blockIdx.x) / parts * Group::PER_BLOCK, slot = first + Group::group();
   const bool active = slot < launch.kept.size;
   const auto offsets = launch.kept.locate(active ? slot : first);
-  const auto offset = [&](Operand k, int slice) {
+  const auto offset = [&](Role k, int slice) {
     return offsets.of[k] + slice * Index(launch.across[k]);
   };
-  const auto memory = [&](Operand k) { return static_cast<T*>(launch.data[k]); };
+  const auto memory = [&](Role k) { return static_cast<T*>(launch.data[k]); };
   const Index chunks = active ? Index(launch.chunks) : 0;
 
   // These loads come first, to be in flight together with the logits'.
@@ -73,7 +73,7 @@ __global__ void __launch_bounds__(Group::THREADS, Group::THREADS > 256 ? 1024 / 
   __shared__ alignas(16) T rows[Group::STAGE_ELEMENTS];
   const Index length = Index(launch.classes);
   const int staged = length * int(min(int64(Group::PER_BLOCK), launch.kept.size - first));
-  const auto address = [&](Operand k, Index at) {
+  const auto address = [&](Role k, Index at) {
     if (Group::IS_STAGED) return rows + Group::group() * length + at * WIDTH;
     return memory(k) + offsets.of[k] + at * Index(launch.along[k]);
   };

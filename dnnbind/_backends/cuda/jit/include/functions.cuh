@@ -97,6 +97,13 @@ template <class T> __device__ T tanh_gelu_slope(T x) {
   return sigmoid(exponent) + x * sigmoid_slope(exponent) * rise;
 }
 
+// Within 2 ulp, or 0 below 2^-126.
+__device__ float quick_exp2(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
+  return power;
+}
+
 // The standard normal distribution, and its density.
 __device__ double normal_cdf(double x) { return 0.5 * erfc(x * -0.70710678118654752440); }
 
@@ -109,9 +116,19 @@ __device__ float normal_cdf(float x) {
   float exponent = FIT[0];
 #pragma unroll
   for (int i = 1; i < 9; ++i) exponent = exponent * t + FIT[i];
-  float tail;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(tail) : "f"(fmaf(-0.72134752f * x, x, exponent)));
-  tail *= t;
+  const float tail = t * quick_exp2(fmaf(-0.72134752f * x, x, exponent));
+  return x < 0 ? tail : 1 - tail;
+}
+
+// The same in half the instructions, for a result that is rounded to a half type. The relative
+// error is 1e-5 down to -7, where the value is 1e-12.
+__device__ float rough_normal_cdf(float x) {
+  constexpr float FIT[] = {-1.6143737e-6f, 5.6846224e-5f, -8.905436e-4f, 8.342542e-3f,
+                           -0.053613413f,  -0.4588033f,   -1.1511328f,   -1.0f};
+  float exponent = FIT[0];
+#pragma unroll
+  for (int i = 1; i < 8; ++i) exponent = exponent * fabs(x) + FIT[i];
+  const float tail = quick_exp2(exponent);
   return x < 0 ? tail : 1 - tail;
 }
 

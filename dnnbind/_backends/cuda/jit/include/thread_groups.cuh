@@ -41,15 +41,21 @@ template <Reading READING, int THREADS_, int SIZE_, int ITEMS_, int WIDTH_> stru
       state = merge(state, shuffled(state, lanes));
     }
     if constexpr (SPAN > STEP) {
-      __shared__ State partials[THREADS];
+      // A slice has COUNT partial states. SHARERS lanes of each warp merge some, and shuffle again.
+      constexpr int COUNT = SPAN / STEP, SHARERS = STEP / SPACING < COUNT ? STEP / SPACING : COUNT;
+      __shared__ State partials[THREADS / STEP][SPACING];
       __syncthreads();  // the last call's readers are done
-      partials[threadIdx.x] = state;
+      if (threadIdx.x % STEP < SPACING) partials[threadIdx.x / STEP][threadIdx.x % SPACING] = state;
       __syncthreads();
-      const int first = threadIdx.x / SPAN * SPAN + threadIdx.x % STEP;
-      state = partials[first];
+      const int first = threadIdx.x / SPAN * COUNT + member() % SHARERS;
+      state = partials[first][threadIdx.x % SPACING];
 #pragma unroll
-      for (int other = STEP; other < SPAN; other += STEP) {
-        state = merge(state, partials[first + other]);
+      for (int other = SHARERS; other < COUNT; other += SHARERS) {
+        state = merge(state, partials[first + other][threadIdx.x % SPACING]);
+      }
+#pragma unroll
+      for (int lanes = SPACING; lanes < SPACING * SHARERS; lanes *= 2) {
+        state = merge(state, shuffled(state, lanes));
       }
     }
     return state;

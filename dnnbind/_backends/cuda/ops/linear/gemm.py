@@ -18,7 +18,7 @@ from dnnbind.bindings.cuda._tensor_map import TensorMaps
 _HOPPER = 90
 # As in gemm_sm90a.cu.
 _THREADS, _COLUMNS, _SLAB, _DEPTH, _ROW_BYTES = 384, 128, 64, 64, 128
-_STAGES_BYTES, _OTHER_BYTES = 192 << 10, 17 << 10
+_STAGES_BYTES, _OTHER_BYTES = 192 << 10, 33 << 10
 _VECTOR = 8
 _MAX_SIZE = 2**30
 
@@ -54,7 +54,8 @@ class Gemm(Candidate):
         problem, height, gpu = self._problem, self._slabs * _SLAB, launches.gpu
         x, w, bias, residual, y = staging = Staging.of(launches, problem, aligned=True)
         (rows, depth), columns = x.spec.shape, w.spec.shape[0]
-        activation = functor(activate(problem.activation, Input(0, FLOAT32)), inputs=1)
+        row = "rough_gelu" if problem.activation == "gelu" else problem.activation
+        activation = functor(activate(row, Input(0, FLOAT32)), inputs=1)
         stages = _STAGES_BYTES // ((height + _COLUMNS) * _ROW_BYTES)
         epilogue = (bias or y).spec.dtype, bool(bias), bool(residual), activation.name
         name = template("linear", x.spec.dtype, *epilogue, self._slabs, stages)

@@ -10,8 +10,9 @@ constexpr int WARPGROUP = 128, CONSUMERS = 2;
 constexpr int COLUMNS = 128, SLAB = 64, DEPTH = 64, ROW_BYTES = 128;
 // Tiles go down so many rows of tiles before they go across, so that both inputs stay in L2.
 constexpr int BAND = 8;
-// A warp's results go through shared memory, 16 rows at a time, to be stored in whole lines.
-constexpr int WARP_ROWS = 16, SCRATCH_BYTES = WARP_ROWS * ROW_BYTES;
+// A warp's sums go through shared memory a *piece* at a time, so that a thread gets a vector of them.
+constexpr int PIECE_ROWS = 16, PIECE_COLUMNS = 64, PIECES_ACROSS = COLUMNS / PIECE_COLUMNS;
+constexpr int VECTOR_WIDTH = 8, PIECE_BYTES = PIECE_ROWS * PIECE_COLUMNS * sizeof(float);
 
 struct alignas(64) TensorMap { uint64 opaque[16]; };
 
@@ -80,6 +81,11 @@ template <class T> __device__ void multiply(float (&d)[COLUMNS / 2], uint64 a, u
   else WGMMA("bf16");
 }
 
+__device__ void store_pair(float* shared, float first, float second) {
+  const uint32 address = uint32(__cvta_generic_to_shared(shared));
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second) : "memory");
+}
+
 template <class T> __device__ uint32 pack(float low, float high) {
   uint32 pair;
   if constexpr (is_same<T, float16>) {
@@ -110,47 +116,47 @@ template <int ROWS> __device__ Corner corner_of(const Launch& launch, int tile) 
   return {(top + within % height) * ROWS, within / height * COLUMNS};
 }
 
-// Applies the epilogue to a warp's rows of a slab, from `corner` on, and stores them.
+// Returns 4 adjacent sums of a piece. The swizzle keeps its writers and its readers free of bank
+// conflicts.
+__device__ float* quad_at(float* piece, int row, int quad) {
+  return piece + row * PIECE_COLUMNS + 4 * (quad ^ quad / 8 ^ row % 4 * 2);
+}
+
+// Applies the epilogue to a piece whose first result is at `corner`, and stores it.
 template <class T, bool RESIDUAL, class Activation, class Bias>
-__device__ void finish(const Launch& launch, const float (&sums)[COLUMNS / 2],
-                       const Chunk<Bias, 2> (&biases)[COLUMNS / 8], Corner corner, char* scratch) {
-  constexpr int UNITS = ROW_BYTES / 16, WIDTH = 8;  // a unit is 16 bytes, or WIDTH columns
-  const int lane = threadIdx.x % 32;
-  const auto unit_at = [&](int row, int unit) {
-    return reinterpret_cast<T*>(scratch + row * ROW_BYTES + (unit ^ row % 8) * 16);
-  };
-  UNROLL(part, COLUMNS / (UNITS * WIDTH)) {
-    const int left = corner.column + part * UNITS * WIDTH;
-    Chunk<T, 2> residuals[UNITS][2] = {};
-    if (RESIDUAL) UNROLL(unit, UNITS) UNROLL(half, 2) {
-      const int64 row = min(corner.row + lane / 4 + 8 * half, int(launch.rows) - 1);
-      const int column = min(left + unit * WIDTH, int(launch.columns) - WIDTH) + lane % 4 * 2;
-      residuals[unit][half] = read_chunk<2>(static_cast<const T*>(launch.residual) +
-                                            row * launch.residual_stride + column);
-    }
-    __syncwarp();
-    UNROLL(unit, UNITS) UNROLL(half, 2) {
-      const auto result = [&](int j) {
-        const int own = part * UNITS + unit;
-        float sum = sums[4 * own + 2 * half + j] + widen(biases[own].at[j]);
-        if (RESIDUAL) sum += widen(residuals[unit][half].at[j]);
-        return Activation::apply(nullptr, sum);
-      };
-      auto* words = reinterpret_cast<uint32*>(unit_at(lane / 4 + 8 * half, unit));
-      words[lane % 4] = pack<T>(result(0), result(1));
-    }
-    __syncwarp();
-    UNROLL(pass, WARP_ROWS * UNITS / 32) {
-      const int row = pass * 32 / UNITS + lane / UNITS, column = left + lane % UNITS * WIDTH;
-      const auto values = read_chunk<WIDTH>(unit_at(row, lane % UNITS));
-      T* target = static_cast<T*>(launch.result) + (corner.row + row) * launch.result_stride + column;
-      if (corner.row + row < launch.rows && column < launch.columns) write_chunk(target, values);
-    }
+__device__ void finish(const Launch& launch, float* piece, Chunk<Bias, VECTOR_WIDTH> bias,
+                       Corner corner) {
+  constexpr int LANES = PIECE_COLUMNS / VECTOR_WIDTH, PASSES = PIECE_ROWS * LANES / 32;
+  const int vector = threadIdx.x % LANES, top = threadIdx.x % 32 / LANES;
+  const int column = corner.column + vector * VECTOR_WIDTH;
+  const int rows = column < launch.columns ? int(launch.rows) - corner.row : 0;
+  Chunk<T, VECTOR_WIDTH> residuals[PASSES] = {};
+  Chunk<float, 4> sums[PASSES][2];
+  UNROLL(pass, PASSES) {
+    const int row = top + pass * 32 / LANES;
+    const T* line = static_cast<const T*>(launch.residual) + (corner.row + row) * launch.residual_stride;
+    if (RESIDUAL && row < rows) residuals[pass] = read_chunk<VECTOR_WIDTH>(line + column);
+    UNROLL(half, 2) sums[pass][half] = read_chunk<4>(quad_at(piece, row, 2 * vector + half));
+  }
+  UNROLL(pass, PASSES) {
+    const auto result = [&](int j) {
+      float sum = sums[pass][j / 4].at[j % 4] + widen(bias.at[j]);
+      if (RESIDUAL) sum += widen(residuals[pass].at[j]);
+      return Activation::apply(nullptr, sum);
+    };
+    uint32 pairs[VECTOR_WIDTH / 2];
+    UNROLL(j, VECTOR_WIDTH / 2) pairs[j] = pack<T>(result(2 * j), result(2 * j + 1));
+    const int row = top + pass * 32 / LANES;
+    T* line = static_cast<T*>(launch.result) + (corner.row + row) * launch.result_stride;
+    // A predicate instead of a branch, which would keep the passes from overlapping.
+    asm volatile("{ .reg .pred inside; setp.lt.s32 inside, %5, %6;\n"
+                 "@inside st.global.v4.b32 [%0], {%1, %2, %3, %4}; }" ::"l"(line + column),
+                 "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]), "r"(row), "r"(rows));
   }
 }
 
-// The dynamic shared memory holds the stages, from a multiple of 1,024 bytes on, then the warps'
-// scratch.
+// The dynamic shared memory holds the stages, from a multiple of 1,024 bytes on, then a piece
+// for each warp.
 template <class T, class Bias, bool BIAS, bool RESIDUAL, class Activation, int SLABS, int STAGES>
 __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
     linear(const __grid_constant__ Launch launch) {
@@ -187,14 +193,16 @@ __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    char* scratch = memory + (stages - base) + STAGES * STAGE_BYTES + warp * SCRATCH_BYTES;
+    char* pieces = memory + (stages - base) + STAGES * STAGE_BYTES;
+    float* piece = reinterpret_cast<float*>(pieces + warp * PIECE_BYTES);
     ring.advance(role * steps);
     for (int tile = blockIdx.x + role * gridDim.x; tile < tiles; tile += CONSUMERS * gridDim.x) {
       const Corner corner = corner_of<ROWS>(launch, tile);
-      Chunk<Bias, 2> biases[COLUMNS / 8] = {};
-      if (BIAS) UNROLL(i, COLUMNS / 8) {
-        const int column = min(corner.column + 8 * i, int(launch.columns) - 8) + lane % 4 * 2;
-        biases[i] = read_chunk<2>(static_cast<const Bias*>(launch.bias) + column);
+      Chunk<Bias, VECTOR_WIDTH> biases[PIECES_ACROSS] = {};
+      if (BIAS) UNROLL(i, PIECES_ACROSS) {
+        const int column = corner.column + i * PIECE_COLUMNS + lane * VECTOR_WIDTH % PIECE_COLUMNS;
+        const int inside = min(column, int(launch.columns) - VECTOR_WIDTH);
+        biases[i] = read_chunk<VECTOR_WIDTH>(static_cast<const Bias*>(launch.bias) + inside);
       }
 
       // The warpgroups take turns. Otherwise one could get two phases ahead of a barrier, which
@@ -226,10 +234,22 @@ __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
 
       // The sums must not be read before that wait.
       UNROLL(slab, SLABS) UNROLL(i, COLUMNS / 2) asm volatile("" : "+f"(sums[slab][i])::"memory");
-      UNROLL(slab, SLABS) {
-        const int row = corner.row + slab * SLAB + warp % 4 * WARP_ROWS;
-        if (row >= launch.rows) break;
-        finish<T, RESIDUAL, Activation>(launch, sums[slab], biases, {row, corner.column}, scratch);
+      // Unrolled, the activations would overflow the instruction cache.
+#pragma unroll 1
+      for (int number = 0; number < SLABS * PIECES_ACROSS; ++number) {
+        const int slab = number / PIECES_ACROSS, across = number % PIECES_ACROSS;
+        __syncwarp();
+        UNROLL(own, SLABS * PIECES_ACROSS) if (own == number) {
+          const float* held = sums[own / PIECES_ACROSS] + own % PIECES_ACROSS * PIECE_COLUMNS / 2;
+          UNROLL(eight, PIECE_COLUMNS / 8) UNROLL(half, 2) {
+            float* quad = quad_at(piece, lane / 4 + 8 * half, 2 * eight + lane % 4 / 2);
+            store_pair(quad + lane % 2 * 2, held[4 * eight + 2 * half], held[4 * eight + 2 * half + 1]);
+          }
+        }
+        __syncwarp();
+        const Corner start = {corner.row + slab * SLAB + warp % 4 * PIECE_ROWS,
+                              corner.column + across * PIECE_COLUMNS};
+        finish<T, RESIDUAL, Activation>(launch, piece, across ? biases[1] : biases[0], start);
       }
     }
   }

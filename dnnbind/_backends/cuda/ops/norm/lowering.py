@@ -63,8 +63,12 @@ def norm_gradient(launches: LaunchList, problem: NormGradientProblem) -> None:
     if not problem.x.size:
         for name in sorted(given.keys() & {"dscale", "dbias"}):
             launches.clear(given[name])
-    elif not (norm.is_layer_norm and resident.add_layer_gradient(launches, norm, given)):
-        _add_gradient_passes(launches, norm, given)
+        return
+    if norm.is_layer_norm and resident.add_layer_gradient(launches, norm, given):
+        return
+    if norm.is_batch_norm and resident.add_batch_gradient(launches, norm, given):
+        return
+    _add_gradient_passes(launches, norm, given)
 
 
 def _add_statistics(launches: LaunchList, norm: Norm, given: _Given) -> Coefficients:
@@ -90,9 +94,7 @@ def _add_gradient_passes(launches: LaunchList, norm: Norm, given: _Given) -> Non
     inputs = _Inputs()
     terms = inputs.read(given["x"]), gradient(inputs)
     moments = add_moments(launches, norm, _cell_axes(norm), inputs, *terms, centered=norm.centered)
-    # A batch norm's slices are its channels, so their sums are the parameters' gradients.
-    is_direct = norm.kept_axes == norm.parameter_axes
-    results = (given.get("dbias"), given.get("dscale")) if is_direct else (None, None)
+    results = (given.get("dbias"), given.get("dscale")) if norm.is_batch_norm else (None, None)
     planes = add_coefficients(launches, norm, moments, *_per_cell(norm, given), results)
 
     inputs = _Inputs()
@@ -101,7 +103,7 @@ def _add_gradient_passes(launches: LaunchList, norm: Norm, given: _Given) -> Non
     dx = apply("add", scaled, apply("add", along_x, inputs.read(planes.base)))
     launches.elementwise(dx, inputs, given["result"])
 
-    if is_direct or not given.keys() & {"dscale", "dbias"}:
+    if norm.is_batch_norm or not given.keys() & {"dscale", "dbias"}:
         return
     if norm.is_layer_norm:
         inputs = _Inputs([given["x"], given["dy"]])

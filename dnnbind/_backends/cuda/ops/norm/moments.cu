@@ -45,7 +45,7 @@ template <class Real> struct Moments<Real, true> : Moments<Real, false> {
 template <bool CENTERED, class State> __device__ State merged(State a, State b) {
   if (b.count == 0) return a;
   if constexpr (CENTERED) {
-    const auto center = a.center + (b.center - a.center) * (b.count / (a.count + b.count));
+    const auto center = a.center + (b.center - a.center) * quick_divide(b.count, a.count + b.count);
     a.move_center(center), b.move_center(center);
   }
   a.add(b);
@@ -134,23 +134,11 @@ __global__ void __launch_bounds__(THREADS)
 
 // ---- The second pass.
 
-// A vector with a value for each channel, or for none if `T` is void.
-template <class T> struct PerChannel {
-  template <class Real>
-  __device__ static Real read(const void* data, int64 at, Real otherwise) {
-    if constexpr (is_same<T, void>) return otherwise;
-    else return widen(static_cast<const T*>(data)[at]);
-  }
-  template <class Real> __device__ static void write(void* data, int64 at, Real value) {
-    if constexpr (!is_same<T, void>) static_cast<T*>(data)[at] = convert<T>(value);
-  }
-};
-
 struct CoefficientsLaunch {
   void *states, *scale, *bias, *results[2], *coefficients;
   double eps;
-  int64 slices, groups, cells, parts, length;  // the last three are a slice's
-  Divider by_parts;
+  int64 slices, cells, length;  // the last two are a slice's
+  Count groups, parts;
   int64 scale_stride, bias_stride, result_strides[2];
   int64 plane;  // the distance between two kinds of coefficient
 };
@@ -160,16 +148,17 @@ struct CoefficientsLaunch {
 //   y  = (x - center) * gain + offset
 //   dx = g * gain + (x - center) * slope + base
 //
-// The two results are a slice's mean and variance, or with GRADIENT its dbias and dscale. With
-// GRADIENT, each state's `products` becomes its share of dscale.
+// The two results are a slice's mean and variance, or with GRADIENT its dbias and dscale. A
+// gradient has none where slices share a parameter: each state's `products` becomes its share of dscale.
 template <bool CENTERED, bool GRADIENT, class Real, class Scale, class Bias, class First,
-          class Second, int SIZE>
+          class Second, class Index, int SIZE>
 __global__ void coefficients(const CoefficientsLaunch launch) {
   using State = Moments<Real, GRADIENT>;
   using Group = ThreadGroups<ALONG, THREADS, SIZE, 1, 1>;
   const int64 slice = int64(blockIdx.x) * Group::PER_BLOCK + Group::group();
-  const int cells = slice < launch.slices ? int(launch.cells) : 0, count = cells * launch.parts;
-  const int64 first_channel = slice % launch.groups * cells;
+  const int cells = slice < launch.slices ? int(launch.cells) : 0, count = cells * launch.parts.size;
+  Index sample = Index(slice);
+  const int64 first_channel = launch.groups.take(sample) * cells;
   State* states = static_cast<State*>(launch.states) + slice * count;
   const Real share = 1 / Real(launch.length);
   const auto scale = [&](int cell) {
@@ -177,6 +166,14 @@ __global__ void coefficients(const CoefficientsLaunch launch) {
     return PerChannel<Scale>::read(launch.scale, at, Real(1));
   };
 #define EACH_STATE(i) _Pragma("unroll 4") for (int i = Group::member(); i < count; i += SIZE)
+
+  // A thread's first cell's parameters are loaded here, to be in flight together with the states.
+  const auto bias = [&](int cell) {
+    const int64 at = (first_channel + cell) * launch.bias_stride;
+    return PerChannel<Bias>::read(launch.bias, at, Real(0));
+  };
+  int cell = Group::member();
+  Real own_scale = cell < cells ? scale(cell) : 0, own_bias = cell < cells ? bias(cell) : 0;
 
   Real center = 0;
   if constexpr (CENTERED) {
@@ -191,7 +188,7 @@ __global__ void coefficients(const CoefficientsLaunch launch) {
     if (CENTERED) state.move_center(center);
     sums.at[DEVIATIONS] += state.deviations, sums.at[SQUARES] += state.squares;
     if constexpr (GRADIENT) {
-      const Real factor = scale(launch.by_parts.divide(i, launch.parts));
+      const Real factor = scale(launch.parts.divider.divide(i, launch.parts.size));
       sums.at[GRADIENTS] += state.gradients, sums.at[SCALED_GRADIENTS] += factor * state.gradients;
       sums.at[PRODUCTS] += state.products, sums.at[SCALED_PRODUCTS] += factor * state.products;
     }
@@ -208,7 +205,7 @@ __global__ void coefficients(const CoefficientsLaunch launch) {
     const Real gradients = sums.at[SCALED_GRADIENTS];
     slope = -statistics.projection(gradients, sums.at[SCALED_PRODUCTS]) * share * rstd * rstd;
     base = CENTERED ? -gradients * share * rstd - excess * slope : 0;
-    EACH_STATE(i) {
+    if (is_same<First, void> && is_same<Second, void>) EACH_STATE(i) {
       State state = states[i];
       if (CENTERED) state.move_center(center);
       states[i].products = statistics.projection(state.gradients, state.products);
@@ -218,12 +215,12 @@ __global__ void coefficients(const CoefficientsLaunch launch) {
     PerChannel<First>::write(launch.results[0], slice * launch.result_strides[0], results[0]);
     PerChannel<Second>::write(launch.results[1], slice * launch.result_strides[1], results[1]);
   }
-  for (int cell = Group::member(); cell < cells; cell += SIZE) {
-    const int64 at = (first_channel + cell) * launch.bias_stride;
-    const Real gain = rstd * scale(cell), bias = PerChannel<Bias>::read(launch.bias, at, Real(0));
-    const Real planes[] = {center, gain, CENTERED ? bias - excess * gain : bias, slope, base};
+  while (cell < cells) {
+    const Real gain = rstd * own_scale, offset = CENTERED ? own_bias - excess * gain : own_bias;
+    const Real planes[] = {center, gain, offset, slope, base};
     Real* out = static_cast<Real*>(launch.coefficients) + slice * cells + cell;
     UNROLL(k, GRADIENT ? 5 : 3) out[k * launch.plane] = planes[k];
+    if ((cell += SIZE) < cells) own_scale = scale(cell), own_bias = bias(cell);
   }
 }
 
@@ -241,6 +238,7 @@ template <int RANK> struct ParametersLaunch {
 template <class Real, class Dbias, class Dscale, class Index, int RANK>
 __global__ void __launch_bounds__(THREADS) sum_parameters(const ParametersLaunch<RANK> launch) {
   using Pair = Sums<Real, 2>;
+  constexpr int ITEMS = 8;
   const Index slot = Index(blockIdx.x) * Index(launch.tile.lanes) + launch.tile.lane();
   const bool active = launch.tile.has_thread() && slot < launch.parameters.size;
   const auto offsets = launch.parameters.locate(active ? slot : 0);
@@ -248,10 +246,12 @@ __global__ void __launch_bounds__(THREADS) sum_parameters(const ParametersLaunch
   const Index count = active ? Index(launch.shares.size) : 0, step = Index(launch.tile.members);
 
   Pair totals[1] = {};
-#pragma unroll 8
-  for (Index at = launch.tile.member(); at < count; at += step) {
-    const auto pair = read_chunk<2>(pairs + launch.shares.locate(at).of[0]);
-    UNROLL(k, 2) totals[0].at[k] += pair.at[k];
+  for (Index at = launch.tile.member(); at < count; at += ITEMS * step) {
+    Chunk<Real, 2> items[ITEMS] = {};
+    UNROLL(i, ITEMS) if (at + i * step < count) {
+      items[i] = read_chunk<2>(pairs + launch.shares.locate(at + i * step).of[0]);
+    }
+    UNROLL(i, ITEMS) UNROLL(k, 2) totals[0].at[k] += items[i].at[k];
   }
   launch.tile.reduce(totals, [](Pair a, Pair b) { return Pair::add(a, b); });
   if (!active || launch.tile.member() != 0) return;

@@ -29,10 +29,12 @@ _STATE_NUMBERS, _GRADIENTS_AT = {False: 4, True: 8}, 4
 # A chunk across cells needs a state for each element, in registers and in shared memory.
 _STATE_BYTES_ACROSS = 16
 _BYTES_IN_FLIGHT, _MAX_ITEMS, _MAX_LANES = 64, 8, 32
-# Enough blocks to fill any GPU. It is a constant so that the summation order is the same on all.
-_ENOUGH_BLOCKS = 1024
-# A thread's sums lose precision with their length.
-_MAX_ROUNDS = 32
+# Enough blocks to reach every SM, and to fill them. They are constants so that the summation order
+# is the same on all GPUs.
+_FEW_BLOCKS, _ENOUGH_BLOCKS = 256, 1024
+# Below the first many rounds of loads a thread spends its time on merging, and above the second its
+# sums lose precision.
+_AMORTIZING_ROUNDS, _MAX_ROUNDS = 8, 32
 _WARP = 32
 
 
@@ -98,7 +100,9 @@ def add_moments(
     cells, inner = (cells.chunked(width), inner) if across else (cells, inner.chunked(width))
     lanes, members = _tile(cells.size, inner.size, items, across)
     tiles, span = ceil_div(cells.size, lanes), members * items
-    span *= min(ceil_div(ceil_div(inner.size, span), ceil_div(_ENOUGH_BLOCKS, tiles)), _MAX_ROUNDS)
+    rounds = ceil_div(inner.size, span)
+    few, enough = (ceil_div(rounds, max(n // tiles, 1)) for n in (_FEW_BLOCKS, _ENOUGH_BLOCKS))
+    span *= min(max(enough, min(few, _AMORTIZING_ROUNDS)), _MAX_ROUNDS)
     parts = ceil_div(inner.size, span)
     states = packed_spec((*cell_shape, parts, _STATE_NUMBERS[g is not None]), real, None)
     cells = cells._replace(
@@ -136,10 +140,20 @@ def add_coefficients(
     count = cells * moments.parts
     size = 1 if count == 1 else _WARP if count <= 4 * _WARP else THREADS
     vectors = scale, bias, *results
-    types = (each.spec.dtype if each else "void" for each in vectors)
-    name = template("coefficients", norm.centered, moments.has_gradient, real, *types, size)
+    types = map(type_of, vectors)
+    name = template(
+        "coefficients", norm.centered, moments.has_gradient, real, *types, index_type(plane), size
+    )
     strides = (each.spec.strides[norm.parameter_axes[-1]] if each else 0 for each in vectors)
-    sizes = slices, groups, cells, moments.parts, norm.length, divider(moments.parts)
+    sizes = (
+        slices,
+        cells,
+        norm.length,
+        groups,
+        divider(groups),
+        moments.parts,
+        divider(moments.parts),
+    )
     launch = KernelLaunch(
         launches.compiler(_FILE, name),
         ceil_div(slices, THREADS // size),
@@ -168,9 +182,9 @@ def add_parameter_sums(
     """Append the sums into dbias and dscale. `pairs` is the first of each parameter's `shares`."""
     slices = [pairs, given.get("dbias", pairs), given.get("dscale", pairs)]
     parameters = Axes.of([each.spec for each in slices])
-    members = min(power_of_two(ceil_div(shares.size, 4)), THREADS // min(parameters.size, 4))
+    members = min(power_of_two(ceil_div(shares.size, 8)), THREADS // min(parameters.size, 4))
     lanes = THREADS // members
-    types = (given[name].spec.dtype if name in given else "void" for name in ("dbias", "dscale"))
+    types = (type_of(given.get(name)) for name in ("dbias", "dscale"))
     whole = pairs.spec.restrided(
         pairs.spec.shape + shares.shape, pairs.spec.strides + shares.strides[0]
     )
@@ -179,6 +193,11 @@ def add_parameter_sums(
     sizes = lanes, members, *parameters.fields, *shares.fields
     launch = KernelLaunch(launches.compiler(_FILE, name), ceil_div(parameters.size, lanes), sizes)
     launches.add(launch, *slices)
+
+
+def type_of(piece: BufferSlice | None) -> str:
+    """Return the argument of statistics.cuh's `PerChannel`, for an operand that may be absent."""
+    return piece.spec.dtype.name if piece else "void"
 
 
 def _tile(cells: int, chunks: int, items: int, across: bool) -> tuple[int, int]:

@@ -1,7 +1,8 @@
-// A norm, or a layer norm's gradient, whose slices fit a thread group's registers: each value is
-// read once. The functors come from codegen.py, and ignore the operands that a problem lacks.
+// Norms and gradients whose slices fit a thread group's registers, so that each value is read
+// once. The functors come from codegen.py, and ignore the operands that a problem lacks.
 
-#define EACH_ITEM(i) UNROLL(i, Group::ITEMS) if (position(i) < chunks)
+// A thread's chunks, as far as the slice has them. `chunks` counts those of the slice.
+#define EACH_ITEM(i) UNROLL(i, Group::ITEMS) if (Group::member() + i * Group::SIZE < chunks)
 
 template <int KEPT, int SLICED, int OPERANDS, int POINTERS> struct Launch {
   void* data[POINTERS];
@@ -25,58 +26,128 @@ __device__ Sums<Real, Group::SLICES> center(Real (&x)[Group::ITEMS][Group::WIDTH
   return centers;
 }
 
-// The operands are x, the scale, the bias, y, and with STORES the means and the variances.
-// `Epilogue` takes the normalized value, the scale and the bias.
-template <class Epilogue, bool CENTERED, bool STORES, class T, class Scale, class Bias, class Index,
-          class Group, int KEPT, int SLICED>
-__global__ void __launch_bounds__(Group::THREADS, Group::THREADS > 256 ? 1024 / Group::THREADS : 0)
-    norm(const Launch<KEPT, SLICED, 6, 6> launch) {
+// A thread's share of one slice, or with ACROSS of several, and their statistics.
+template <bool CENTERED, class T, class Index, class Group, int KEPT, int SLICED, int OPERANDS>
+struct Slices {
   using Real = Wide<T>;
-  constexpr int ITEMS = Group::ITEMS, WIDTH = Group::WIDTH, SLICES = Group::SLICES;
-  const Index first = Index(blockIdx.x) * Group::PER_BLOCK, slot = first + Group::group();
-  const bool active = slot < launch.kept.size;
-  const auto slice = launch.kept.locate(active ? slot : first);
-  const int chunks = active ? int(launch.sliced.size) : 0;
-  const Real share = 1 / Real(int(launch.sliced.size) * (WIDTH / SLICES));
-  const auto position = [](int i) { return Group::member() + i * Group::SIZE; };
-  const auto offset = [&](int k, int i) {
-    return slice.of[k] + launch.sliced.locate(Index(position(i))).of[k];
-  };
+  static constexpr int ITEMS = Group::ITEMS, WIDTH = Group::WIDTH, SLICES = Group::SLICES;
 
-  Chunk<T, WIDTH> items[ITEMS] = {};
-  EACH_ITEM(i) items[i] = read_chunk<WIDTH>(static_cast<const T*>(launch.data[0]) + offset(0, i));
-  Real x[ITEMS][WIDTH];
-  UNROLL(i, ITEMS) UNROLL(j, WIDTH) x[i][j] = widen(items[i].at[j]);
-  const auto centers = center<CENTERED, Group>(x, share);
-
-  Sums<Real, (1 + CENTERED) * SLICES> sums = {};  // of the squares, then of the deviations
-  EACH_ITEM(i) UNROLL(j, WIDTH) {
-    sums.at[j % SLICES] += x[i][j] * x[i][j];
-    if constexpr (CENTERED) sums.at[SLICES + j % SLICES] += x[i][j];
-  }
-  sums = sums.template over<Group>();
+  const Launch<KEPT, SLICED, OPERANDS, OPERANDS>& launch;
+  Offsets<Index, OPERANDS> start;
+  int chunks;  // 0 for a group that has no slice
+  Real share;
+  Real x[ITEMS][WIDTH];  // as deviations
+  Sums<Real, SLICES> centers;
   Statistics<CENTERED, Real> statistics[SLICES];
-  UNROLL(s, SLICES) {
-    statistics[s] = {sums.at[CENTERED * SLICES + s], sums.at[s], share, launch.eps};
-    if (STORES && active && Group::member() == 0) {
-      const Real results[] = {centers.at[s] + statistics[s].excess, statistics[s].variance};
-      UNROLL(k, 2) {
-        const Index at = slice.of[4 + k] + s * Index(launch.chunk_strides[4 + k]);
-        static_cast<Real*>(launch.data[4 + k])[at] = results[k];
-      }
-    }
+
+  __device__ Slices(const Launch<KEPT, SLICED, OPERANDS, OPERANDS>& launch) : launch(launch) {
+    const Index first = Index(blockIdx.x) * Group::PER_BLOCK, slot = first + Group::group();
+    start = launch.kept.locate(slot < launch.kept.size ? slot : first);
+    chunks = slot < launch.kept.size ? int(launch.sliced.size) : 0;
+    share = 1 / Real(int(launch.sliced.size) * (WIDTH / SLICES));
+  }
+  __device__ static int position(int i) { return Group::member() + i * Group::SIZE; }
+  __device__ Index offset(int k, int i) const {
+    return start.of[k] + launch.sliced.locate(Index(position(i))).of[k];
+  }
+  __device__ T* address(int k, int i) const {
+    return static_cast<T*>(launch.data[k]) + offset(k, i);
+  }
+  __device__ void read(int k, Chunk<T, WIDTH> (&items)[ITEMS]) const {
+    UNROLL(i, ITEMS) items[i] = {};
+    EACH_ITEM(i) items[i] = read_chunk<WIDTH>(address(k, i));
+  }
+  template <class In> __device__ auto parameter(int k, Index at) const {
+    return load<In, WIDTH>(launch.data[k], at, Index(launch.chunk_strides[k]), Index(WIDTH));
+  }
+  // Writes a slice's own result.
+  template <class Out> __device__ void store(int k, int s, Real value) const {
+    const Index at = start.of[k] + s * Index(launch.chunk_strides[k]);
+    if (chunks && Group::member() == 0) PerChannel<Out>::write(launch.data[k], at, value);
   }
 
+  __device__ void measure(const Chunk<T, WIDTH> (&items)[ITEMS]) {
+    UNROLL(i, ITEMS) UNROLL(j, WIDTH) x[i][j] = widen(items[i].at[j]);
+    centers = center<CENTERED, Group>(x, share);
+    Sums<Real, (1 + CENTERED) * SLICES> sums = {};  // of the squares, then of the deviations
+    EACH_ITEM(i) UNROLL(j, WIDTH) {
+      sums.at[j % SLICES] += x[i][j] * x[i][j];
+      if constexpr (CENTERED) sums.at[SLICES + j % SLICES] += x[i][j];
+    }
+    sums = sums.template over<Group>();
+    UNROLL(s, SLICES) statistics[s] = {sums.at[CENTERED * SLICES + s], sums.at[s], share, launch.eps};
+  }
+  __device__ Real normalized(int i, int j) const {
+    return statistics[j % SLICES].normalized(x[i][j]);
+  }
+};
+
+// Without the second bound, a large block would take so many registers that only one fitted an SM.
+#define BOUNDS __launch_bounds__(Group::THREADS, Group::THREADS > 256 ? 1024 / Group::THREADS : 0)
+
+// The operands are x, the scale, the bias, y, and the means and the variances, whose type `Statistic`
+// may be void. `Epilogue` takes the normalized value, the scale and the bias.
+template <class Epilogue, bool CENTERED, class Statistic, class T, class Scale, class Bias,
+          class Index, class Group, int KEPT, int SLICED>
+__global__ void BOUNDS norm(const Launch<KEPT, SLICED, 6, 6> launch) {
+  Slices<CENTERED, T, Index, Group, KEPT, SLICED, 6> own(launch);
+  const int chunks = own.chunks;
+  Chunk<T, Group::WIDTH> items[Group::ITEMS];
+  own.read(0, items);
+  own.measure(items);
+  UNROLL(s, Group::SLICES) {
+    own.template store<Statistic>(4, s, own.centers.at[s] + own.statistics[s].excess);
+    own.template store<Statistic>(5, s, own.statistics[s].variance);
+  }
   EACH_ITEM(i) {
-    const auto stride = [&](int k) { return Index(launch.chunk_strides[k]); };
-    const auto scale = load<Scale, WIDTH>(launch.data[1], offset(1, i), stride(1), Index(WIDTH));
-    const auto bias = load<Bias, WIDTH>(launch.data[2], offset(2, i), stride(2), Index(WIDTH));
-    Chunk<T, WIDTH> y;
-    UNROLL(j, WIDTH) {
-      const Real value = statistics[j % SLICES].normalized(x[i][j]);
+    const auto scale = own.template parameter<Scale>(1, own.offset(1, i));
+    const auto bias = own.template parameter<Bias>(2, own.offset(2, i));
+    Chunk<T, Group::WIDTH> y;
+    UNROLL(j, Group::WIDTH) {
+      const auto value = own.normalized(i, j);
       y.at[j] = convert<T>(Epilogue::apply(nullptr, value, widen(scale.at[j]), widen(bias.at[j])));
     }
-    write_chunk(static_cast<T*>(launch.data[3]) + offset(3, i), y);
+    write_chunk(own.address(3, i), y);
+  }
+}
+
+// The operands are dy, x, the scale, the bias, dx, dscale and dbias; a missing result's type is void.
+// `Gradient` takes dy, the normalized value, the scale and the bias, and goes back through the
+// activation. `Scaled` takes a value and the scale.
+template <class Gradient, class Scaled, class Dscale, class Dbias, class T, class Scale, class Bias,
+          class Index, class Group, int KEPT, int SLICED>
+__global__ void BOUNDS batch_norm_gradient(const Launch<KEPT, SLICED, 7, 7> launch) {
+  using Real = Wide<T>;
+  constexpr int ITEMS = Group::ITEMS, WIDTH = Group::WIDTH, SLICES = Group::SLICES;
+  Slices<true, T, Index, Group, KEPT, SLICED, 7> own(launch);
+  const int chunks = own.chunks;
+  Chunk<T, WIDTH> dy[ITEMS], items[ITEMS];
+  own.read(1, items), own.read(0, dy);
+  const auto scale = own.template parameter<Scale>(2, own.start.of[2]);
+  const auto bias = own.template parameter<Bias>(3, own.start.of[3]);
+  own.measure(items);
+
+  Real g[ITEMS][WIDTH];
+  Sums<Real, 2 * SLICES> sums = {};  // of g * normalized x, then of g
+  EACH_ITEM(i) UNROLL(j, WIDTH) {
+    const Real value = own.normalized(i, j);
+    g[i][j] = Gradient::apply(nullptr, widen(dy[i].at[j]), value, widen(scale.at[j]), widen(bias.at[j]));
+    sums.at[j % SLICES] += g[i][j] * value, sums.at[SLICES + j % SLICES] += g[i][j];
+  }
+  sums = sums.template over<Group>();
+  UNROLL(s, SLICES) {
+    own.template store<Dscale>(5, s, sums.at[s]);
+    own.template store<Dbias>(6, s, sums.at[SLICES + s]);
+  }
+  EACH_ITEM(i) {
+    Chunk<T, WIDTH> dx;
+    UNROLL(j, WIDTH) {
+      const int s = j % SLICES;
+      const Real removed = (sums.at[SLICES + s] + own.normalized(i, j) * sums.at[s]) * own.share;
+      const Real gain = Scaled::apply(nullptr, own.statistics[s].rstd, widen(scale.at[j]));
+      dx.at[j] = convert<T>((g[i][j] - removed) * gain);
+    }
+    write_chunk(own.address(4, i), dx);
   }
 }
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
-from dnnbind._backends.cuda.jit.codegen import functor
+from dnnbind._backends.cuda.jit.codegen import Functor, functor
 from dnnbind._backends.cuda.jit.indexing import Axes, operand
 from dnnbind._backends.cuda.jit.launch import (
     SMALL_PROBLEM,
@@ -13,11 +13,11 @@ from dnnbind._backends.cuda.jit.launch import (
     index_type,
     template,
 )
-from dnnbind._backends.cuda.jit.thread_groups import ThreadGroups, form_thread_groups
-from dnnbind._backends.cuda.ops.norm.moments import add_parameter_sums
+from dnnbind._backends.cuda.jit.thread_groups import form_thread_groups, groups_along, reads_across
+from dnnbind._backends.cuda.ops.norm.moments import add_parameter_sums, type_of
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList
 from dnnbind._core.dtypes import accumulator_dtype
-from dnnbind._core.elementwise.activations import activate
+from dnnbind._core.elementwise.activations import activate, activation_gradient
 from dnnbind._core.elementwise.expression import Expression, Input, apply
 from dnnbind._core.problems.norm import Norm
 from dnnbind._core.spec import packed_spec
@@ -31,22 +31,25 @@ _GRADIENT_WORDS, _GRADIENT_THREADS_PER_SM = 16, 512
 class _Operands:
     """A kernel's operands, and its thread groups. Those that are absent are never read."""
 
-    def __init__(self, norm: Norm, given: Mapping[str, BufferSlice], names: Sequence[str]) -> None:
+    def __init__(
+        self, norm: Norm, given: Mapping[str, BufferSlice], names: Sequence[str], held: int = 1
+    ) -> None:
         first = given[names[0]]
         absent = first.seen_as(first.spec.restrided((), ()))
         self.slices = [given.get(name, absent) for name in names]
         self.specs = specs = [each.spec.broadcast(norm.shape) for each in self.slices]
         self.kept, self.sliced = Axes.of(specs, norm.kept_axes), Axes.of(specs, norm.axes)
         streamed = [i for i, name in enumerate(names) if name in ("dy", "x", "result")]
-        self.groups: ThreadGroups = form_thread_groups(
-            *(
-                Axes(a.shape, tuple(a.strides[i] for i in streamed))
-                for a in (self.kept, self.sliced)
-            ),
-            [specs[i] for i in streamed],
-            held=1,
-            stages=False,
+        kept, sliced = (
+            Axes(axes.shape, tuple(axes.strides[i] for i in streamed))
+            for axes in (self.kept, self.sliced)
         )
+        data = [specs[i] for i in streamed]
+        if reads_across(kept, sliced) or sliced.size == 1:
+            self.groups = form_thread_groups(kept, sliced, data, held=held)
+        else:  # a large forward pass is fastest with the most bytes in flight
+            full = names[0] == "x" and first.spec.size >= SMALL_PROBLEM
+            self.groups = groups_along(kept, sliced, data, held, full=full)
         is_across = self.groups.reading == "ACROSS"
         #: The axes along which chunks lie, and the others.
         self._axes = (self.kept, self.sliced) if is_across else (self.sliced, self.kept)
@@ -67,6 +70,12 @@ class _Operands:
         kept, sliced = self._chunked
         return *self._axes[0].inner_strides, *kept.fields, *sliced.fields
 
+    def add(self, launches: LaunchList, name: str, functors: str) -> None:
+        """Append the kernel that gives each slice a group."""
+        kernel, groups = launches.compiler(_FILE, name, functors), self.groups
+        launch = KernelLaunch(kernel, groups.blocks, self.sizes, groups.threads, scalars="d")
+        launches.add(launch, *self.slices)
+
     @property
     def suit_registers(self) -> bool:
         """Whether a group holds its slice, and reads it in whole sectors or from the cache."""
@@ -83,18 +92,28 @@ def add_norm(launches: LaunchList, norm: Norm, given: Mapping[str, BufferSlice])
     operands = _Operands(norm, given, ("x", "scale", "bias", "result", "mean", "var"))
     if not operands.suit_registers:
         return False
-    dtype, groups = given["x"].spec.dtype, operands.groups
+    dtype = given["x"].spec.dtype
     value, scale, bias = (Input(position, accumulator_dtype(dtype)) for position in range(3))
-    scaled: Expression = apply("multiply", value, scale) if "scale" in given else value
-    y = activate(norm.activation, apply("add", scaled, bias) if "bias" in given else scaled)
-    epilogue = functor(y, inputs=3)
+    epilogue = functor(activate(norm.activation, _affine(given, value, scale, bias)), inputs=3)
+    kind = epilogue.name, norm.centered, type_of(given.get("mean"))
     types = dtype, operands.operand(1), operands.operand(2)
-    name = template(
-        "norm", epilogue.name, norm.centered, "mean" in given, *types, *operands.indexing
-    )
-    kernel = launches.compiler(_FILE, name, epilogue.source)
-    launch = KernelLaunch(kernel, groups.blocks, operands.sizes, groups.threads, scalars="d")
-    launches.add(launch, *operands.slices)
+    operands.add(launches, template("norm", *kind, *types, *operands.indexing), epilogue.source)
+    return True
+
+
+def add_batch_gradient(launches: LaunchList, norm: Norm, given: Mapping[str, BufferSlice]) -> bool:
+    """Append the kernel of a batch norm's gradients; or return false if the slices are too long."""
+    names = "dy", "x", "scale", "bias", "result", "dscale", "dbias"
+    if not (operands := _Operands(norm, given, names, held=2)).suit_registers:
+        return False
+    dtype = given["x"].spec.dtype
+    dy, *forward = (Input(position, accumulator_dtype(dtype)) for position in range(4))
+    gradient = functor(activation_gradient(norm.activation, dy, _affine(given, *forward)), inputs=4)
+    scaled = _scaled(given)
+    kind = gradient.name, scaled.name, type_of(given.get("dscale")), type_of(given.get("dbias"))
+    types = dtype, operands.operand(2), operands.operand(3)
+    name = template("batch_norm_gradient", *kind, *types, *operands.indexing)
+    operands.add(launches, name, f"{gradient.source}\n{scaled.source}")
     return True
 
 
@@ -107,8 +126,7 @@ def add_layer_gradient(launches: LaunchList, norm: Norm, given: Mapping[str, Buf
     if not (fits and operands.suit_registers):
         return False
     real, has_parameters = accumulator_dtype(dy.dtype), "scale" in given or "bias" in given
-    value, scale = Input(0, real), Input(1, real)
-    scaled = functor(apply("multiply", value, scale) if "scale" in given else value, inputs=2)
+    scaled = _scaled(given)
     kind = scaled.name, norm.centered, has_parameters, dy.dtype, operands.operand(2)
     name = template("layer_norm_gradient", *kind, *operands.indexing)
     kernel = launches.compiler(_FILE, name, scaled.source)
@@ -124,3 +142,16 @@ def add_layer_gradient(launches: LaunchList, norm: Norm, given: Mapping[str, Buf
         pairs = shares.seen_as(row.restrided(row.shape, tuple(2 * s for s in row.strides)))
         add_parameter_sums(launches, given, pairs, Axes((blocks, 1), ((2 * norm.length, 0),)))
     return True
+
+
+def _affine(given: Container[str], *arguments: Expression) -> Expression:
+    """Return a value times the scale, plus the bias, as far as those are `given`."""
+    value, scale, bias = arguments
+    value = apply("multiply", value, scale) if "scale" in given else value
+    return apply("add", value, bias) if "bias" in given else value
+
+
+def _scaled(given: Mapping[str, BufferSlice]) -> Functor:
+    """Return the functor that multiplies a value by the scale, if there is one."""
+    value, scale = (Input(i, accumulator_dtype(given["x"].spec.dtype)) for i in range(2))
+    return functor(apply("multiply", value, scale) if "scale" in given else value, inputs=2)

@@ -38,6 +38,18 @@ template <bool CENTERED, class Real> struct Statistics {
   }
 };
 
+// A vector with a value for each channel, or for none if `T` is void.
+template <class T> struct PerChannel {
+  template <class Real>
+  __device__ static Real read(const void* data, int64 at, Real otherwise) {
+    if constexpr (is_same<T, void>) return otherwise;
+    else return widen(static_cast<const T*>(data)[at]);
+  }
+  template <class Real> __device__ static void write(void* data, int64 at, Real value) {
+    if constexpr (!is_same<T, void>) static_cast<T*>(data)[at] = convert<T>(value);
+  }
+};
+
 // How a block is laid over a matrix: `lanes` columns, each shared among `members` threads. With
 // ACROSS, adjacent threads take adjacent columns. The block's last threads may be idle.
 template <bool ACROSS> struct Tile {
@@ -54,15 +66,24 @@ template <bool ACROSS> struct Tile {
   // Merges each column's states into member 0's, as a tree. The whole block must call it.
   template <class State, int COUNT, class Merge>
   __device__ void reduce(State (&states)[COUNT], Merge merge) const {
-    __shared__ alignas(16) char memory[sizeof(State) * COUNT * THREADS];
-    const auto table = reinterpret_cast<State(*)[THREADS]>(memory);
+    // In units of 16 bytes at most, so that adjacent threads use adjacent banks.
+    using Unit = Chunk<uint32, sizeof(State) < 16 ? sizeof(State) / 4 : 4>;
+    constexpr int UNITS = sizeof(states) / sizeof(Unit);
+    __shared__ Unit table[UNITS][THREADS];
+    Unit units[UNITS];
     const int own = has_thread() ? member() : THREADS, spacing = ACROSS ? int(lanes) : 1;
     for (int left = int(members); left > 1;) {
       const int half = (left + 1) / 2;
-      if (half <= own && own < left) UNROLL(i, COUNT) table[i][threadIdx.x] = states[i];
+      if (half <= own && own < left) {
+        memcpy(units, states, sizeof(states));
+        UNROLL(i, UNITS) table[i][threadIdx.x] = units[i];
+      }
       __syncthreads();
       if (own + half < left) {
-        UNROLL(i, COUNT) states[i] = merge(states[i], table[i][threadIdx.x + half * spacing]);
+        State others[COUNT];
+        UNROLL(i, UNITS) units[i] = table[i][threadIdx.x + half * spacing];
+        memcpy(others, units, sizeof(states));
+        UNROLL(i, COUNT) states[i] = merge(states[i], others[i]);
       }
       left = half;
     }
