@@ -1,4 +1,4 @@
-"""Concatenating, splitting, tiling and gathering. These move data of any dtype, bit for bit."""
+"""Concatenating, splitting, repeating and gathering. These move data of any dtype, bit for bit."""
 
 from __future__ import annotations
 
@@ -7,13 +7,23 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from dnnbind._core.arguments import Shape, choice, integer, integers
-from dnnbind._core.problems.rearrange import ConcatProblem, SplitProblem, TakeProblem, TileProblem
-from dnnbind._core.spec import FULL_ALIGNMENT, Spec
+from dnnbind._core.layout import broadcasts_to
+from dnnbind._core.problems.elementwise import ElementwiseProblem
+from dnnbind._core.problems.rearrange import (
+    BroadcastProblem,
+    ConcatProblem,
+    IndexAddProblem,
+    SplitProblem,
+    TakeAlongProblem,
+    TakeProblem,
+    TileProblem,
+)
+from dnnbind._core.spec import FULL_ALIGNMENT, Spec, check_size
 from dnnbind._core.view import View
 from dnnbind._dispatch.operands import TensorSpec
 from dnnbind._dispatch.plan import dispatch
 from dnnbind._dispatch.schema import ANY, INDEX, Operation
-from dnnbind._ops.checks import resolve_axis, result_spec
+from dnnbind._ops.checks import common_shape, resolve_axis, result_spec
 from dnnbind._ops.reduce import farthest_index
 from dnnbind._tensor.conversion import converted
 from dnnbind._tensor.creation import asarray
@@ -45,6 +55,23 @@ def split(a: Any, *, sizes: Sequence[int], axis: int = 0, stream: Any = None) ->
     return dispatch(_SPLIT, (whole,), arguments, (), None, stream)
 
 
+def broadcast_to(a: Any, shape: int | Sequence[int], *, out: Any = None, stream: Any = None) -> Any:
+    """Return a view of ``asarray(a)`` that repeats along new axes and those of size 1.
+
+    Nothing is copied, and a view whose elements share memory cannot be filled or be an `out`. With
+    `out`, that array is filled and returned instead.
+
+    >>> rows = db.broadcast_to([1, 2], (3, 2))
+    >>> rows.tolist(), rows.strides
+    ([[1, 2], [1, 2], [1, 2]], (0, 1))
+    """
+    arguments = (integers("shape", shape, 0),)
+    if out is not None:
+        return dispatch(_BROADCAST_INTO, (a,), arguments, (), out, stream)
+    whole = a if isinstance(a, TensorSpec) else asarray(a, stream=stream)
+    return dispatch(_BROADCAST, (whole,), arguments, (), None, stream)
+
+
 def tile(a: Any, reps: int | Sequence[int], *, out: Any = None, stream: Any = None) -> Any:
     """Repeat a whole array `reps` times along each axis, as `numpy.tile` does.
 
@@ -68,8 +95,56 @@ def take(
     >>> db.take([10, 20, 30], [7, -2], mode="clip").tolist()
     [30, 10]
     """
-    arguments = integer("axis", axis), choice("mode", mode, ("raise", "clip")) == "raise"
-    return dispatch(_TAKE, (a, indices), arguments, (), out, stream)
+    return dispatch(_TAKE, (a, indices), (integer("axis", axis), is_checked(mode)), (), out, stream)
+
+
+def take_along_axis(
+    a: Any,
+    indices: Any,
+    axis: int | None = -1,
+    *,
+    mode: str = "raise",
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """Return, from each slice of `a` along an axis, the entries at that slice of `indices`.
+
+    The two have the same number of axes, and the other axes broadcast. With ``axis=None``, one axis
+    of `indices` reads `a` flattened in row-major order. `mode` is that of `take`: by default,
+    checking indices that are on a GPU waits for it.
+
+    >>> db.take_along_axis([[10, 20, 30], [40, 50, 60]], [[2, 0], [1, -1]], 1).tolist()
+    [[30, 10], [50, 60]]
+    """
+    arguments = None if axis is None else integer("axis", axis), is_checked(mode)
+    return dispatch(_TAKE_ALONG, (a, indices), arguments, (), out, stream)
+
+
+def is_checked(mode: Any) -> bool:
+    """Tell whether a `mode` checks indices and counts negative ones from the end, or clamps."""
+    return choice("mode", mode, ("raise", "clip")) == "raise"
+
+
+def check_indices(
+    problem: TakeProblem | IndexAddProblem, inputs: Sequence[View], stream: Any
+) -> None:
+    """Raise if an index, of the second input, is out of range and is not to be clamped."""
+    picks, size = inputs[1], problem.length
+    if problem.wraps and picks.spec.size:
+        resident = Tensor(picks) if picks.spec.device else asarray(picks.numpy(), device="cpu")
+        if not -size <= (index := farthest_index(resident, stream).item()) < size:
+            raise IndexError(
+                f"index {index} is out of range for axis {problem.axis} of size {size}; "
+                "mode='clip' clamps it"
+            )
+
+
+def check_clampable(problem: TakeProblem | IndexAddProblem) -> None:
+    """Raise if indices are to be clamped to an empty axis."""
+    if problem.indices.size and not (problem.length or problem.wraps):
+        raise ValueError(
+            f"axis {problem.axis} of shape {problem.a.shape} has no entry to clamp an index to"
+        )
 
 
 def _describe_concat(inputs: tuple[Spec, ...], axis: int) -> ConcatProblem:
@@ -118,6 +193,26 @@ def _parts(problem: SplitProblem, inputs: Sequence[View], results: Sequence[View
     return tuple(parts)
 
 
+def _describe_broadcast(a: Spec, shape: Shape) -> BroadcastProblem:
+    if len(a.shape) > len(shape) or not broadcasts_to(a.shape, shape):
+        raise ValueError(
+            f"a has shape {a.shape}, which does not broadcast to shape {shape}: counted from the "
+            "end, each of its sizes must be the same or 1"
+        )
+    check_size("shape", shape, a.dtype)
+    return BroadcastProblem(a, shape)
+
+
+def _describe_broadcast_into(a: Spec, shape: Shape) -> ElementwiseProblem:
+    return ElementwiseProblem.copy(a, result_spec(_describe_broadcast(a, shape).shape, a))
+
+
+def _repeated(problem: BroadcastProblem, inputs: Sequence[View], results: Sequence[View]) -> Tensor:
+    whole, shape = converted(Imported(inputs[0]), problem.a.device, None), problem.shape
+    channels_last = whole.spec.channels_last and len(shape) == len(whole.spec.shape)
+    return Tensor(whole.restride(shape, whole.spec.broadcast(shape).strides, 0, channels_last))
+
+
 def _describe_tile(a: Spec, reps: Shape) -> TileProblem:
     rank = max(len(a.shape), len(reps))
     sizes, repeats = ((1,) * (rank - len(each)) + each for each in (a.shape, reps))
@@ -127,26 +222,34 @@ def _describe_tile(a: Spec, reps: Shape) -> TileProblem:
 
 def _describe_take(a: Spec, indices: Spec, axis: int, wraps: bool) -> TakeProblem:
     axis = resolve_axis(axis, a)
-    if indices.size and not (a.shape[axis] or wraps):
-        raise ValueError(f"axis {axis} of shape {a.shape} has no entry to clamp an index to")
     shape = a.shape[:axis] + indices.shape + a.shape[axis + 1 :]
-    return TakeProblem(a, indices, result_spec(shape, a), axis, wraps)
+    check_clampable(problem := TakeProblem(a, indices, result_spec(shape, a), axis, wraps))
+    return problem
 
 
-def _check_indices(problem: TakeProblem, inputs: Sequence[View], stream: Any) -> None:
-    picks, size = inputs[1], problem.a.shape[problem.axis]
-    if problem.wraps and picks.spec.size:
-        resident = Tensor(picks) if picks.spec.device else asarray(picks.numpy(), device="cpu")
-        if not -size <= (index := farthest_index(resident, stream).item()) < size:
-            raise IndexError(
-                f"index {index} is out of range for axis {problem.axis} of size {size}; "
-                "mode='clip' clamps it"
-            )
+def _describe_take_along(a: Spec, indices: Spec, axis: int | None, wraps: bool) -> TakeAlongProblem:
+    along, sizes = (0, (a.size,)) if axis is None else (resolve_axis(axis, a), a.shape)
+    if len(indices.shape) != len(sizes):
+        raise ValueError(
+            f"indices has shape {indices.shape}, but needs "
+            + ("one axis for axis=None" if axis is None else f"as many axes as a, of shape {sizes}")
+            + "; reshape it, or use take"
+        )
+    picked = (*sizes[:along], indices.shape[along], *sizes[along + 1 :])
+    shape = common_shape("the entries picked from a, and indices, of shapes", picked, indices.shape)
+    problem = TakeAlongProblem(a, indices, result_spec(shape, a), along, wraps, axis is None)
+    check_clampable(problem)
+    return problem
 
 
 _CONCAT = Operation("concat", _describe_concat, {"arrays": ANY}, variadic=True, moves_only=True)
 _SPLIT = Operation("split", _describe_split, {"a": ANY}, moves_only=True, finish=_parts)
 _TILE = Operation("tile", _describe_tile, {"a": ANY}, moves_only=True)
-_TAKE = Operation(
-    "take", _describe_take, {"a": ANY, "indices": INDEX}, moves_only=True, check=_check_indices
+_BROADCAST = Operation(
+    "broadcast_to", _describe_broadcast, {"a": ANY}, moves_only=True, finish=_repeated
+)
+_BROADCAST_INTO = Operation("broadcast_to", _describe_broadcast_into, {"a": ANY}, moves_only=True)
+_TAKE, _TAKE_ALONG = (
+    Operation(name, describe, {"a": ANY, "indices": INDEX}, moves_only=True, check=check_indices)
+    for name, describe in (("take", _describe_take), ("take_along_axis", _describe_take_along))
 )

@@ -219,6 +219,60 @@ def test_take_from_nothing():
         db.take(db.zeros(0), [0], mode="clip")
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_take_along_axis(seed):
+    rng, dtype, shape, axis = draw(seed)
+    mode, kind = ("raise", "clip")[seed % 2], INTEGERS[seed % len(INTEGERS)]
+    picks = [(n, n, 1)[rng.integers(3)] if n > 1 else 3 for n in shape]
+    picks[axis] = int(rng.choice([1, 5]))
+    values = random_values(rng, shape, dtype)
+    axis, picks, length = (axis, picks, shape[axis]) if seed % 5 else (None, 70, values.size)
+    size = min(length, 100) + 5 * (mode == "clip")
+    indices = rng.integers(0 if kind[0] == "u" else -size, size, picks).astype(kind)
+    clamped = indices.astype("int64").clip(0 if mode == "clip" else None, length - 1)
+    expected = np.take_along_axis(values, clamped, axis)
+    out = any_out(rng, expected.shape, dtype) if seed % 3 else None
+    given = any_view(rng, values), any_view(rng, indices)
+    assert_same(db.take_along_axis(*given, axis, mode=mode, out=out), expected)
+
+
+def test_take_along_axis_undoes_a_sort_and_checks_its_indices():
+    t = db.asarray([[3.0, 1.0, 2.0], [5.0, 6.0, 4.0]])
+    values, indices = db.sort(t)
+    assert_same(db.take_along_axis(t, indices), values)
+    assert db.take_along_axis(t.T, [1, -2], None).tolist() == [5, 2]
+    assert db.take_along_axis(t, indices[:, :0]).shape == (2, 0)
+    for a, picks, axis, size in ((t, indices, 0, 2), (t, [6], None, 6), (t[:0], [0], None, 0)):
+        with pytest.raises(IndexError, match=f"size {size}"):
+            db.take_along_axis(a, picks, axis)
+
+
+@pytest.mark.parametrize(
+    ("shape", "target"),
+    [((), 3), ((3,), (2, 3)), ((2, 1, 4), (5, 2, 3, 4)), ((1,), (0,)), ((), ())],
+)
+def test_broadcast_to(shape, target):
+    rng = np.random.default_rng(0)
+    values = random_values(rng, shape, "float16")
+    t, expected = any_view(rng, values), np.broadcast_to(values, target)
+    assert_same(view := db.broadcast_to(t, target), expected)
+    assert view.ptr == t.ptr
+    assert_same(db.broadcast_to(values, target), expected)
+    out = any_out(rng, expected.shape, "float16")
+    assert db.broadcast_to(t, target, out=out) is out
+    assert_same(out, expected)
+
+
+def test_a_broadcast_view_follows_its_source_and_is_not_written():
+    t = db.zeros(2)
+    view = db.broadcast_to(t, (2, 2))
+    t[1] = 5
+    for write in (lambda: view.fill(1), lambda: db.add(view, view, out=view)):
+        with pytest.raises(ValueError, match="share memory"):
+            write()
+    assert view.tolist() == [[0, 5]] * 2
+
+
 def test_channels_last_stays_so():
     x = awkward_view(np.random.default_rng(0), np.zeros((2, 3, 4, 5), "float32"), "NHWC")
     results = db.concat([x, x.contiguous()], 1), db.tile(x, 2), db.take(x, [0, 2], axis=1)
@@ -244,6 +298,13 @@ A = np.ones((2, 3), "float32")
         (lambda: db.tile(A, -1), ValueError, "reps"),
         (lambda: db.tile(A, (0, 2**70)), ValueError, "limit"),
         (lambda: db.tile(A, 1.5), TypeError, "reps"),
+        (lambda: db.broadcast_to(A, (2, 1)), ValueError, r"does not broadcast to shape \(2, 1\)"),
+        (lambda: db.broadcast_to(A[:1], 3), ValueError, "does not broadcast"),
+        (lambda: db.broadcast_to(A, (-1, 3)), ValueError, "shape must be at least 0"),
+        (lambda: db.take_along_axis(A, [0], 1), ValueError, "as many axes as a"),
+        (lambda: db.take_along_axis(A, [[0]], None), ValueError, "one axis"),
+        (lambda: db.take_along_axis(A, [[0]] * 3, 1), ValueError, "do not broadcast"),
+        (lambda: db.take_along_axis(A[:0], [[0]], 0, mode="clip"), ValueError, "no entry"),
         (lambda: db.take(A, [0.0]), TypeError, "integers"),
         (lambda: db.take(A, [True]), TypeError, "integers.*flatnonzero"),
         (lambda: db.take(A, [0], mode="wrap"), ValueError, "'clip'"),

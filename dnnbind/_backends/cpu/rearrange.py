@@ -1,14 +1,22 @@
-"""Copies and gathers."""
+"""Copies, gathers and scatters."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from dnnbind._core.dtypes import INT64, convert
+from dnnbind._core.dtypes import INT64, Array, bits_dtype, convert
 from dnnbind._core.problems.base import Scalars
-from dnnbind._core.problems.rearrange import CopyProblem, TakeProblem
+from dnnbind._core.problems.rearrange import (
+    CopyProblem,
+    IndexAddProblem,
+    PadProblem,
+    TakeAlongProblem,
+    TakeProblem,
+)
+from dnnbind._core.reductions import summands
 from dnnbind._core.view import View
 
 
@@ -19,9 +27,46 @@ def copy_pieces(problem: CopyProblem, views: Sequence[View], scalars: Scalars) -
         result.seen_as(target, offset).numpy()[...] = view.seen_as(source).numpy()
 
 
+def pad(problem: PadProblem, views: Sequence[View], scalars: Scalars) -> None:
+    """Move the elements as unsigned integers, which NumPy pads whatever they stand for."""
+    dtype, bits = problem.x.dtype, bits_dtype(problem.x.dtype)
+    x, result = (view.numpy().view(bits) for view in views)
+    if problem.mode == "constant" or not x.ndim:
+        result[...] = convert(np.array(scalars[0], problem.value_dtype), dtype).view(bits)
+        starts = (before for before, _ in problem.widths)
+        result[tuple(slice(at, at + n) for at, n in zip(starts, x.shape, strict=True))] = x
+    else:
+        result[...] = np.pad(x, problem.widths, problem.mode)  # type: ignore[call-overload]
+
+
 def take(problem: TakeProblem, views: Sequence[View], scalars: Scalars) -> None:
     """Gather entries along an axis."""
     a, indices, result = (view.numpy() for view in views)
-    size = a.shape[problem.axis]
-    picks = np.clip(convert(indices, INT64), -size if problem.wraps else 0, size - 1)
-    result[...] = a[(slice(None),) * problem.axis + (picks,)]
+    result[...] = a[(slice(None),) * problem.axis + (_clamped(problem, indices),)]
+
+
+def take_along(problem: TakeAlongProblem, views: Sequence[View], scalars: Scalars) -> None:
+    """Gather from each slice by its own indices."""
+    a, indices, result = (view.numpy() for view in views)
+    axis = None if problem.flat else problem.axis
+    result[...] = np.take_along_axis(a, _clamped(problem, indices), axis)
+
+
+def index_add(problem: IndexAddProblem, views: Sequence[View], scalars: Scalars) -> None:
+    """Sum the values of each entry that is hit, floats in float64, and then add them to it."""
+    a, indices, _, result = (view.numpy() for view in views)
+    if not views[0].coincides(views[3]):
+        result[...] = a
+    picks, axis = np.ravel(_clamped(problem, indices)) % problem.length, problem.axis
+    rows, slots = np.unique(picks, return_inverse=True)
+    updates = views[2].seen_as(problem.updates).numpy()
+    terms, accumulator = summands(updates, a.dtype)
+    before: tuple[Any, ...] = (slice(None),) * axis
+    totals = np.array(result[*before, rows], accumulator, order="C")
+    np.add.at(totals, (*before, slots.reshape(indices.shape)), terms.astype(accumulator))
+    result[*before, rows] = totals
+
+
+def _clamped(problem: TakeProblem | IndexAddProblem, indices: Array) -> Array:
+    size = problem.length
+    return np.clip(convert(indices, INT64), -size if problem.wraps else 0, size - 1)

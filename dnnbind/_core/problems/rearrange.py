@@ -1,4 +1,4 @@
-"""Concatenating, splitting, tiling and gathering."""
+"""Concatenating, splitting, tiling, padding, gathering and scattering."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dnnbind._core.arguments import Shape
+from dnnbind._core.dtypes import DType
 from dnnbind._core.problems.base import Problem
 from dnnbind._core.spec import Spec
+
+PAD_MODES = ("constant", "edge", "reflect", "wrap")
 
 
 class Piece(NamedTuple):
@@ -73,6 +76,19 @@ class TileProblem(CopyProblem):
 
 
 @dataclass(frozen=True)
+class PadProblem(Problem):
+    """`x` with so many entries added before and after each axis. The one scalar is the constant."""
+
+    x: Spec
+    result: Spec
+    widths: tuple[tuple[int, int], ...]
+    #: One of `PAD_MODES`.
+    mode: str
+    #: The 64-bit type in which the scalar arrives. It is stored as `convert` does.
+    value_dtype: DType
+
+
+@dataclass(frozen=True)
 class TakeProblem(Problem):
     """The entries of `a` at `indices` along an axis. Indices end up clamped to that axis."""
 
@@ -82,6 +98,62 @@ class TakeProblem(Problem):
     axis: int
     #: Whether a negative index counts from the end.
     wraps: bool
+
+    @property
+    def length(self) -> int:
+        """The number of entries that an index chooses from."""
+        return self.a.shape[self.axis]
+
+
+@dataclass(frozen=True)
+class TakeAlongProblem(TakeProblem):
+    """Like `TakeProblem`, but `indices` has the axes of `a`, and the other axes broadcast."""
+
+    #: Whether `a` is read as one axis, in row-major order.
+    flat: bool
+
+    @property
+    def length(self) -> int:
+        return self.a.size if self.flat else super().length
+
+
+@dataclass(frozen=True)
+class IndexAddProblem(Problem):
+    """`a`, with `values` added to the entries that a `TakeProblem` of the same indices reads."""
+
+    a: Spec
+    indices: Spec
+    values: Spec
+    result: Spec
+    axis: int
+    wraps: bool
+
+    @property
+    def works_in_place(self) -> bool:  # type: ignore[override]
+        """The result may be `a`, but neither of the other inputs."""
+        kind = self.result.shape, self.result.dtype
+        return all((spec.shape, spec.dtype) != kind for spec in (self.indices, self.values))
+
+    @property
+    def length(self) -> int:
+        """The number of entries that an index chooses from."""
+        return self.a.shape[self.axis]
+
+    @property
+    def updates(self) -> Spec:
+        """`values`, broadcast to the shape that the take would have."""
+        shape, axis = self.a.shape, self.axis
+        return self.values.broadcast(shape[:axis] + self.indices.shape + shape[axis + 1 :])
+
+
+@dataclass(frozen=True)
+class BroadcastProblem(Problem):
+    """A view of `a` with this shape. It has no results of its own, and no work."""
+
+    outputs = ()
+
+    a: Spec
+    shape: Shape
 
 
 @dataclass(frozen=True)

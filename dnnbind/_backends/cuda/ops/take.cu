@@ -1,4 +1,9 @@
-// A gather along an axis. Indices are clamped, so no index can read out of bounds.
+// A gather along an axis, and its gradient. Indices are clamped, so none can reach out of bounds.
+
+template <class Pick> __device__ int64 clamped(Pick given, int64 length, bool wraps) {
+  const int64 pick = convert<int64>(given);
+  return max(0ll, min(wraps && pick < 0 ? pick + length : pick, length - 1));
+}
 
 template <int RANK> struct Launch {
   const void* in;
@@ -13,9 +18,115 @@ template <class T, class Pick, class Index, int RANK, int WIDTH>
 __global__ void take(const Launch<RANK> launch) {
   if (global_thread() >= launch.axes.size) return;
   const auto offsets = launch.axes.locate(Index(global_thread()));
-  int64 pick = convert<int64>(static_cast<const Pick*>(launch.indices)[offsets.of[2]]);
-  if (launch.wraps && pick < 0) pick += launch.length;
-  pick = max(0ll, min(pick, launch.length - 1));
+  const Pick given = static_cast<const Pick*>(launch.indices)[offsets.of[2]];
+  const int64 pick = clamped(given, launch.length, launch.wraps);
   const T* entry = static_cast<const T*>(launch.in) + offsets.of[1] + pick * launch.stride;
   write_chunk(static_cast<T*>(launch.out) + offsets.of[0], read_chunk<WIDTH>(entry));
+}
+
+// ---- index_add. The clamped indices are sorted as keys, so that each entry's updates are one run,
+// which one thread sums for each chunk of the entry. To keep that walk short, a tree holds the sums
+// of the aligned nodes of 32, 32^2, ... updates that lie within one run.
+
+template <int RANK> struct Keys {
+  const void* indices;
+  void* keys;
+  int64 length, wraps;
+  Axes<RANK, 2> axes;  // of the keys and the indices
+};
+
+template <class Pick, class Key, class Index, int RANK>
+__global__ void make_keys(const Keys<RANK> launch) {
+  if (global_thread() >= launch.axes.size) return;
+  const auto offsets = launch.axes.locate(Index(global_thread()));
+  const Pick given = static_cast<const Pick*>(launch.indices)[offsets.of[1]];
+  static_cast<Key*>(launch.keys)[offsets.of[0]] = clamped(given, launch.length, launch.wraps);
+}
+
+constexpr int FANOUT_BITS = 5;
+
+template <int PICKS, int RANK> struct Scatter {
+  const void* keys;  // sorted
+  const int64* order;  // each key's position among the indices
+  const void* values;
+  void* nodes;  // [node][chunk], level 1 first. Level 0 is the updates themselves.
+  void* out;
+  int64 levels;  // that `sum_nodes` is to have filled
+  int64 stride;  // of the axis in the output
+  Count chunks;  // of an entry
+  Axes<PICKS, 2> picks;  // of the keys and the values
+  Axes<RANK, 2> entry;  // of the output and the values
+};
+
+// What a thread sees of the tree: one chunk of each node.
+template <class T, class Index, int WIDTH, class Launch> struct Tree {
+  using Terms = Summation<T, T>;
+  using Totals = Chunk<typename Terms::Total, WIDTH>;
+  const Launch& launch;
+  Index chunk;
+
+  __device__ Totals* node(int level, Index number) const {
+    for (int below = 1; below < level; ++below) number += launch.picks.size >> FANOUT_BITS * below;
+    return static_cast<Totals*>(launch.nodes) + (number * launch.chunks.size + chunk);
+  }
+
+  __device__ Totals read(int level, Index number) const {
+    if (level) return *node(level, number);
+    const Index offset =
+        launch.picks.locate(Index(launch.order[number])).of[1] + launch.entry.locate(chunk).of[1];
+    const auto update = read_chunk<WIDTH>(static_cast<const T*>(launch.values) + offset);
+    Totals terms;
+    UNROLL(j, WIDTH) terms.at[j] = Terms::term(update.at[j]);
+    return terms;
+  }
+
+  __device__ static void add(Totals& totals, Totals more) {
+    UNROLL(j, WIDTH) totals.at[j] = Terms::add(totals.at[j], more.at[j]);
+  }
+};
+
+// Fills the nodes of level `launch.levels` that lie within one run. No other node is ever read.
+template <class T, class Key, class Index, int WIDTH, int PICKS, int RANK>
+__global__ void sum_nodes(const Scatter<PICKS, RANK> launch) {
+  const int level = launch.levels, shift = FANOUT_BITS * level;
+  if (global_thread() >= (launch.picks.size >> shift) * launch.chunks.size) return;
+  Index number = global_thread();
+  const Tree<T, Index, WIDTH, Scatter<PICKS, RANK>> tree = {launch, launch.chunks.take(number)};
+  const Key* keys = static_cast<const Key*>(launch.keys);
+  if (keys[number << shift] != keys[((number + 1) << shift) - 1]) return;
+  decltype(tree.read(0, 0)) totals = {};
+#pragma unroll 8
+  for (int child = 0; child < 1 << FANOUT_BITS; ++child) {
+    tree.add(totals, tree.read(level - 1, (number << FANOUT_BITS) + child));
+  }
+  *tree.node(level, number) = totals;
+}
+
+// The threads at the start of a run add it to the output, by the largest nodes that fit.
+template <class T, class Key, class Index, int WIDTH, int PICKS, int RANK>
+__global__ void add_runs(const Scatter<PICKS, RANK> launch) {
+  if (global_thread() >= launch.picks.size * launch.chunks.size) return;
+  Index at = global_thread();
+  const Tree<T, Index, WIDTH, Scatter<PICKS, RANK>> tree = {launch, launch.chunks.take(at)};
+  const Key* keys = static_cast<const Key*>(launch.keys);
+  const Key key = keys[at];
+  if (at && keys[at - 1] == key) return;
+  const auto in_run = [&](int64 other) { return other < launch.picks.size && keys[other] == key; };
+
+  T* entry = static_cast<T*>(launch.out) + launch.entry.locate(tree.chunk).of[0] +
+             int64(key) * launch.stride;
+  auto elements = read_chunk<WIDTH>(entry);
+  decltype(tree.read(0, 0)) totals = {};
+  do {
+    int level = 0;
+    for (; level < launch.levels; ++level) {
+      const int64 last = (1ll << FANOUT_BITS * (level + 1)) - 1;
+      if ((at & last) || !in_run(at + last)) break;
+    }
+    tree.add(totals, tree.read(level, at >> FANOUT_BITS * level));
+    at += Index(1) << FANOUT_BITS * level;
+  } while (in_run(at));
+  using Terms = Summation<T, T>;
+  UNROLL(j, WIDTH) elements.at[j] = convert<T>(Terms::add(widen(elements.at[j]), totals.at[j]));
+  write_chunk(entry, elements);
 }

@@ -1,0 +1,83 @@
+"""Adding to the entries at some indices, without atomics."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dnnbind._backends.cuda.jit.elementwise import elementwise_kernel
+from dnnbind._backends.cuda.jit.indexing import Axes, divider
+from dnnbind._backends.cuda.jit.launch import THREADS, KernelLaunch, ceil_div, index_type, template
+from dnnbind._backends.cuda.ops.sort import add_sort
+from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, operand_slices
+from dnnbind._core.dtypes import INT64, compute_dtype
+from dnnbind._core.problems.base import Scalars
+from dnnbind._core.problems.elementwise import ElementwiseProblem
+from dnnbind._core.problems.rearrange import IndexAddProblem
+from dnnbind._core.spec import packed_spec
+
+_FANOUT = 32
+
+
+def index_add(launches: LaunchList, problem: IndexAddProblem) -> None:
+    """Copy `a`, sort the indices, sum the tree a level at a time, and add each run to its entry."""
+    a, indices, values, result = operand_slices(*problem.operands.values())
+    _add_copy_unless_in_place(launches, result, a)
+    if not indices.spec.size:
+        return
+    keys, order = _add_sorted_keys(launches, problem, indices)
+
+    out, updates, axis = result.spec, problem.updates, problem.axis
+    after = axis + len(indices.spec.shape)
+    steps, others = updates.strides[axis:after], updates.strides[:axis] + updates.strides[after:]
+    row_major = packed_spec(indices.spec.shape, INT64, None)
+    picks = Axes.of((row_major, updates.restrided(row_major.shape, steps)))
+    shape, strides = (each[:axis] + each[axis + 1 :] for each in (out.shape, out.strides))
+    specs = out.restrided(shape, strides), updates.restrided(shape, others)
+    entry = Axes.of(specs)
+    width = entry.widest_chunk(specs, [out.strides[axis], *picks.strides[1]])
+    chunks = entry.chunked(width)
+
+    counts = [picks.size]  # of each level's nodes. A level with few of them is not worth a launch.
+    while counts[-1] > 2 * _FANOUT:
+        counts.append(counts[-1] // _FANOUT)
+    nodes = packed_spec((sum(counts[1:]), entry.size), compute_dtype(out.dtype), None)
+    slices = keys, order, values, launches.scratch(nodes), result
+    kind = out.dtype, keys.spec.dtype, index_type(out, updates), width, picks.rank, entry.rank
+
+    def add(name: str, levels: int, count: int) -> None:
+        kernel = launches.compiler("ops/take.cu", template(name, *kind))
+        sizes = levels, out.strides[axis], chunks.size, divider(chunks.size)
+        blocks = ceil_div(count * chunks.size, THREADS)
+        launches.add(KernelLaunch(kernel, blocks, (*sizes, *picks.fields, *chunks.fields)), *slices)
+
+    for level, count in enumerate(counts[1:], start=1):
+        add("sum_nodes", level, count)
+    add("add_runs", len(counts) - 1, picks.size)
+
+
+def _add_copy_unless_in_place(launches: LaunchList, dst: BufferSlice, src: BufferSlice) -> None:
+    """In place, the time then depends on the indices alone, however large the table is."""
+    problem = ElementwiseProblem.copy(src.spec, dst.spec)
+    copy = elementwise_kernel(launches.compiler, problem).bind(2)
+
+    def run(pointers: tuple[int, ...], stream: int, scalars: Scalars) -> None:
+        if pointers[0] != pointers[1]:
+            copy(pointers, stream, scalars)
+
+    launches.add(run, src, dst)
+
+
+def _add_sorted_keys(
+    launches: LaunchList, problem: IndexAddProblem, indices: BufferSlice
+) -> tuple[BufferSlice, BufferSlice]:
+    """Return the clamped indices in order, and the row-major position that each one had."""
+    dtype = np.min_scalar_type(problem.length - 1)  # the radix sort takes a pass for each byte
+    flat = packed_spec((indices.spec.size,), dtype, None)
+    unsorted, keys, order = map(launches.scratch, (flat, flat, flat.packed(None, INT64)))
+    axes = Axes.of((packed_spec(indices.spec.shape, dtype, None), indices.spec))
+    name = template("make_keys", indices.spec.dtype, dtype, index_type(indices.spec), axes.rank)
+    sizes = problem.length, problem.wraps, *axes.fields
+    kernel = launches.compiler("ops/take.cu", name)
+    launches.add(KernelLaunch(kernel, ceil_div(axes.size, THREADS), sizes), indices, unsorted)
+    add_sort(launches, unsorted, keys, order, descending=False)
+    return keys, order
