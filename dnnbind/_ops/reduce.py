@@ -1,4 +1,4 @@
-"""Reductions."""
+"""Reductions, and running sums."""
 
 from __future__ import annotations
 
@@ -6,41 +6,125 @@ from collections.abc import Sequence
 from typing import Any
 
 from dnnbind._core.arguments import Shape, flag, integer, integers
-from dnnbind._core.dtypes import INT64
-from dnnbind._core.problems.reduce import ArgmaxProblem, ReduceProblem
-from dnnbind._core.spec import Spec
+from dnnbind._core.dtypes import BOOL, FLOAT64, INT64, DType, as_dtype
+from dnnbind._core.problems.reduce import ArgmaxProblem, CumsumProblem, ReduceProblem
+from dnnbind._core.reductions import REDUCTIONS, sum_dtype
+from dnnbind._core.spec import Spec, check_size
 from dnnbind._dispatch.plan import dispatch
-from dnnbind._dispatch.schema import ANY, FLOAT, INDEX, Operation
+from dnnbind._dispatch.schema import ANY, INDEX, Operation
 from dnnbind._ops.checks import resolve_axis, result_spec
+from dnnbind._tensor.literals import is_literal, literal_array
 
 Axes = int | Sequence[int] | None
 
 
 def sum(
-    a: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None, stream: Any = None
+    a: Any,
+    axis: Axes = None,
+    *,
+    dtype: Any = None,
+    keepdims: bool = False,
+    out: Any = None,
+    stream: Any = None,
 ) -> Any:
     """Return the sum over an axis, a tuple of axes, or by default all. A sum of nothing is 0.
 
-    `a` is float16, bfloat16, float32 or float64, and the result has its dtype. Half types are
-    summed in float32 or better. The same operands give the same bits on every run.
+    `a` has any dtype but float8. As in NumPy, floats keep their dtype, bool and signed integers
+    give int64, and unsigned ones uint64, unless `dtype` names the result's. An integer result is
+    exact and wraps round; floats are truncated towards zero before they are added to one. Half
+    types are summed in float32 or better. The same operands give the same bits on every run.
 
     >>> db.sum([[1.0, 2.0], [3.0, 4.0]], 0).tolist()
     [4.0, 6.0]
+    >>> db.sum([100, 100], dtype="int8").item()
+    -56
     """
-    return dispatch(_SUM, (a,), _arguments("sum", axis, keepdims), (), out, stream)
+    if dtype is not None:
+        a = _apart_from_out(a, dtype := as_dtype(dtype))
+    return dispatch(_SUM, (a,), _arguments("sum", axis, keepdims, dtype), (), out, stream)
 
 
 def mean(
-    a: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None, stream: Any = None
+    a: Any,
+    axis: Axes = None,
+    *,
+    dtype: Any = None,
+    keepdims: bool = False,
+    out: Any = None,
+    stream: Any = None,
 ) -> Any:
     """Return the mean, by the rules of `sum`. A mean of nothing is a `ValueError`.
 
-    On a GPU it is infinite where the sum overflows float32, or float64 for float64.
+    Bool and integers give float64 by default. An integer `dtype` truncates the quotient towards
+    zero. On a GPU a mean is infinite where the sum overflows float32, or float64 for float64.
 
     >>> db.mean([[1.0, 2.0], [3.0, 4.0]]).item()
     2.5
     """
-    return dispatch(_MEAN, (a,), _arguments("mean", axis, keepdims), (), out, stream)
+    if dtype is not None:
+        a = _apart_from_out(a, dtype := as_dtype(dtype))
+    return dispatch(_MEAN, (a,), _arguments("mean", axis, keepdims, dtype), (), out, stream)
+
+
+def var(
+    a: Any,
+    axis: Axes = None,
+    *,
+    ddof: int = 0,
+    keepdims: bool = False,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """Return the variance: the sum of squared deviations from the mean, over ``n - ddof``.
+
+    The axes and the dtypes are those of `mean`. A mean that dwarfs the spread costs no accuracy.
+    As in NumPy, a slice that holds NaN or an infinity gives NaN, and a `ddof` of ``n`` or more
+    divides by zero. A variance of nothing is a `ValueError`.
+
+    >>> db.var([10001.0, 10002.0, 10003.0], ddof=1).item()
+    1.0
+    """
+    arguments = *_arguments("var", axis, keepdims), integer("ddof", ddof, -(2**31))
+    return dispatch(_VAR, (a,), arguments, (), out, stream)
+
+
+def max(
+    a: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None, stream: Any = None
+) -> Any:
+    """Return the maximum over an axis, a tuple of axes, or by default all.
+
+    `a` has any dtype but float8. A slice that holds NaN gives NaN, and an empty one is a
+    `ValueError`.
+
+    >>> db.max([[1, 7], [9, 2]], 1).tolist()
+    [7, 9]
+    """
+    return dispatch(_MAX, (a,), _arguments("max", axis, keepdims), (), out, stream)
+
+
+def min(
+    a: Any, axis: Axes = None, *, keepdims: bool = False, out: Any = None, stream: Any = None
+) -> Any:
+    """Return the minimum, by the rules of `max`.
+
+    >>> db.min([[1.0, 7.0], [np.nan, 2.0]], 1).tolist()
+    [1.0, nan]
+    """
+    return dispatch(_MIN, (a,), _arguments("min", axis, keepdims), (), out, stream)
+
+
+def argmax(
+    a: Any, axis: int | None = None, *, keepdims: bool = False, out: Any = None, stream: Any = None
+) -> Any:
+    """Return the int64 positions of the maxima along an axis, by the rules of `max_argmax`.
+
+    Without an axis it is the position in all of `a`, in row-major order whatever the strides.
+
+    >>> db.argmax([[1, 7, 7], [9, 2, 3]], 1).tolist(), db.argmax([[1, 7, 7], [9, 2, 3]]).item()
+    ([1, 0], 3)
+    """
+    arguments = _arguments("argmax", None if axis is None else integer("axis", axis), keepdims)
+    return dispatch(_ARGMAX, (_apart_from_out(a),), arguments, (), out, stream)
 
 
 def max_argmax(
@@ -56,50 +140,84 @@ def max_argmax(
     ([7, 9], [1, 0])
     """
     arguments = integer("axis", axis), flag("keepdims", keepdims)
-    return dispatch(_ARGMAX, (a,), arguments, (), out, stream)
+    return dispatch(_MAX_ARGMAX, (a,), arguments, (), out, stream)
+
+
+def cumsum(
+    a: Any, axis: int | None = None, *, dtype: Any = None, out: Any = None, stream: Any = None
+) -> Any:
+    """Return the running sums along an axis, or by default of `a` flattened in row-major order.
+
+    The dtypes are those of `sum`. Half types are summed in float32 or better, and each result is
+    rounded once. The same operands give the same bits on every run. A GPU adds floats as a tree, so
+    the sums of positive terms may step down by a rounding error.
+
+    >>> db.cumsum([[1, 2], [3, 4]], 0).tolist(), db.cumsum([[1, 2], [3, 4]]).tolist()
+    ([[1, 2], [4, 6]], [1, 3, 6, 10])
+    """
+    if dtype is not None:
+        a = _apart_from_out(a, dtype := as_dtype(dtype))
+    along = None if axis is None else integer("axis", axis)
+    return dispatch(_CUMSUM, (a,), (along, None if dtype is None else dtype.type), (), out, stream)
 
 
 def farthest_index(indices: Any, stream: Any) -> Any:
     """Return the index that needs the longest axis, for a bounds check."""
-    return dispatch(_FARTHEST, (indices,), (), (), None, stream)
+    return dispatch(_FARTHEST, (indices,), ("farthest", None, False, None), (), None, stream)
 
 
-def _arguments(operation: str, axis: Axes, keepdims: Any) -> tuple[str, Shape | None, bool]:
-    return operation, None if axis is None else integers("axis", axis), flag("keepdims", keepdims)
+def _apart_from_out(a: Any, dtype: DType | None = None) -> Any:
+    """Make a list an array now, for a result whose dtype it must not adopt from `out`."""
+    if not is_literal(a):
+        return a
+    return literal_array(a, FLOAT64 if dtype is not None and dtype == FLOAT64 else None)
 
 
-def _describe(a: Spec, operation: str, given: Shape | None, keepdims: bool) -> ReduceProblem:
-    named = range(len(a.shape)) if given is None else given
+def _arguments(
+    operation: str, axis: Axes, keepdims: Any, dtype: DType | None = None
+) -> tuple[str, Shape | None, bool, type | None]:
+    """The key has the dtype's scalar type, since NumPy's float64 dtype compares equal to None."""
+    axes = None if axis is None else integers("axis", axis)
+    return operation, axes, flag("keepdims", keepdims), None if dtype is None else dtype.type
+
+
+def _describe(
+    a: Spec, operation: str, given: Shape | None, keepdims: bool, wanted: type | None, ddof: int = 0
+) -> ReduceProblem:
+    row, named = REDUCTIONS[operation], range(len(a.shape)) if given is None else given
     axes = tuple(sorted(resolve_axis(axis, a) for axis in named))
     if len(set(axes)) < len(axes):
         raise ValueError(f"axis {given} names an axis of shape {a.shape} twice")
-    if operation == "mean":
-        _check_filled("mean", a, axes)
-    return ReduceProblem(operation, a, _result(a, axes, keepdims), axes)
-
-
-def _describe_argmax(a: Spec, axis: int, keepdims: bool) -> ArgmaxProblem:
-    axes = (resolve_axis(axis, a),)
-    _check_filled("maximum", a, axes)
-    values = _result(a, axes, keepdims)
-    return ArgmaxProblem("argmax", a, values, axes, values.packed(a.device, INT64))
-
-
-def _describe_farthest(a: Spec) -> ReduceProblem:
-    return ReduceProblem("farthest", a, result_spec((), a), tuple(range(len(a.shape))))
-
-
-def _check_filled(what: str, a: Spec, axes: Shape) -> None:
     for axis in axes:
-        if not a.shape[axis]:
-            raise ValueError(f"axis {axis} of shape {a.shape} is empty, so it has no {what}")
-
-
-def _result(a: Spec, axes: Shape, keepdims: bool) -> Spec:
+        if row.noun and not a.shape[axis]:
+            raise ValueError(f"axis {axis} of shape {a.shape} is empty, so it has no {row.noun}")
+    dtype = row.dtype(a.dtype) if wanted is None else as_dtype(wanted)
+    if row.averages and dtype == BOOL:
+        raise TypeError(f"dtype is bool, which cannot hold a {row.noun}; leave dtype out")
     sizes = (1 if i in axes else n for i, n in enumerate(a.shape) if keepdims or i not in axes)
-    return result_spec(tuple(sizes), a)
+    return ReduceProblem(operation, a, _result(tuple(sizes), a, dtype), axes, ddof=ddof)
 
 
-_SUM, _MEAN = (Operation(name, _describe, {"a": FLOAT}) for name in ("sum", "mean"))
-_ARGMAX = Operation("max_argmax", _describe_argmax, {"a": ANY})
-_FARTHEST = Operation("farthest_index", _describe_farthest, {"indices": INDEX})
+def _describe_max_argmax(a: Spec, axis: int, keepdims: bool) -> ArgmaxProblem:
+    maxima = _describe(a, "max_argmax", (axis,), keepdims, None)
+    indices = maxima.result.packed(a.device, INT64)
+    return ArgmaxProblem(maxima.operation, a, maxima.result, maxima.axes, indices)
+
+
+def _describe_cumsum(a: Spec, axis: int | None, wanted: type | None) -> CumsumProblem:
+    dtype = sum_dtype(a.dtype) if wanted is None else as_dtype(wanted)
+    if axis is None:
+        return CumsumProblem(a, _result((a.size,), a, dtype), None)
+    return CumsumProblem(a, _result(a.shape, a, dtype), resolve_axis(axis, a))
+
+
+def _result(shape: Shape, a: Spec, dtype: DType) -> Spec:
+    check_size("a result of shape", shape, dtype)
+    return result_spec(shape, a).packed(a.device, dtype)
+
+
+_SUM, _MEAN, _VAR = (Operation(name, _describe, {"a": ANY}) for name in ("sum", "mean", "var"))
+_MAX, _MIN, _ARGMAX = (Operation(name, _describe, {"a": ANY}) for name in ("max", "min", "argmax"))
+_MAX_ARGMAX = Operation("max_argmax", _describe_max_argmax, {"a": ANY})
+_CUMSUM = Operation("cumsum", _describe_cumsum, {"a": ANY})
+_FARTHEST = Operation("farthest_index", _describe, {"indices": INDEX})

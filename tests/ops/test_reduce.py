@@ -1,4 +1,4 @@
-"""sum and mean against PyTorch in float64, and max_argmax against a plain loop."""
+"""Reductions against PyTorch and NumPy in float64, and max_argmax against a plain loop."""
 
 import numpy as np
 import pytest
@@ -9,11 +9,13 @@ from dnnbind._backends.cuda.jit.launch import SMALL_PROBLEM
 from tests.helpers.support import (
     DTYPES,
     FLOATS,
+    INTEGERS,
     any_out,
     any_view,
     as_float64,
     assert_close,
     assert_same,
+    numpy_dtype,
     random_array,
     random_shape,
     random_values,
@@ -105,6 +107,132 @@ def test_random_max_argmax(seed):
     assert_argmax(results, values, axis)
 
 
+def draw(seed, dtypes=DTYPES):
+    """Return values of some dtype, and an axis, a tuple of them or None."""
+    rng, dtype = np.random.default_rng(seed), dtypes[seed % len(dtypes)]
+    values = random_values(rng, random_shape(rng, rng.integers(1, 4), (1, 3, 8, 20)), dtype)
+    axes = tuple(rng.permutation(values.ndim)[: rng.integers(1, values.ndim + 1)].tolist())
+    return rng, values, (None, axes[0] - values.ndim, axes)[seed // 2 % 3]
+
+
+def exactly(values):
+    return as_float64(values) if values.dtype.name in FLOATS else np.asarray(values)
+
+
+@pytest.mark.parametrize("seed", range(26))
+def test_random_maxima_and_minima(seed):
+    (rng, values, axis), name, keepdims = draw(seed), ("max", "min")[seed // 13], seed % 3 == 0
+    expected = getattr(np, name)(exactly(values), axis, keepdims=keepdims)
+    out = any_out(rng, expected.shape, values.dtype.name) if seed % 2 else None
+    result = getattr(db, name)(any_view(rng, values), axis, keepdims=keepdims, out=out)
+    assert result.dtype == values.dtype
+    np.testing.assert_array_equal(exactly(result), expected, strict=True)
+
+
+def test_the_extremes_of_a_type_are_found():
+    for values in (np.full(300, np.inf), np.full(300, 2**64 - 1, "uint64"), np.ones(300, "bool")):
+        assert db.min(values).item() == values[0]
+    assert db.max(np.full(300, -np.inf)).item() == -np.inf
+
+
+@pytest.mark.parametrize("seed", range(13))
+def test_random_argmax(seed):
+    (rng, values, axis), keepdims = draw(seed), seed % 3 == 0
+    axis = None if isinstance(axis, tuple) else axis
+    expected = np.argmax(exactly(values), axis, keepdims=keepdims)
+    out = any_out(rng, expected.shape, "int64") if seed % 2 else None
+    assert_same(db.argmax(any_view(rng, values), axis, keepdims=keepdims, out=out), expected)
+
+
+def test_argmax_counts_in_row_major_order():
+    t = db.asarray([[0.0, 0.0, 5.0], [5.0, 0.0, 0.0]])
+    assert [db.argmax(view).item() for view in (t, t.T, t[::-1], t[0, 0])] == [2, 1, 0, 0]
+
+
+def test_a_list_does_not_adopt_the_dtype_of_out():
+    assert db.argmax([0.1, 0.2], out=np.zeros((), "int64")) == 1
+    assert db.sum([0.7, 1.7], dtype="int64", out=np.zeros((), "int64")) == 1
+    assert db.sum([0.1, 0.2], dtype="float64").item() == 0.1 + 0.2
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_sums_and_means_of_integers(seed):
+    rng, values, axis = draw(seed, ("bool", *INTEGERS))
+    given, floats = any_view(rng, values), as_float64(values)
+    assert_same(db.sum(given, axis), values.sum(axis))
+    assert_close(db.mean(given, axis), floats.mean(axis), "float64", abs(floats).max())
+
+
+@pytest.mark.parametrize(
+    ("source", "dtype"),
+    [("int64", "int8"), ("int8", "uint32"), ("uint8", "bool"), ("float32", "int16")],
+)
+def test_an_integer_dtype_wraps_and_truncates(source, dtype):
+    values = np.random.default_rng(0).uniform(-120 * (source != "uint8"), 120, (70, 300))
+    values = values.astype(source)
+    assert_same(db.sum(values, 1, dtype=dtype), values.sum(1, dtype))
+    if dtype != "bool":
+        assert_same(db.mean(values, 1, dtype=dtype), values.mean(1, dtype))
+
+
+@pytest.mark.parametrize(
+    ("source", "dtype"),
+    [("float16", "float32"), ("float32", "float64"), ("float64", "bfloat16"), ("int32", "float32")],
+)
+def test_a_floating_point_dtype(source, dtype):
+    values = np.random.default_rng(0).uniform(0, 1000, (3, 5000)).astype(source)
+    assert_close(db.sum(values, 1, dtype=dtype), as_float64(values).sum(1), dtype)
+    assert_close(db.mean(values, 1, dtype=numpy_dtype(dtype)), as_float64(values).mean(1), dtype)
+    assert db.sum(values, 1).dtype == values[:, :1].sum(1).dtype
+
+
+def test_a_long_sum_of_integers_is_exact():
+    values = random_values(np.random.default_rng(0), SMALL_PROBLEM, "int64")
+    assert_same(db.sum(values), values.sum())
+    assert db.sum(values > 0).item() == np.count_nonzero(values > 0)
+
+
+@pytest.mark.parametrize("seed", range(14))
+def test_random_variances(seed):
+    rng, values, axis = draw(seed, (*FLOATS, "bool", "uint8", "int64"))
+    values = np.where(np.isfinite(as_float64(values)), values, values.dtype.type(1))
+    dtype, keepdims = values.dtype.name if values.dtype.name in FLOATS else "float64", seed % 3 == 0
+    ddof = seed % 2 if values.size > np.size(values.max(axis)) else 0
+    expected = as_float64(values).var(axis, ddof=ddof, keepdims=keepdims)
+    out = any_out(rng, expected.shape, dtype) if seed % 2 else None
+    result = db.var(any_view(rng, values), axis, ddof=ddof, keepdims=keepdims, out=out)
+    assert_close(result, expected, dtype, 0.01)
+
+
+@pytest.mark.parametrize(("dtype", "center"), [("float32", 1e4), ("float64", 1e9)])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((50, 7), 1), ((SMALL_PROBLEM,), 0), ((4096, 256), 0), ((50_000, 21), 1)]
+)
+def test_a_large_mean_does_not_spoil_the_variance(shape, axis, dtype, center):
+    values = np.random.default_rng(0).normal(center, 1, shape).astype(dtype)
+    expected = (as_float64(values) - center).var(axis)
+    np.testing.assert_allclose(db.var(values, axis), expected, 1e-5 if center < 1e5 else 1e-9)
+
+
+def test_variances_that_are_not_numbers():
+    values = [[np.inf, 1], [1, -np.inf], [np.nan, 1], [3e38, 3e38], [1, 3]]
+    np.testing.assert_array_equal(db.var(values, 1), [np.nan, np.nan, np.nan, 0, 1])
+    np.testing.assert_array_equal(db.var(values, 1, ddof=3)[3:], [np.nan, np.inf])
+    assert db.var(2.5).item() == 0
+
+
+@pytest.mark.gpu
+def test_more_than_2_to_the_31_elements(device, whole_gpu):
+    if device == "cpu":
+        pytest.skip("runs once, on the GPU")
+    x = db.full((2**16 + 8, 2**15), 1, dtype="int8")
+    x[-2, -1], x[-1, 0] = 3, -1
+    assert (db.sum(x).item(), db.max(x).item(), db.min(x).item()) == (x.size, 3, -1)
+    assert db.argmax(x).item() == x.size - 2**15 - 1
+    assert db.argmax(x.T).item() == x.size - 2
+    assert db.var(x).item() == pytest.approx(8 / x.size, 1e-6)
+
+
 def test_the_lowest_value_is_a_maximum_too():
     for values in (np.full(300, -np.inf), np.full(300, -128, "int8"), np.zeros(300, "bool")):
         assert [each.item() for each in db.max_argmax(values, 0)] == [values[0], 0]
@@ -147,8 +275,9 @@ def test_empty_operands():
     nothing = db.zeros((0, 3))
     assert db.sum(nothing, 0, out=db.full(3, np.nan)).tolist() == [0, 0, 0]
     assert db.sum(nothing).item() == 0
+    assert_same(db.sum(db.zeros(0, dtype="uint8")), np.uint64(0))
     assert db.mean(nothing, 1).shape == db.max_argmax(nothing, 1)[1].shape == (0,)
-    for operation in (db.mean, db.max_argmax):
+    for operation in (db.mean, db.max_argmax, db.max, db.min, db.argmax, db.var):
         with pytest.raises(ValueError, match=r"axis 0 of shape \(0, 3\) is empty"):
             operation(nothing, 0)
 
@@ -168,7 +297,13 @@ A, V, N = np.ones((2, 2), "float32"), np.zeros(2, "float32"), np.zeros(2, "int64
         (lambda: db.sum(A, 2), ValueError, "axis 2"),
         (lambda: db.sum(A, (0, -2)), ValueError, "twice"),
         (lambda: db.sum(A, 1.0), TypeError, "axis"),
-        (lambda: db.sum(N), TypeError, "int64"),
+        (lambda: db.sum(A, dtype="complex64"), TypeError, "dtype complex64"),
+        (lambda: db.sum(A, dtype="float8_e5m2"), TypeError, "no arithmetic"),
+        (lambda: db.sum(A > 0, 0, out=V), TypeError, "the result is int64"),
+        (lambda: db.mean(A, dtype=bool), TypeError, "dtype is bool"),
+        (lambda: db.var(A, ddof=1.0), TypeError, "ddof"),
+        (lambda: db.max(A, (1, 1)), ValueError, "twice"),
+        (lambda: db.argmax(A, (0, 1)), TypeError, "axis"),
         (lambda: db.sum(A, 0, out=(V,)), TypeError, "not a tuple"),
         (lambda: db.sum(A, 0, out=()), TypeError, "not a tuple"),
         (lambda: db.max_argmax(A, (0, 1)), TypeError, "axis"),

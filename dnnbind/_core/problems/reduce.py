@@ -1,11 +1,13 @@
-"""Work along axes: reductions, softmax and sorting."""
+"""Work along axes: reductions, scans, softmax and sorting."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 
 from dnnbind._core.arguments import Shape
 from dnnbind._core.problems.base import Problem
+from dnnbind._core.reductions import REDUCTIONS, Reduction
 from dnnbind._core.spec import Spec
 
 
@@ -13,13 +15,24 @@ from dnnbind._core.spec import Spec
 class ReduceProblem(Problem):
     """A reduction of `a` over `axes`, which a result lacks or has with size 1.
 
-    `operation` is ``"sum"``, ``"mean"``, or ``"farthest"``: the index that needs the longest axis.
+    `operation` names a row of `REDUCTIONS`.
     """
 
     operation: str
     a: Spec
     result: Spec
     axes: Shape
+    ddof: int = field(default=0, kw_only=True)
+
+    @property
+    def reduction(self) -> Reduction:
+        return REDUCTIONS[self.operation]
+
+    @property
+    def divisor(self) -> int:
+        """What each slice's total is divided by."""
+        length = math.prod(self.a.shape[axis] for axis in self.axes)
+        return max(length - self.ddof, 0) if self.reduction.averages else 1
 
     @property
     def kept_results(self) -> tuple[Spec, ...]:
@@ -38,11 +51,22 @@ class ReduceProblem(Problem):
 
 @dataclass(frozen=True)
 class ArgmaxProblem(ReduceProblem):
-    """The ``"argmax"`` reduction over one axis: its first NaN, else its first maximum."""
+    """The ``"max_argmax"`` reduction over one axis: its first NaN, else its first maximum."""
 
     outputs = ("result", "indices")
 
     indices: Spec
+
+
+@dataclass(frozen=True)
+class CumsumProblem(Problem):
+    """The running sums of `a` along an axis; with ``None``, of all of it in row-major order."""
+
+    works_in_place = True
+
+    a: Spec
+    result: Spec
+    axis: int | None
 
 
 @dataclass(frozen=True)
@@ -69,3 +93,16 @@ class SortProblem(Problem):
     values: Spec
     indices: Spec
     descending: bool
+
+
+@dataclass(frozen=True)
+class TopkProblem(Problem):
+    """The first entries of a stable sort along an axis, in which NaN is the largest value."""
+
+    outputs = ("values", "indices")
+
+    a: Spec
+    values: Spec
+    indices: Spec
+    axis: int
+    largest: bool

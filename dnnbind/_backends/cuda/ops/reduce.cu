@@ -1,48 +1,93 @@
 // Reductions over any axes of a strided operand. They use no atomics, and are deterministic.
 
 // ---- The reducers. Each is a state with an identity, `none`, and a commutative `merge`.
+// T is the input's type, and Out the first result's.
 
 template <class T, class Index, class Out = T> struct Sum {
-  Wide<T> total;
+  using Terms = Summation<T, Out>;
+  using Total = typename Terms::Total;
+  Total total;
   __device__ static Sum none() { return {0}; }
-  __device__ static Sum of(T x, Index) { return {widen(x)}; }
-  __device__ static Sum merge(Sum a, Sum b) { return {a.total + b.total}; }
+  __device__ static Sum of(T x, Index) { return {Terms::term(x)}; }
+  __device__ static Sum merge(Sum a, Sum b) { return {Terms::add(a.total, b.total)}; }
   // A mean is a sum whose divisor is not 1.
   __device__ void store(void* const* out, const Index* at, int64 divisor) const {
-    static_cast<Out*>(out[0])[at[0]] = convert<Out>(total / Wide<T>(divisor));
+    if constexpr (is_float<Out>) {
+      static_cast<Out*>(out[0])[at[0]] = convert<Out>(total / Total(divisor));
+    } else {
+      static_cast<Out*>(out[0])[at[0]] = divisor == 1 ? total : Out(total / divisor);
+    }
   }
 };
 
-template <class T, class Index> struct Max {
+// Chan's update of a mean and of the sum of squared deviations from it. The mean is kept as an
+// offset from one of the elements, the pivot, so that a large mean costs the deviations no digits.
+template <class T, class Index, class Out> struct Variance {
+  using Real = Wide<Out>;
+  Real count, pivot, offset, squares;
+  __device__ static Variance none() { return {0, 0, 0, 0}; }
+  __device__ static Variance of(T x, Index) {
+    const Real wide = Real(widen(x));
+    return {1, wide, 0, wide - wide};  // NaN for NaN and the infinities
+  }
+  __device__ static Variance merge(Variance a, Variance b) {
+    if (b.count == 0) return a;
+    const Real count = a.count + b.count, pivot = a.count == 0 ? b.pivot : a.pivot;
+    const Real gap = (b.pivot - pivot) + (b.offset - a.offset);
+    const Real step = gap * quick_divide(b.count, count);
+    return {count, pivot, a.offset + step, a.squares + b.squares + step * a.count * gap};
+  }
+  __device__ void store(void* const* out, const Index* at, int64 divisor) const {
+    static_cast<Out*>(out[0])[at[0]] = convert<Out>(squares / Real(divisor));
+  }
+};
+
+// The maximum or the minimum. NaN either beats every number, or loses to every number.
+template <class T, class Index, bool LARGEST, bool NAN_WINS> struct Extreme {
   Wide<T> value;
-  __device__ static Max none() { return {lowest<Wide<T>>()}; }
-  __device__ static Max of(T x, Index) { return {widen(x)}; }
-  __device__ static Max merge(Max a, Max b) {
-    return a.value > b.value || a.value != a.value ? a : b;
+  __device__ static Extreme none() {
+    if constexpr (!is_float<T>) {
+      return {LARGEST ? lowest<T>() : T(~uint64(lowest<T>()))};
+    } else if constexpr (NAN_WINS) {
+      return {LARGEST ? lowest<Wide<T>>() : -lowest<Wide<T>>()};
+    } else {
+      return {__uint_as_float(0x7fffffff)};
+    }
+  }
+  __device__ static Extreme of(T x, Index) { return {widen(x)}; }
+  __device__ static Extreme merge(Extreme a, Extreme b) {
+    const bool better = LARGEST ? a.value > b.value : a.value < b.value;
+    return better || (NAN_WINS ? a.value != a.value : b.value != b.value) ? a : b;
   }
   __device__ void store(void* const* out, const Index* at, int64) const {
     static_cast<T*>(out[0])[at[0]] = convert<T>(value);
   }
 };
+template <class T, class Index, class Out = T> using Max = Extreme<T, Index, true, true>;
+template <class T, class Index, class Out = T> using Min = Extreme<T, Index, false, true>;
+template <class T, class Index, class Out = T> using NanMin = Extreme<T, Index, false, false>;
 
-template <class T, class Index> struct Argmax {
+// The first NaN, or else the first maximum. Its position goes to the last result.
+template <class T, class Index, bool STORES_VALUE> struct FirstMax {
   Wide<T> value;
   Index index;
-  __device__ static Argmax none() { return {lowest<Wide<T>>(), ~lowest<Index>()}; }
-  __device__ static Argmax of(T x, Index index) { return {widen(x), index}; }
-  __device__ static Argmax merge(Argmax a, Argmax b) {
+  __device__ static FirstMax none() { return {lowest<Wide<T>>(), ~lowest<Index>()}; }
+  __device__ static FirstMax of(T x, Index index) { return {widen(x), index}; }
+  __device__ static FirstMax merge(FirstMax a, FirstMax b) {
     const bool a_nan = a.value != a.value, b_nan = b.value != b.value;
     const bool tie = a.value == b.value || (a_nan && b_nan);
     return (tie ? a.index < b.index : a_nan || a.value > b.value) ? a : b;
   }
   __device__ void store(void* const* out, const Index* at, int64) const {
-    static_cast<T*>(out[0])[at[0]] = convert<T>(value);
+    if constexpr (STORES_VALUE) static_cast<T*>(out[0])[at[0]] = convert<T>(value);
     static_cast<int64*>(out[1])[at[1]] = index;
   }
 };
+template <class T, class Index, class Out> using Argmax = FirstMax<T, Index, false>;
+template <class T, class Index, class Out> using MaxArgmax = FirstMax<T, Index, true>;
 
 // For bounds checks: the index that needs the longest axis, where -1 needs the same length as 0.
-template <class T, class Index> struct Farthest {
+template <class T, class Index, class Out> struct Farthest {
   T index;
   __device__ static Farthest none() { return {0}; }
   __device__ static Farthest of(T x, Index) { return {x}; }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from dnnbind._backends.cuda.jit.indexing import Axes
@@ -12,6 +11,7 @@ from dnnbind._backends.cuda.jit.thread_groups import (
     form_thread_groups,
     general_groups,
 )
+from dnnbind._backends.cuda.ops.rearrange import flattened
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, operand_slices
 from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import UINT8
@@ -19,8 +19,8 @@ from dnnbind._core.layout import packed_strides
 from dnnbind._core.problems.reduce import ReduceProblem
 from dnnbind._core.spec import packed_spec
 
-_STATES = {"sum": "Sum", "mean": "Sum", "argmax": "Argmax", "farthest": "Farthest"}
-_LARGEST_STATE = 16
+# A reducer's state fits this many bytes, or else this many of its result's elements.
+_STATE_BYTES, _STATE_ELEMENTS = 16, 4
 # Several waves on any GPU. It is a constant so that the summation order is the same on all GPUs.
 _ENOUGH_BLOCKS = 8192
 _MIN_ROUNDS = 4
@@ -32,9 +32,11 @@ def reduce(launches: LaunchList, problem: ReduceProblem) -> None:
     if not problem.a.size:  # only a sum gets here
         launches.clear(results[0])
         return
-    length = math.prod(problem.a.shape[axis] for axis in problem.axes)
-    divisor = length if problem.operation == "mean" else 1
-    add_reduction(launches, [_STATES[problem.operation]], a, results, problem.axes, divisor)
+    row, axes = problem.reduction, problem.axes
+    if row.finds_position and len(axes) > 1:  # the kernel counts positions in memory order
+        a, axes = flattened(launches, a), (0,)
+        results = [piece.seen_as(piece.spec.restrided((1,), (0,))) for piece in results]
+    add_reduction(launches, (row.cuda, problem.result.dtype), a, results, axes, problem.divisor)
 
 
 def add_reduction(
@@ -68,7 +70,8 @@ def add_reduction(
     if parts <= 1:
         add(groups, a.spec.dtype.name, 1, a, *outputs)
         return
-    states = launches.scratch(packed_spec((kept.size, parts, _LARGEST_STATE), UINT8, None))
+    state_bytes = max(_STATE_BYTES, _STATE_ELEMENTS * results[0].spec.dtype.itemsize)
+    states = launches.scratch(packed_spec((kept.size, parts, state_bytes), UINT8, None))
     add(groups, a.spec.dtype.name, parts, a, states, states)
     add(_merging_groups(kept, parts), state, 1, states, *outputs)
 
@@ -77,4 +80,4 @@ def _merging_groups(kept: Axes, parts: int) -> ThreadGroups:
     """Return the groups that read rows of `parts` states, one row per kept position."""
     rows = packed_strides((parts, *kept.shape), range(kept.rank, -1, -1))[1:]
     kept = kept._replace(strides=(rows, *kept.strides[1:]))
-    return general_groups(kept, Axes((parts,), ((1,),)), _LARGEST_STATE)
+    return general_groups(kept, Axes((parts,), ((1,),)), _STATE_BYTES)
