@@ -1,31 +1,54 @@
-// Stable sorts of packed rows. Values move as they are, and their keys are derived where needed,
-// so -0.0 and the bits of a NaN survive.
+// Stable sorts of rows. Values move as they are, and their keys are derived where needed, so
+// -0.0 and the bits of a NaN survive.
 
 template <int BYTES> struct Unsigned { using Type = uint32; };
 template <> struct Unsigned<8> { using Type = uint64; };
 template <class T> using Key = typename Unsigned<sizeof(T)>::Type;
 
-// An unsigned key of T's width that sorts in the requested order, with NaN last.
-template <class T> __device__ Key<T> key_of(T x, bool descending) {
+// As `Order` in sort.py. NaN comes last, except in LARGEST_FIRST.
+enum Order : int64 { ASCENDING, DESCENDING, LARGEST_FIRST };
+
+// An unsigned key of T's width that sorts in the requested order.
+template <class T> __device__ Key<T> key_of(T x, Order order) {
   constexpr Key<T> SIGN = Key<T>(1) << (8 * sizeof(T) - 1), ALL = SIGN | (SIGN - 1);
   Key<T> key = 0;
   memcpy(&key, &x, sizeof(T));
   if constexpr (is_float<T>) {
-    if (widen(x) != widen(x)) return ALL;
+    if (widen(x) != widen(x)) return order == LARGEST_FIRST ? 0 : ALL;
     key = key > SIGN ? key ^ ALL : key | SIGN;  // both zeros become SIGN
   } else if constexpr (T(-1) < T(0)) {
     key ^= SIGN;
   }
-  return descending ? key ^ ALL : key;
+  return order == ASCENDING ? key : key ^ ALL;
 }
 
 // ---- Short rows: a bitonic network in shared memory. Positions break ties, which makes it stable.
+
+// Sorts each run of `padded` slots, by a block with a thread for every two slots.
+template <class K, class Position>
+__device__ __forceinline__ void bitonic_sort(K* keys, Position* positions, int padded) {
+  __syncthreads();
+  for (int run = 2; run <= padded; run *= 2) {
+    for (int gap = run / 2; gap > 0; gap /= 2) {
+      const int low = 2 * threadIdx.x - (threadIdx.x & (gap - 1));
+      const int high = gap == run / 2 ? low ^ (run - 1) : low + gap;
+      const K a = keys[low], b = keys[high];
+      const Position from_a = positions[low], from_b = positions[high];
+      if (a > b || (a == b && from_a > from_b)) {
+        keys[low] = b, keys[high] = a;
+        positions[low] = from_b, positions[high] = from_a;
+      }
+      __syncthreads();
+    }
+  }
+}
 
 struct ShortRows {
   const void* in;
   void* values;
   int64* indices;
-  int64 rows, length, padded, descending;
+  int64 rows, length, padded;
+  Order order;
 };
 
 // Each row is padded to a power of two: PADDED, or `launch.padded` if that is 0. A block of
@@ -40,28 +63,62 @@ __global__ void __launch_bounds__(SLOTS / 2) sort_short(const ShortRows launch) 
   for (int slot = threadIdx.x; slot < SLOTS; slot += SLOTS / 2) {
     const int64 row = first_row + slot / padded, at = slot % padded;
     const bool real = row < launch.rows && at < launch.length;
-    keys[slot] = real ? key_of(in[row * launch.length + at], launch.descending) : ~Key<T>(0);
+    keys[slot] = real ? key_of(in[row * launch.length + at], launch.order) : ~Key<T>(0);
     positions[slot] = at;
   }
-  __syncthreads();
-  for (int run = 2; run <= padded; run *= 2) {
-    for (int gap = run / 2; gap > 0; gap /= 2) {
-      const int low = 2 * threadIdx.x - (threadIdx.x & (gap - 1));
-      const int high = gap == run / 2 ? low ^ (run - 1) : low + gap;
-      const Key<T> a = keys[low], b = keys[high];
-      const uint16 from_a = positions[low], from_b = positions[high];
-      if (a > b || (a == b && from_a > from_b)) {
-        keys[low] = b, keys[high] = a;
-        positions[low] = from_b, positions[high] = from_a;
-      }
-      __syncthreads();
-    }
-  }
+  bitonic_sort(keys, positions, padded);
   for (int slot = threadIdx.x; slot < SLOTS; slot += SLOTS / 2) {
     const int64 row = first_row + slot / padded, at = slot % padded, start = row * launch.length;
     if (row >= launch.rows || at >= launch.length) continue;
     static_cast<T*>(launch.values)[start + at] = in[start + positions[slot]];
     launch.indices[start + at] = positions[slot];
+  }
+}
+
+// The first k entries of each strided row, found by sorting its candidates: the elements of some
+// segments of the row, and then all from position `rest` on.
+template <int RANK> struct Selection {
+  const void* in;
+  void* values;
+  int64* indices;
+  const int64* segments;  // their numbers
+  int64 k, candidates, padded;
+  Order order;
+  int64 in_segments;  // how many of the candidates lie in the segments
+  int64 shift;  // the base-2 logarithm of a segment's length
+  int64 rest;
+  int64 steps[4];  // along a row of each of the four arrays
+  Axes<RANK, 4> rows;
+};
+
+template <class T, class Index, int SLOTS, int RANK>
+__global__ void __launch_bounds__(SLOTS / 2) sort_candidates(const Selection<RANK> launch) {
+  __shared__ Key<T> keys[SLOTS];
+  __shared__ Index positions[SLOTS];
+  const int padded = launch.padded, shift = launch.shift;
+  const Index first_row = Index(blockIdx.x) * (SLOTS / padded);
+  const T* in = static_cast<const T*>(launch.in);
+  for (int slot = threadIdx.x; slot < SLOTS; slot += SLOTS / 2) {
+    const Index row = first_row + slot / padded, at = slot & (padded - 1);
+    keys[slot] = ~Key<T>(0), positions[slot] = ~lowest<Index>();
+    if (row >= launch.rows.size || at >= launch.candidates) continue;
+    const auto offsets = launch.rows.locate(row);
+    Index position = launch.rest + at - launch.in_segments;
+    if (at < launch.in_segments) {
+      const Index segment = launch.segments[offsets.of[3] + (at >> shift) * launch.steps[3]];
+      position = segment << shift | (at & ((1 << shift) - 1));
+    }
+    keys[slot] = key_of(in[offsets.of[0] + position * launch.steps[0]], launch.order);
+    positions[slot] = position;
+  }
+  bitonic_sort(keys, positions, padded);
+  for (int slot = threadIdx.x; slot < SLOTS; slot += SLOTS / 2) {
+    const Index row = first_row + slot / padded, at = slot & (padded - 1);
+    if (row >= launch.rows.size || at >= launch.k) continue;
+    const auto offsets = launch.rows.locate(row);
+    const T value = in[offsets.of[0] + positions[slot] * launch.steps[0]];
+    static_cast<T*>(launch.values)[offsets.of[1] + at * launch.steps[1]] = value;
+    launch.indices[offsets.of[2] + at * launch.steps[2]] = positions[slot];
   }
 }
 
@@ -77,10 +134,11 @@ struct Pass {
   void* out_indices;
   void* counts;  // [row][tile][digit]
   void* totals;  // [row][digit]
-  int64 length, tiles, shift, descending;
+  int64 length, tiles, shift;
+  Order order;
 
   template <class T> __device__ int digit(T x) const {
-    return key_of(x, descending) >> shift & 255;
+    return key_of(x, order) >> shift & 255;
   }
 };
 

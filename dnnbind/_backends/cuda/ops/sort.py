@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import enum
+
 from dnnbind._backends.cuda.jit.launch import (
     KernelLaunch,
     ceil_div,
@@ -14,7 +16,8 @@ from dnnbind._core.dtypes import DType, as_dtype
 from dnnbind._core.problems.reduce import SortProblem
 from dnnbind._core.spec import packed_spec
 
-_MIN_KEYS_PER_BLOCK, _MAX_KEYS_PER_BLOCK = 512, 2048
+#: The slots of a block that sorts with a bitonic network.
+MIN_KEYS_PER_BLOCK, MAX_KEYS_PER_BLOCK = 512, 2048
 _DIGITS = 256
 # The bytes of a tile per thread, as far as shared memory allows.
 _BYTES_PER_THREAD = 128
@@ -22,6 +25,15 @@ _BYTES_PER_THREAD = 128
 _SMALL_SORT, _SMALL_TILE_ITEMS = 1 << 18, 4
 # Up to this many tiles in a row, scanning their counts is not worth a launch of its own.
 _FEW_TILES = 32
+
+
+class Order(enum.IntEnum):
+    """As in sort.cu."""
+
+    #: Both with NaN last.
+    ASCENDING, DESCENDING = 0, 1
+    #: Descending, with NaN first.
+    LARGEST_FIRST = 2
 
 
 def sort(launches: LaunchList, problem: SortProblem) -> None:
@@ -39,19 +51,21 @@ def add_sort(
     values: BufferSlice,
     indices: BufferSlice,
     descending: bool,
+    nan_is_largest: bool = False,
 ) -> None:
-    """Append the sorting of `a` into row-major `values` and `indices`."""
+    """Append the sorting of `a` into row-major `values` and `indices`. By default NaN is last."""
+    order = Order.LARGEST_FIRST if descending and nan_is_largest else Order(descending)
     a = launches.copy(launches.row_major(a), a)
     length = a.spec.shape[-1]
     rows, padded = a.spec.size // length, power_of_two(length)
-    if padded > _MAX_KEYS_PER_BLOCK:
-        _add_radix_passes(launches, a, values, indices, descending)
+    if padded > MAX_KEYS_PER_BLOCK:
+        _add_radix_passes(launches, a, values, indices, order)
         return
-    keys = max(padded, _MIN_KEYS_PER_BLOCK)
+    keys = max(padded, MIN_KEYS_PER_BLOCK)
     # Small sorts of several rows to a block share one kernel, whose network is not unrolled.
-    fixed = 0 if a.spec.size < _SMALL_SORT and padded <= _MIN_KEYS_PER_BLOCK else padded
+    fixed = 0 if a.spec.size < _SMALL_SORT and padded <= MIN_KEYS_PER_BLOCK else padded
     kernel = launches.compiler("ops/sort.cu", template("sort_short", a.spec.dtype, fixed, keys))
-    blocks, sizes = ceil_div(rows, keys // padded), (rows, length, padded, descending)
+    blocks, sizes = ceil_div(rows, keys // padded), (rows, length, padded, order)
     launches.add(KernelLaunch(kernel, blocks, sizes, threads=keys // 2), a, values, indices)
 
 
@@ -60,7 +74,7 @@ def _add_radix_passes(
     a: BufferSlice,
     values: BufferSlice,
     indices: BufferSlice,
-    descending: bool,
+    order: Order,
 ) -> None:
     dtype, index = a.spec.dtype, as_dtype(index_type(a.spec))
     length, rows = a.spec.shape[-1], a.spec.size // a.spec.shape[-1]
@@ -78,7 +92,7 @@ def _add_radix_passes(
             grids[template("sum_counts", index)] = _DIGITS
         grids[template("move_digits", dtype, index, target[1].spec.dtype, items, summed)] = tiles
         for name, blocks in grids.items():
-            sizes = length, tiles, 8 * byte, descending
+            sizes = length, tiles, 8 * byte, order
             launch = KernelLaunch(
                 launches.compiler("ops/sort.cu", name), rows * blocks, sizes, threads=_DIGITS
             )
