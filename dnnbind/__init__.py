@@ -22,6 +22,7 @@ from dnnbind._ops.conv_gradients import conv_backward_data, conv_backward_filter
 from dnnbind._ops.cross_entropy import cross_entropy, cross_entropy_backward
 from dnnbind._ops.dropout import dropout
 from dnnbind._ops.elementwise import add, divide, floor_divide, multiply, power, remainder, subtract
+from dnnbind._ops.index_add import index_add
 from dnnbind._ops.linear import linear
 from dnnbind._ops.logic import (
     equal,
@@ -35,6 +36,7 @@ from dnnbind._ops.logic import (
     logical_or,
     not_equal,
 )
+from dnnbind._ops.nonzero import nonzero
 from dnnbind._ops.norm import (
     batch_norm_training,
     batch_norm_training_backward,
@@ -45,10 +47,11 @@ from dnnbind._ops.norm import (
     rms_norm,
     rms_norm_backward,
 )
+from dnnbind._ops.pad import pad
 from dnnbind._ops.plan import plan
 from dnnbind._ops.pool import avg_pool, avg_pool_backward, max_pool, max_pool_backward
-from dnnbind._ops.rearrange import concat, split, take, tile
-from dnnbind._ops.reduce import max_argmax, mean, sum
+from dnnbind._ops.rearrange import broadcast_to, concat, split, take, take_along_axis, tile
+from dnnbind._ops.reduce import argmax, cumsum, max, max_argmax, mean, min, sum, var
 from dnnbind._ops.resize import (
     adaptive_avg_pool,
     adaptive_avg_pool_backward,
@@ -57,7 +60,7 @@ from dnnbind._ops.resize import (
 )
 from dnnbind._ops.selection import clip, maximum, minimum, where
 from dnnbind._ops.softmax import softmax, softmax_backward
-from dnnbind._ops.sort import sort
+from dnnbind._ops.sort import sort, topk
 from dnnbind._ops.unary import (
     abs,
     ceil,
@@ -134,6 +137,7 @@ __all__ = [
     "adaptive_avg_pool",
     "adaptive_avg_pool_backward",
     "add",
+    "argmax",
     "asarray",
     "attention",
     "attention_backward",
@@ -144,6 +148,7 @@ __all__ = [
     "batch_norm_training_backward",
     "bindings",
     "boxes",
+    "broadcast_to",
     "capture",
     "ceil",
     "check_cublas",
@@ -163,6 +168,7 @@ __all__ = [
     "cross_entropy",
     "cross_entropy_backward",
     "cuda_available",
+    "cumsum",
     "default_device",
     "devices",
     "diagnostics",
@@ -185,6 +191,7 @@ __all__ = [
     "group_norm",
     "group_norm_backward",
     "image",
+    "index_add",
     "isnan",
     "laplacian_filter",
     "layer_norm",
@@ -198,17 +205,21 @@ __all__ = [
     "logical_not",
     "logical_or",
     "matmul",
+    "max",
     "max_argmax",
     "max_pool",
     "max_pool_backward",
     "maximum",
     "mean",
     "memory_info",
+    "min",
     "minimum",
     "multiply",
     "negative",
+    "nonzero",
     "not_equal",
     "options",
+    "pad",
     "plan",
     "power",
     "reciprocal",
@@ -232,7 +243,10 @@ __all__ = [
     "sum",
     "synchronize",
     "take",
+    "take_along_axis",
     "tile",
+    "topk",
+    "var",
     "where",
     "zeros",
 ]

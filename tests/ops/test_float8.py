@@ -376,7 +376,8 @@ def test_a_dump_does_not_saturate(dtype, word, tmp_path):
 
 # No arithmetic
 
-COMPUTING = [operation for operation in CALLS if operation not in (db.split, db.tile)]
+MOVING = (db.split, db.tile, db.pad, db.broadcast_to)
+COMPUTING = [operation for operation in CALLS if operation not in MOVING]
 
 
 def refused(name, culprit=""):
@@ -400,9 +401,9 @@ def test_no_operation_computes(operation, name, device):
     for function, narrow in itertools.product((operation, planning), (shapes, *zip(shapes))):
         with refused(name):
             call(function, narrow)
-    if operation is not db.boxes.nms:
+    if operation not in (db.boxes.nms, db.nonzero):
         out = db.full(2, 1, dtype=name)
-        pair = operation in (db.sort, db.max_argmax)
+        pair = operation in (db.sort, db.max_argmax, db.topk)
         with refused(name, "out"):
             call(operation, (), out=(out, db.zeros(2, dtype="int64")) if pair else out)
         assert out.tolist() == [1, 1]

@@ -100,6 +100,11 @@ def test_many_pairs_of_sizes(method):
         ((2, 16, 9, 9), (150, 160), "float32", "NHWC", {"align_corners": True}),
         ((2, 3, 600, 800), (40, 50), "float16", "NHWC", {"antialias": True}),
         ((2, 3, 600, 80), (40, 500), "float64", "NCHW", {"mode": "cubic", "antialias": True}),
+        ((1, 3, 90, 3001), (7, 301), "float32", "NHWC", {"mode": "cubic", "antialias": True}),
+        ((3, 2, 77, 9000), (9, 700), "bfloat16", "NCHW", {"mode": "area"}),
+        ((1, 4, 40, 34), (160, 136), "float16", "NCHW", {}),
+        ((1, 4, 40, 34), (80, 68), "float32", "NCHW", {"mode": "cubic"}),
+        ((3, 7, 165, 165), (301, 301), "float16", "NCHW", {}),
         ((2, 64, 56, 56), (1, 2), "float16", "NHWC", {"mode": "area"}),
         ((2, 5, 90, 91), (4, 6), "float32", "NCHW", {"mode": "area"}),
         ((1, 2, 100_000), (3,), "float32", "NCHW", {"antialias": True}),
@@ -142,12 +147,12 @@ def test_bytes_saturate():
     assert_same(db.resize(steps, 4, dtype="float16"), steps.astype("float16"))
 
 
-@pytest.mark.parametrize("size", [4, 14])
+@pytest.mark.parametrize("size", [4, 14, 36])
 @pytest.mark.parametrize("mode", ["nearest", "linear", "cubic", "area"])
 def test_nan_and_infinity_reach_only_their_windows(mode, size):
     x, dy = np.ones((3, 1, 9, 9), "float32"), np.ones((3, 1, size, size), "float32")
-    for array in (x, dy):
-        array[0, 0, 1, 1], array[1, 0, 0, -1], array[2, 0, 2, 2] = np.nan, np.nan, np.inf
+    for array, middle in ((x, 4), (dy, size // 2)):
+        array[0, 0, 1, 1], array[1, 0, 0, -1], array[2, 0, middle, middle] = np.nan, np.nan, np.inf
     leaf = torch.from_numpy(as_float64(x)).requires_grad_()
     y = functional.interpolate(
         leaf, size, mode=f"bi{mode}" if mode in ("linear", "cubic") else mode

@@ -16,6 +16,8 @@ from dnnbind._core.elementwise.table import TABLE
 from dnnbind._core.options import Policy
 from dnnbind._core.problems.boxes import NmsProblem
 from dnnbind._core.problems.elementwise import ElementwiseProblem
+from dnnbind._core.problems.nonzero import ListNonzeroProblem
+from dnnbind._core.problems.rearrange import PAD_MODES
 from dnnbind._core.problems.reduce import ReduceProblem
 from dnnbind._core.spec import make_spec, packed_spec
 from dnnbind.bindings.cuda._kernel import compile_kernel
@@ -52,6 +54,7 @@ def sample_problems():
         yield ElementwiseProblem(apply("not_equal", *inputs_for(*pair)), pair, spec("bool"))
     yield from sample_copies()
     yield from sample_rows()
+    yield from sample_array_functions()
     for dtype in INTEGERS:
         table, indices = db.TensorSpec((9, 16), dtype), db.TensorSpec((5,), dtype)
         yield problem_of(db.take, table, indices, mode="clip")
@@ -95,6 +98,21 @@ def sample_rows():
             root = apply(name, *inputs_for(*inputs))
             if root.dtype in (dtype, "bool") and isinstance(root, Apply):
                 yield ElementwiseProblem(root, inputs, spec(root.dtype))
+
+
+def sample_array_functions():
+    dtypes = ("uint8", "bool", "int64", *FLOATS)
+    for i, (dtype, (shape, axis)) in enumerate(zip(dtypes, itertools.cycle(SLICES))):
+        a, picks = db.TensorSpec(shape, dtype), db.TensorSpec((99,), "int32")
+        for operation in (db.sum, db.var, db.min, db.argmax, db.cumsum):
+            yield problem_of(operation, a, axis)
+        yield problem_of(db.cumsum, a, axis, dtype=dtypes[i - 2])
+        yield problem_of(db.topk, a, 5, axis=axis, largest=False)
+        yield problem_of(db.pad, a, {0: 1}, mode=PAD_MODES[i % 4])
+        yield (marks := problem_of(db.nonzero, a))
+        yield ListNonzeroProblem(*marks.results, spec("int64", shape=(len(shape), 64)), shape)
+        if dtype != "bool":
+            yield problem_of(db.index_add, a, picks, db.TensorSpec((), dtype))
 
 
 def sample_copies():

@@ -63,6 +63,15 @@ CALLS = {
     db.where: (MATRIX, [4], 0.5),
     **{getattr(db, name): (MATRIX,) for name in UNARY.split()},
     **{getattr(db, name): (MATRIX, 0.5) for name in BINARY.split()},
+    db.argmax: (MATRIX,),
+    db.broadcast_to: ([4], (5, 4)),
+    db.cumsum: (MATRIX, 0),
+    db.max: (IMAGE, (0, 2)),
+    db.min: (MATRIX,),
+    db.nonzero: (MATRIX,),
+    db.pad: (MATRIX, 1, {"value": 2.5}),
+    db.topk: (MATRIX, 2),
+    db.var: (MATRIX, 1, {"ddof": 1}),
 }
 
 
@@ -105,15 +114,26 @@ def test_a_plan_of_any_operation_gives_what_the_call_does(operation, device):
 def test_plans_of_a_sequence_and_of_indices(device):
     a, b, picks = db.asarray([1.0, 2.0]), db.asarray([3.0]), db.asarray([1, 1, 0])
     assert db.plan(db.concat, [a, b])([a, b]).tolist() == [1, 2, 3]
+    assert db.plan(db.take_along_axis, a, picks)(a, picks).tolist() == [2, 2, 1]
+    assert db.plan(db.index_add, a, picks, b)(a, picks, b).tolist() == [4, 8]
     take = db.plan(db.take, a, picks)
     assert take(a, picks).tolist() == [2, 2, 1]
     with pytest.raises(IndexError):
         take(a, db.asarray([1, 2, 0]))
 
 
+WITH_INDICES = (
+    db.take,
+    db.take_along_axis,
+    db.index_add,
+    db.cross_entropy,
+    db.cross_entropy_backward,
+)
+
+
 def test_no_operation_is_left_untested():
     public = set(filter(is_operation, (*vars(db).values(), *vars(db.boxes).values())))
-    assert public == {*CALLS, db.concat, db.take, db.cross_entropy, db.cross_entropy_backward}
+    assert public == {*CALLS, db.concat, *WITH_INDICES}
 
 
 def test_plans_that_differ_in_a_number_keep_their_own(device):

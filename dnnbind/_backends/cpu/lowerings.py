@@ -18,6 +18,7 @@ from dnnbind._backends.cpu import (
     elementwise,
     linear,
     matmul,
+    nonzero,
     norm,
     pool,
     rearrange,
@@ -40,10 +41,25 @@ from dnnbind._core.problems.dropout import DropoutProblem
 from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.problems.linear import LinearProblem
 from dnnbind._core.problems.matmul import MatmulProblem
+from dnnbind._core.problems.nonzero import ListNonzeroProblem, MarkNonzeroProblem
 from dnnbind._core.problems.norm import BatchNormProblem, NormGradientProblem, NormProblem
 from dnnbind._core.problems.pool import PoolGradientProblem, PoolProblem
-from dnnbind._core.problems.rearrange import ConcatProblem, TakeProblem, TileProblem
-from dnnbind._core.problems.reduce import ArgmaxProblem, ReduceProblem, SoftmaxProblem, SortProblem
+from dnnbind._core.problems.rearrange import (
+    ConcatProblem,
+    IndexAddProblem,
+    PadProblem,
+    TakeAlongProblem,
+    TakeProblem,
+    TileProblem,
+)
+from dnnbind._core.problems.reduce import (
+    ArgmaxProblem,
+    CumsumProblem,
+    ReduceProblem,
+    SoftmaxProblem,
+    SortProblem,
+    TopkProblem,
+)
 from dnnbind._core.problems.resize import ResizeProblem
 from dnnbind._core.view import View
 
@@ -61,7 +77,14 @@ _FUNCTIONS: dict[type[Problem], Callable[[Any, Sequence[View], Scalars], None]] 
     TileProblem: rearrange.copy_pieces,
     TakeProblem: rearrange.take,
     ReduceProblem: reduce.reduce,
-    ArgmaxProblem: reduce.argmax,
+    ArgmaxProblem: reduce.reduce,
+    CumsumProblem: reduce.cumsum,
+    TopkProblem: sort.topk,
+    PadProblem: rearrange.pad,
+    TakeAlongProblem: rearrange.take_along,
+    IndexAddProblem: rearrange.index_add,
+    MarkNonzeroProblem: nonzero.mark_nonzero,
+    ListNonzeroProblem: nonzero.list_nonzero,
     SoftmaxProblem: softmax.softmax,
     CrossEntropyProblem: cross_entropy.cross_entropy,
     DropoutProblem: dropout.dropout,

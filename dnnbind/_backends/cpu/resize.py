@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dnnbind._core.dtypes import FLOAT32, FLOAT64, Array, DType, convert, widen
+from dnnbind._core.dtypes import FLOAT32, Array, DType, convert, widen
 from dnnbind._core.problems.base import Scalars
 from dnnbind._core.problems.resize import Filter, ResizeProblem, Sampling
 from dnnbind._core.view import View
@@ -18,8 +18,7 @@ def resize(problem: ResizeProblem, views: Sequence[View], scalars: Scalars) -> N
     if not values.size:  # only a gradient gets here
         result[...] = 0
         return
-    dtype = FLOAT64 if FLOAT64 in (values.dtype, result.dtype) else FLOAT32
-    resized = problem.resized
+    resized, dtype = problem.resized, problem.sum_dtype
     for axis in sorted(resized, key=lambda axis: result.shape[axis] / values.shape[axis]):
         outputs, inputs, weights = _matrix(resized[axis])
         entries = (inputs, outputs) if problem.is_gradient else (outputs, inputs)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dnnbind._core.dtypes import FLOAT32, FLOAT64, DType
 from dnnbind._core.problems.base import Problem
 from dnnbind._core.spec import Spec
 
@@ -19,7 +20,7 @@ _EXACT_IN_FLOAT32 = 2**24
 
 
 class Filter(enum.Enum):
-    """The weight of a tap, as a function of its distance. resize.cu has the same names."""
+    """The weight of a tap, as a function of its distance. sampling.cuh has the same names."""
 
     NEAREST = enum.auto()
     #: These two repeat the input's border.
@@ -127,6 +128,10 @@ class ResizeProblem(Problem):
     result: Spec
     samplings: tuple[Sampling, ...]
     is_gradient: bool
+
+    @property
+    def sum_dtype(self) -> DType:
+        return FLOAT64 if FLOAT64 in (self.source.dtype, self.result.dtype) else FLOAT32
 
     @property
     def resized(self) -> dict[int, Sampling]:

@@ -10,20 +10,25 @@ from dnnbind._backends.cuda.ops import (
     boxes,
     concat,
     cross_entropy,
+    cumsum,
     dropout,
     elementwise,
+    index_add,
     matmul,
+    nonzero,
+    pad,
     pool,
     rearrange,
     reduce,
-    resize,
     softmax,
     sort,
+    topk,
 )
 from dnnbind._backends.cuda.ops.attention import candidates as attention
 from dnnbind._backends.cuda.ops.conv import candidates as conv
 from dnnbind._backends.cuda.ops.linear import candidates as linear
 from dnnbind._backends.cuda.ops.norm import lowering as norm
+from dnnbind._backends.cuda.ops.resize import lowering as resize
 from dnnbind._backends.cuda.planning.candidate import Built, Candidate, OnlyCandidate
 from dnnbind._backends.cuda.planning.launch_list import LaunchList
 from dnnbind._backends.cuda.planning.select import Search
@@ -36,10 +41,25 @@ from dnnbind._core.problems.dropout import DropoutProblem
 from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.problems.linear import LinearProblem
 from dnnbind._core.problems.matmul import MatmulProblem
+from dnnbind._core.problems.nonzero import ListNonzeroProblem, MarkNonzeroProblem
 from dnnbind._core.problems.norm import BatchNormProblem, NormGradientProblem, NormProblem
 from dnnbind._core.problems.pool import PoolGradientProblem, PoolProblem
-from dnnbind._core.problems.rearrange import ConcatProblem, TakeProblem, TileProblem
-from dnnbind._core.problems.reduce import ArgmaxProblem, ReduceProblem, SoftmaxProblem, SortProblem
+from dnnbind._core.problems.rearrange import (
+    ConcatProblem,
+    IndexAddProblem,
+    PadProblem,
+    TakeAlongProblem,
+    TakeProblem,
+    TileProblem,
+)
+from dnnbind._core.problems.reduce import (
+    ArgmaxProblem,
+    CumsumProblem,
+    ReduceProblem,
+    SoftmaxProblem,
+    SortProblem,
+    TopkProblem,
+)
 from dnnbind._core.problems.resize import ResizeProblem
 
 #: The problems with several candidates, and the functions that offer them, best first.
@@ -66,6 +86,13 @@ _LOWERINGS: dict[type[Problem], Callable[[LaunchList, Any], None]] = {
     TakeProblem: rearrange.take,
     ReduceProblem: reduce.reduce,
     ArgmaxProblem: reduce.reduce,
+    CumsumProblem: cumsum.cumsum,
+    TopkProblem: topk.topk,
+    PadProblem: pad.pad,
+    TakeAlongProblem: rearrange.take_along,
+    IndexAddProblem: index_add.index_add,
+    MarkNonzeroProblem: nonzero.mark_nonzero,
+    ListNonzeroProblem: nonzero.list_nonzero,
     SoftmaxProblem: softmax.softmax,
     CrossEntropyProblem: cross_entropy.cross_entropy,
     DropoutProblem: dropout.dropout,

@@ -1,0 +1,62 @@
+"""Shrinking an image by a normalized filter, in one pass over memory."""
+
+from __future__ import annotations
+
+import math
+
+from dnnbind._backends.cuda.jit.indexing import aligned_elements, divider
+from dnnbind._backends.cuda.jit.launch import (
+    THREADS,
+    KernelLaunch,
+    ceil_div,
+    template,
+)
+from dnnbind._backends.cuda.ops.resize.operands import (
+    index_space,
+    sampling_fields,
+    types_of,
+)
+from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList
+from dnnbind._core.problems.resize import ResizeProblem
+
+# As in shrink.cu.
+_MAX_ROW_TAPS, _MAX_ELEMENTS = 512, 4096
+_WARP = 32
+# Shorter rows leave most of a block idle.
+_SHORTEST_ROW = 128
+
+
+def try_shrink(
+    launches: LaunchList, problem: ResizeProblem, x: BufferSlice, result: BufferSlice
+) -> bool:
+    """Append the kernel; or return false, unless both axes shrink and the rows are contiguous."""
+    specs = source, target = x.spec, result.spec
+    if len(problem.samplings) != 2 or any(s.outputs >= s.inputs for s in problem.samplings):
+        return False
+    (rows, columns), channels = problem.samplings, source.strides[3]
+    if channels != 1 and (channels, 1) != (source.shape[1], source.strides[1]):
+        return False
+    length = columns.inputs * channels
+    outer = (
+        source.strides[k]
+        for k in range(3)
+        if source.shape[k] > 1 and (k, channels > 1) != (1, True)
+    )
+    width = math.gcd(length, *outer, aligned_elements(source))
+    # A strip's taps may start and end inside a vector.
+    room = (_MAX_ELEMENTS - 2 * width) // channels - columns.taps
+    if room < columns.taps or rows.taps > _MAX_ROW_TAPS or length < _SHORTEST_ROW:
+        return False
+
+    strips = ceil_div(columns.outputs, 1 + (room - 1) * columns.pitch // columns.step)
+    strip = ceil_div(columns.outputs, strips)
+    shape = target.shape[0], target.shape[1] // channels, rows.outputs, strips
+    axes = index_space(specs, shape, {2: 1, 3: strip})
+    elements = min((strip * columns.step // columns.pitch + columns.taps) * channels, length)
+    threads = min(ceil_div(elements, width * _WARP) * _WARP, THREADS)
+    name = template("shrink", *types_of(problem, specs), rows.filter.name, axes.rank, width)
+    samplings = sampling_fields(problem.resized, source, target)
+    sizes = *samplings, strip, channels, divider(channels), target.strides[1], *axes.fields
+    kernel = launches.compiler("ops/resize/shrink.cu", name)
+    launches.add(KernelLaunch(kernel, axes.size, sizes, threads), x, result)
+    return True
