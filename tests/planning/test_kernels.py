@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import dnnbind as db
-from dnnbind._backends.cuda.jit.compile import kernel_files, kernel_source
+from dnnbind._backends.cuda.jit.compile import kernel_files, kernel_source, own_architecture
 from dnnbind._core.dtypes import as_dtype
 from dnnbind._core.elementwise.activation_rows import ACTIVATION_ROWS
 from dnnbind._core.elementwise.expression import Apply, apply, inputs_for
@@ -36,6 +36,11 @@ from tests.helpers.support import (
 pytestmark = needs_cudnn
 
 FILES = [file for file in kernel_files() if file != "planning/hold.cu"]
+TARGETS = [
+    (file, architecture)
+    for file in FILES
+    for architecture in (own_architecture(file) or "sm_75 sm_80 sm_90 sm_100").split()
+]
 # A small problem; short rows, aligned rows, columns; and a slice that needs 64-bit positions.
 SLICES = (((9, 99), 1), ((99_999, 21), 1), ((999, 4096), 1), ((256, 6400), 0), ((2**31,), 0))
 
@@ -67,6 +72,8 @@ def sample_problems():
             y = db.TensorSpec(shape, dtype)
             yield problem_of(db.softmax_backward, y, y, axis, log=dtype == "bfloat16")
         yield from sample_training(dtype)
+        yield from sample_norms(dtype)
+        yield from sample_resizings(dtype)
         for name in filter(None, ACTIVATIONS):
             yield problem_of(db.activation_backward, boxes, boxes, name)
         vector = db.TensorSpec((4,), dtype)
@@ -179,7 +186,29 @@ def sample_training(dtype):
         yield problem_of(db.dropout, db.TensorSpec((batch, 16, 7, 7), dtype, layout), 0.5, seed=0)
 
 
-def sample_convolutions():
+def sample_norms(dtype):
+    for shape, layout in (((9, 64, 7, 7), "NHWC"), ((2**15, 32, 256, 257), "NCHW")):
+        x, vector = db.TensorSpec(shape, dtype, layout), db.TensorSpec(shape[1:2], dtype)
+        yield problem_of(db.group_norm, x, 4, scale=vector, activation="silu")
+        yield problem_of(db.layer_norm_backward, x, x, axis=1, scale=vector)
+        yield problem_of(db.batch_norm_training_backward, x, x, bias=vector, activation="relu")
+        yield problem_of(db.rms_norm, x, axis=(2, 3))
+
+
+def sample_resizings(dtype):
+    x = db.TensorSpec((2, 8, 200, 200), dtype, "NHWC" if dtype == "float32" else "NCHW")
+    for mode in ("nearest", "linear", "cubic"):
+        yield problem_of(db.resize, x, 400, mode=mode)
+    yield problem_of(db.resize, db.TensorSpec(x.shape, "uint8"), 9, antialias=True, dtype=dtype)
+    yield problem_of(db.resize_backward, x, (2, 8, 999, 9), mode="cubic", antialias=True)
+    yield problem_of(db.adaptive_avg_pool_backward, x, (2, 8, 2**16, 2**16))
+
+
+def sample_direct_problems():
+    for dtype, rows in (("float16", 9), ("bfloat16", 99_999)):
+        x, w, y = (db.TensorSpec(shape, dtype) for shape in ((rows, 64), (8, 64), (rows, 8)))
+        bias = db.TensorSpec((8,), "float32")
+        yield problem_of(db.linear, x, w, bias=bias, residual=y, activation="gelu")
     for dtype, layout, batch in (("float16", "NHWC", 1), ("bfloat16", "NCHW", 2**16)):
         shapes = (batch, 3, 64, 64), (64, 3, 7, 7), (batch, 64, 32, 32)
         x, w, y = (db.TensorSpec(shape, dtype, layout) for shape in shapes)
@@ -218,17 +247,16 @@ def kernels():
 
     for problem in sample_problems():
         h100_executable(problem, compiler=note)
-    for problem in sample_convolutions():
+    for problem in sample_direct_problems():
         h100_executable(problem, Policy(engine="direct"), compiler=note)
     assert set(names) == set(FILES)
     return names
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_80", "sm_90", "sm_100"])
-@pytest.mark.parametrize("file", FILES)
+@pytest.mark.parametrize(("file", "architecture"), TARGETS)
 def test_every_kernel_compiles(file, architecture, kernels):
     names = sorted(kernels[file])
-    first, *others = names if architecture == "sm_90" else names[::3]
+    first, *others = names if "sm_90" in architecture else names[::3]
     table = "".join(f"out[{i}] = (void*){name};\n" for i, name in enumerate(others))
     generated = "\n".join(sorted(set(kernels[file].values())))
     source = f"{kernel_source(file)}{generated}\n__global__ void keep(void** out) {{ {table} }}"

@@ -15,8 +15,8 @@ from dnnbind._core.spec import Spec
 
 # Positions are whole numbers up to twice the product of the two sizes.
 _MAX_PRODUCT = 2**60
-# Beyond this float32 cannot tell positions apart.
-_EXACT_IN_FLOAT32 = 2**24
+#: Beyond this float32 cannot tell positions apart.
+EXACT_IN_FLOAT32 = 2**24
 
 
 class Filter(enum.Enum):
@@ -89,7 +89,7 @@ class Sampling(NamedTuple):
         PyTorch finds it so, which for some sizes gives another input than exact arithmetic does.
         """
         is_exact = self.pitch.bit_count() == self.step.bit_count() == 1
-        if is_exact or max(self.inputs, self.outputs) > _EXACT_IN_FLOAT32:
+        if is_exact or max(self.inputs, self.outputs) > EXACT_IN_FLOAT32:
             return 0
         return float(np.float32(self.inputs) / np.float32(self.outputs))
 

@@ -22,7 +22,8 @@ from dnnbind._core.spec import FULL_ALIGNMENT
 
 # A thread needs several narrow vectors in flight to saturate the memory bandwidth.
 _MAX_ITEMS = 4
-_COLUMN_WIDTH, _COLUMN_ITEMS = 8, 4
+# Rows that share the loads of invariant inputs. More take registers, and are no faster.
+_MIN_ROWS = 2
 
 
 def elementwise_kernel(compiler: Compiler, problem: ElementwiseProblem) -> KernelLaunch:
@@ -50,8 +51,7 @@ def elementwise_kernel(compiler: Compiler, problem: ElementwiseProblem) -> Kerne
     in_column = is_worthwhile and axes.shape[0] % width == 0
     chunks, per_block = axes.chunked(width), THREADS * items
     if in_column:
-        width, items, per_block = min(width, _COLUMN_WIDTH), _COLUMN_ITEMS, THREADS
-        chunks = axes.chunked(width)
+        items, per_block = max(items, _MIN_ROWS), THREADS
         chunks = chunks._replace(shape=(chunks.shape[0], ceil_div(rows, items), *chunks.shape[2:]))
     reads = [
         operand(spec, strides, width, in_column and is_invariant)

@@ -46,7 +46,7 @@ template <class T> __device__ T uniform_power(T x, T exponent) {
   return pow(x, exponent);
 }
 
-// A quotient whose divisor is at least 1. In float32 it is within 2 ulp, or below 2^-126, and takes
+// A quotient whose divisor is not tiny. In float32 it is within 2 ulp, or below 2^-126, and takes
 // a fifth of the instructions: an exact one makes the activations compute-bound on half data.
 __device__ double quick_divide(double a, double b) { return a / b; }
 __device__ float quick_divide(float a, float b) {

@@ -19,7 +19,7 @@ from dnnbind._core.spec import FULL_ALIGNMENT, Spec, packed_spec
 from dnnbind.bindings.cuda._driver import DeviceProperties
 
 KERNELS = "ops/attention/attention.cu"
-# `Operand` in tiles.cuh; and those that are read or written in chunks.
+# `Role` in tiles.cuh; and those that are read or written in chunks.
 _OPERANDS = ("q", "k", "v", "mask", "y", "stats", "dy", "dq", "dk", "dv", "norms")
 _DATA = ("q", "k", "v", "y", "dy", "dq", "dk", "dv")
 _THREADS, _CHUNK, _NORMS = 128, 4, 3

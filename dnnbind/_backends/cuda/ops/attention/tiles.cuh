@@ -8,7 +8,7 @@
 constexpr int BLOCK = 128;
 
 // NORMS is scratch memory. It has a row for each query, with the columns of `Norm`.
-enum Operand { Q, K, V, MASK, Y, STATS, DY, DQ, DK, DV, NORMS, OPERANDS };
+enum Role { Q, K, V, MASK, Y, STATS, DY, DQ, DK, DV, NORMS, OPERANDS };
 
 // An operand is a matrix for each batch item and head. One that is not to be written has no rows.
 struct Layout {
@@ -138,7 +138,7 @@ struct Tiles {
   bool has_rows;
 
   // Under `causal` the last queries and the first keys have the most work, so they start first.
-  __device__ Tiles(const Launch& launch, Shared& shared, Operand own)
+  __device__ Tiles(const Launch& launch, Shared& shared, Role own)
       : launch(launch), shared(shared) {
     Index position = blockIdx.x;
     left = launch.slices.take(position) * WIDTH;
@@ -168,7 +168,7 @@ struct Tiles {
     return combine(value, [](Real a, Real b) { return a + b; });
   }
 
-  __device__ Index length(Operand operand) const { return Index(launch.layouts[operand].rows); }
+  __device__ Index length(Role operand) const { return Index(launch.layouts[operand].rows); }
   __device__ Real scale() const { return scalar<Real>(launch.scale); }
 
   // The keys that the block's queries may see.
@@ -177,20 +177,20 @@ struct Tiles {
   }
 
   // Whether this thread is the one that writes what a row has one of.
-  __device__ bool writes_row(Operand operand, int i) const {
+  __device__ bool writes_row(Role operand, int i) const {
     return left == 0 && column() == 0 && top + row(i) < length(operand);
   }
 
   // An operand's matrix for the block's head of q, or for a later `member` of its group.
   template <class Element, bool IS_ALIGNED = false>
-  __device__ Matrix<Element, Index, IS_ALIGNED> matrix(Operand operand, Index member = 0) const {
+  __device__ Matrix<Element, Index, IS_ALIGNED> matrix(Role operand, Index member = 0) const {
     const Layout& layout = launch.layouts[operand];
     const Index own_head = layout.group.divider.divide(head + member, layout.group.size);
     const Index offset = batch * Index(layout.batch_stride) + own_head * Index(layout.head_stride);
     return {static_cast<Element*>(launch.data[operand]) + offset, Index(layout.rows),
             Index(layout.columns), Index(layout.row_stride), Index(layout.column_stride)};
   }
-  __device__ Data data(Operand operand, Index member = 0) const {
+  __device__ Data data(Role operand, Index member = 0) const {
     return matrix<T, ALIGNED>(operand, member);
   }
 
@@ -239,9 +239,9 @@ struct Tiles {
 
   // A tile of scores, scaled and masked. The block's rows are those of OWN, which is Q or K; either
   // way a score has the same bits.
-  template <Operand OWN>
+  template <Role OWN>
   __device__ __forceinline__ void scores(Scores& result, Index first, Index member = 0) const {
-    constexpr Operand OTHER = OWN == Q ? K : Q;
+    constexpr Role OTHER = OWN == Q ? K : Q;
     dots(result, data(OWN, member), data(OTHER, member), first);
     UNROLL(i, HEIGHT) UNROLL(j, SCORES) {
       Real added = 0;
@@ -301,7 +301,7 @@ struct Tiles {
   }
 
   // Writes the thread's row `i` of a result. A factor of 0 gives zeros, whatever the sums are.
-  __device__ void write(Operand operand, int i, const Real (&sums)[SUMS], Real factor) const {
+  __device__ void write(Role operand, int i, const Real (&sums)[SUMS], Real factor) const {
     UNROLL(j, SUMS / 4) {
       Chunk<T, 4> chunk;
       UNROLL(c, 4) chunk.at[c] = convert<T>(factor == 0 ? Real(0) : sums[4 * j + c] * factor);

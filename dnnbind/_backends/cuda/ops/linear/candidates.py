@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 from dnnbind._backends.cuda.jit.compile import WORTH_COMPILING
+from dnnbind._backends.cuda.jit.launch import ceil_div
 from dnnbind._backends.cuda.ops.linear import gemm
 from dnnbind._backends.cuda.ops.linear.staging import Staging, as_matrix, transposed
 from dnnbind._backends.cuda.ops.matmul import MAX_WORKSPACE, add_product
@@ -22,8 +24,9 @@ from dnnbind.errors import NotSupportedError, OutOfMemoryError
 
 # cuBLASLt counts in 32 bits in places, so larger tensors go to cuBLAS's 64-bit functions.
 _LARGEST_FOR_CUBLASLT = 2**31 - 1
-# Beyond this depth the activation's pass costs less than cuBLASLt's better main loop gains.
-_MAX_DEPTH_FOR_OWN = 2048
+# Measured on an H200, in the time that an SM takes for 64 rows of a tile and one step of the depth:
+# the share by which such low tiles are slower, an activation's pass over a tile, and its launch.
+_LOW_TILE_PENALTY, _PASS_COST, _LAUNCH_COST = 0.12, 400, 300
 
 
 def candidates(problem: LinearProblem, search: Search) -> Iterator[Candidate]:
@@ -35,8 +38,8 @@ def candidates(problem: LinearProblem, search: Search) -> Iterator[Candidate]:
     if reason := gemm.objection(problem, gpu):
         search.report.refuse("direct", reason)
     elif engine != "cudnn":
-        fills_gpu = gemm.tiles(problem, 2) >= gpu.multiprocessors
-        own = [gemm.Gemm(problem, slabs) for slabs in ((2, 1) if fills_gpu else (1, 2))]
+        heights = sorted((2, 1), key=functools.partial(_own_cost, problem, gpu.multiprocessors))
+        own = [gemm.Gemm(problem, slabs) for slabs in heights]
     libraries = [_CublasLt(problem), _Unfused(problem)]
     is_first = engine == "direct" or (own and _own_wins(problem, gpu.multiprocessors))
     yield from (*own, *libraries) if is_first else (*libraries, *own)
@@ -46,8 +49,15 @@ def _own_wins(problem: LinearProblem, multiprocessors: int) -> bool:
     has_wide_bias = problem.bias and problem.bias.dtype != problem.x.dtype
     saves_pass = has_wide_bias or _fused_activation(problem) != problem.activation
     is_large = problem.result.size * problem.terms >= WORTH_COMPILING
-    is_parallel = 2 * gemm.tiles(problem, 1) >= multiprocessors
-    return bool(saves_pass and is_large and is_parallel and problem.terms <= _MAX_DEPTH_FOR_OWN)
+    waves = gemm.tiles(problem, 1) / multiprocessors  # cuBLASLt has tiles to fill every wave
+    unfused = waves * (problem.terms + _PASS_COST) + _LAUNCH_COST
+    own = min(_own_cost(problem, multiprocessors, slabs) for slabs in (1, 2))
+    return bool(saves_pass and is_large and own < unfused)
+
+
+def _own_cost(problem: LinearProblem, multiprocessors: int, slabs: int) -> float:
+    waves = ceil_div(gemm.tiles(problem, slabs), multiprocessors)
+    return waves * problem.terms * (slabs if slabs > 1 else 1 + _LOW_TILE_PENALTY)
 
 
 def _fused_activation(problem: LinearProblem) -> str | None:

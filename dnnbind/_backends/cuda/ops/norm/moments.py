@@ -28,10 +28,10 @@ _FILE = "ops/norm/moments.cu"
 _STATE_NUMBERS, _GRADIENTS_AT = {False: 4, True: 8}, 4
 # A chunk across cells needs a state for each element, in registers and in shared memory.
 _STATE_BYTES_ACROSS = 16
-_BYTES_IN_FLIGHT, _MAX_ITEMS, _MAX_LANES = 64, 8, 32
+_BYTES_IN_FLIGHT, _MAX_ITEMS, _MAX_LANES = 64, 8, 16
 # Enough blocks to reach every SM, and to fill them. They are constants so that the summation order
 # is the same on all GPUs.
-_FEW_BLOCKS, _ENOUGH_BLOCKS = 256, 1024
+_FEW_BLOCKS, _ENOUGH_BLOCKS = 256, 512
 # Below the first many rounds of loads a thread spends its time on merging, and above the second its
 # sums lose precision.
 _AMORTIZING_ROUNDS, _MAX_ROUNDS = 8, 32

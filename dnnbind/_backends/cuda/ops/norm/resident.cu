@@ -162,6 +162,7 @@ __global__ void __launch_bounds__(Group::THREADS, Group::THREADS < 512 ? 512 / G
   using Real = Wide<T>;
   constexpr int ITEMS = Group::ITEMS, WIDTH = Group::WIDTH, SLICES = Group::SLICES;
   constexpr int COLUMNS = WIDTH / SLICES;  // the parameters that a chunk has
+  constexpr bool HAS_ROOM = ITEMS * WIDTH * sizeof(Real) <= 64;  // for the next slice as well
   const Real share = 1 / Real(int(launch.sliced.size) * COLUMNS);
   const auto position = [](int i) { return Group::member() + i * Group::SIZE; };
   const auto offset = [&](int k, Index slot, int i) {
@@ -194,7 +195,7 @@ __global__ void __launch_bounds__(Group::THREADS, Group::THREADS < 512 ? 512 / G
       dy[i] = next[0][i];
       UNROLL(j, WIDTH) x[i][j] = widen(next[1][i].at[j]);
     }
-    if (PARAMETERS) prefetch(slot + step);
+    if (PARAMETERS && HAS_ROOM) prefetch(slot + step);
     center<CENTERED, Group>(x, share);
 
     const auto scaled = [&](int i) {
@@ -237,6 +238,7 @@ __global__ void __launch_bounds__(Group::THREADS, Group::THREADS < 512 ? 512 / G
       }
       write_chunk(static_cast<T*>(launch.data[3]) + offset(3, slot, i), dx);
     }
+    if (PARAMETERS && !HAS_ROOM) prefetch(slot + step);
     first += step;
   } while (PARAMETERS && first < launch.kept.size);
 

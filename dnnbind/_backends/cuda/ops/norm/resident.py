@@ -24,15 +24,21 @@ from dnnbind._core.spec import packed_spec
 
 _FILE = "ops/norm/resident.cu"
 _SECTOR_BYTES = 32
-# A thread of the gradient holds x, dy, the next slice's, and two sums, in 128 registers.
-_GRADIENT_WORDS, _GRADIENT_THREADS_PER_SM = 16, 512
+_BH, _BF, _FEWT = 2, True, 1 << 15
+# A thread of the gradient holds x, dy and two sums, in 128 registers.
+_GRADIENT_WORDS, _GRADIENT_THREADS_PER_SM = 24, 512
 
 
 class _Operands:
     """A kernel's operands, and its thread groups. Those that are absent are never read."""
 
     def __init__(
-        self, norm: Norm, given: Mapping[str, BufferSlice], names: Sequence[str], held: int = 1
+        self,
+        norm: Norm,
+        given: Mapping[str, BufferSlice],
+        names: Sequence[str],
+        held: int = 1,
+        full: bool = False,
     ) -> None:
         first = given[names[0]]
         absent = first.seen_as(first.spec.restrided((), ()))
@@ -47,8 +53,8 @@ class _Operands:
         data = [specs[i] for i in streamed]
         if reads_across(kept, sliced) or sliced.size == 1:
             self.groups = form_thread_groups(kept, sliced, data, held=held)
-        else:  # a large forward pass is fastest with the most bytes in flight
-            full = names[0] == "x" and first.spec.size >= SMALL_PROBLEM
+        else:  # a small problem needs its threads more than bytes in flight
+            full &= first.spec.size >= SMALL_PROBLEM
             self.groups = groups_along(kept, sliced, data, held, full=full)
         is_across = self.groups.reading == "ACROSS"
         #: The axes along which chunks lie, and the others.
@@ -89,7 +95,7 @@ class _Operands:
 
 def add_norm(launches: LaunchList, norm: Norm, given: Mapping[str, BufferSlice]) -> bool:
     """Append the forward kernel; or return false if the slices do not suit it."""
-    operands = _Operands(norm, given, ("x", "scale", "bias", "result", "mean", "var"))
+    operands = _Operands(norm, given, ("x", "scale", "bias", "result", "mean", "var"), full=True)
     if not operands.suit_registers:
         return False
     dtype = given["x"].spec.dtype
@@ -104,7 +110,7 @@ def add_norm(launches: LaunchList, norm: Norm, given: Mapping[str, BufferSlice])
 def add_batch_gradient(launches: LaunchList, norm: Norm, given: Mapping[str, BufferSlice]) -> bool:
     """Append the kernel of a batch norm's gradients; or return false if the slices are too long."""
     names = "dy", "x", "scale", "bias", "result", "dscale", "dbias"
-    if not (operands := _Operands(norm, given, names, held=2)).suit_registers:
+    if not (operands := _Operands(norm, given, names, held=_BH, full=_BF)).suit_registers:
         return False
     dtype = given["x"].spec.dtype
     dy, *forward = (Input(position, accumulator_dtype(dtype)) for position in range(4))
@@ -119,8 +125,12 @@ def add_batch_gradient(launches: LaunchList, norm: Norm, given: Mapping[str, Buf
 
 def add_layer_gradient(launches: LaunchList, norm: Norm, given: Mapping[str, BufferSlice]) -> bool:
     """Append a layer norm's gradients; or return false if the slices are too long."""
-    operands = _Operands(norm, given, ("dy", "x", "scale", "result"))
+    names = "dy", "x", "scale", "result"
+    if (operands := _Operands(norm, given, names)).groups.threads > _GRADIENT_THREADS_PER_SM:
+        operands = _Operands(norm, given, names, full=True)
     dy, groups = given["dy"].spec, operands.groups
+    if groups.reading == "ALONG" and groups.blocks * groups.threads <= _FEWT:
+        groups = operands.groups = groups._replace(threads=max(groups.size, 64))
     words = groups.items * groups.width * ceil_div(dy.dtype.itemsize, 4)
     fits = words <= _GRADIENT_WORDS and groups.threads <= _GRADIENT_THREADS_PER_SM
     if not (fits and operands.suit_registers):

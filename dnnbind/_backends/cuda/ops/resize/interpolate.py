@@ -24,7 +24,7 @@ from dnnbind._core.spec import Spec
 
 _SINGLE = sampling(1, 1, "nearest", align_corners=False, antialias=False)
 # A thread walks up to so many rows, as long as that leaves enough threads to fill a GPU.
-_MAX_ROWS, _ENOUGH_THREADS = 16, 1 << 17
+_MAX_ROWS, _ENOUGH_THREADS = 8, 1 << 17
 # The offsets and weights of a thread's columns stay in registers.
 _MAX_COLUMNS, _MAX_COLUMN_TAPS, _MAX_APART = 8, 16, 4
 

@@ -59,16 +59,21 @@ template <Filter FILTER> struct Sampling {
     return range;
   }
 
+  template <class Index> __device__ Index distance(Index output, Index input) const {
+    return input * Index(pitch) - position(output);
+  }
   // A tap's weight, not yet normalized.
   template <class Real, class Index> __device__ Real weight(Index output, Index input) const {
+    return profile(Real(Index(unit) - abs(distance(output, input))));
+  }
+  // The weight so far inside the filter's first zero, where it is thus exactly 0.
+  template <class Real> __device__ Real profile(Real inside) const {
     if constexpr (FILTER == NEAREST || FILTER == AREA) return 1;
-    const Real scale = is_same<Real, float> ? Real(narrow_reciprocal) : Real(reciprocal);
-    // From the filter's first zero, so that the weight there is exactly 0.
-    const Index inside = Index(unit) - abs(input * Index(pitch) - position(output));
-    if constexpr (!IS_CUBIC) return Real(max(inside, Index(0))) * scale;
+    const Real u = inside * (is_same<Real, float> ? Real(narrow_reciprocal) : Real(reciprocal));
+    if constexpr (!IS_CUBIC) return IS_NORMALIZED ? u : fmax(u, Real(0));
     constexpr Real A = FILTER == CUBIC ? -0.75 : -0.5;
-    const Real u = Real(inside) * scale, rest = Real(max(inside + Index(unit), Index(0))) * scale;
-    return inside > 0 ? u * (-A + u * (2 * A + 3 - (A + 2) * u)) : -A * u * rest * rest;
+    const Real rest = fmax(u + 1, Real(0));
+    return u > 0 ? u * (-A + u * (2 * A + 3 - (A + 2) * u)) : -A * u * rest * rest;
   }
   // The weight in the transposed matrix, where the taps beyond the border belong to the border.
   template <class Real, class Index>

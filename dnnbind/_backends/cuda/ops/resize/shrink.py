@@ -17,11 +17,13 @@ from dnnbind._backends.cuda.ops.resize.operands import (
     types_of,
 )
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList
-from dnnbind._core.problems.resize import ResizeProblem
+from dnnbind._core.dtypes import FLOAT32, UINT8
+from dnnbind._core.problems.resize import EXACT_IN_FLOAT32, ResizeProblem
 
 # As in shrink.cu.
 _MAX_ROW_TAPS, _MAX_ELEMENTS = 512, 4096
 _WARP = 32
+_ROWS, _ITEMS = 2, 4
 # Shorter rows leave most of a block idle.
 _SHORTEST_ROW = 128
 
@@ -45,16 +47,20 @@ def try_shrink(
     width = math.gcd(length, *outer, aligned_elements(source))
     # A strip's taps may start and end inside a vector.
     room = (_MAX_ELEMENTS - 2 * width) // channels - columns.taps
-    if room < columns.taps or rows.taps > _MAX_ROW_TAPS or length < _SHORTEST_ROW:
+    fits = columns.taps <= room and rows.taps <= _MAX_ROW_TAPS and columns.before < EXACT_IN_FLOAT32
+    if not fits or length < _SHORTEST_ROW:
         return False
 
+    height = _ROWS if (source.dtype, problem.sum_dtype) == (UINT8, FLOAT32) else 1
     strips = ceil_div(columns.outputs, 1 + (room - 1) * columns.pitch // columns.step)
     strip = ceil_div(columns.outputs, strips)
-    shape = target.shape[0], target.shape[1] // channels, rows.outputs, strips
-    axes = index_space(specs, shape, {2: 1, 3: strip})
+    shape = target.shape[0], target.shape[1] // channels, ceil_div(rows.outputs, height), strips
+    axes = index_space(specs, shape, {2: height, 3: strip})
     elements = min((strip * columns.step // columns.pitch + columns.taps) * channels, length)
     threads = min(ceil_div(elements, width * _WARP) * _WARP, THREADS)
-    name = template("shrink", *types_of(problem, specs), rows.filter.name, axes.rank, width)
+    name = template(
+        "shrink", *types_of(problem, specs), rows.filter.name, axes.rank, width, height, _ITEMS
+    )
     samplings = sampling_fields(problem.resized, source, target)
     sizes = *samplings, strip, channels, divider(channels), target.strides[1], *axes.fields
     kernel = launches.compiler("ops/resize/shrink.cu", name)
