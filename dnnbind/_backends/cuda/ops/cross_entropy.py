@@ -24,8 +24,6 @@ from dnnbind._core.spec import Spec
 _ENOUGH_THREADS, _FEW_ROUNDS = 1 << 17, 4
 # A thread that takes this many rounds spends little of its time on combining the group's totals.
 _AMORTIZING_ROUNDS = 8
-# A loop with more loads in flight spills registers.
-_MAX_STREAMED_ITEMS = 16
 _WARP = 32
 
 
@@ -75,8 +73,8 @@ def _thread_groups(
         return groups
     if is_gradient and groups.reading == "ALONG":
         held = form_thread_groups(kept, sliced, specs, held=1)
-        items = held.items if held.rounds == 1 else min(held.items, _MAX_STREAMED_ITEMS)
-        return held._replace(items=items)
+        if held.rounds == 1:
+            return held
     needed = max(
         _WARP if groups.reading == "ALONG" else 1,
         ceil_div(2 * _ENOUGH_THREADS, groups.kept.size),

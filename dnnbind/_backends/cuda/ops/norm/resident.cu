@@ -182,6 +182,14 @@ __global__ void __launch_bounds__(Group::THREADS, Group::THREADS < 512 ? 512 / G
     }
   };
 
+  const auto read_scale = [&](int i) {
+    const Index at = launch.sliced.locate(Index(position(i))).of[2];
+    return load<Scale, WIDTH>(launch.data[2], at, Index(launch.chunk_strides[2]), Index(WIDTH));
+  };
+  constexpr bool KEEPS_SCALES = ITEMS * WIDTH * sizeof(Real) <= 32;
+  Chunk<typename Scale::Element, WIDTH> scales[ITEMS] = {};
+  if (const int chunks = int(launch.sliced.size); KEEPS_SCALES) EACH_ITEM(i) scales[i] = read_scale(i);
+
   Sums<Real, COLUMNS> dbias[ITEMS] = {}, dscale[ITEMS] = {};
   const Index step = Index(gridDim.x) * Group::PER_BLOCK;
   Index first = Index(blockIdx.x) * Group::PER_BLOCK;
@@ -199,9 +207,7 @@ __global__ void __launch_bounds__(Group::THREADS, Group::THREADS < 512 ? 512 / G
     center<CENTERED, Group>(x, share);
 
     const auto scaled = [&](int i) {
-      const Index at = launch.sliced.locate(Index(position(i))).of[2];
-      const Index stride = Index(launch.chunk_strides[2]);
-      const auto scale = load<Scale, WIDTH>(launch.data[2], at, stride, Index(WIDTH));
+      const auto scale = KEEPS_SCALES ? scales[i] : read_scale(i);
       Chunk<Real, WIDTH> g;
       UNROLL(j, WIDTH) g.at[j] = Scaled::apply(nullptr, widen(dy[i].at[j]), widen(scale.at[j]));
       return g;
@@ -250,9 +256,9 @@ __global__ void __launch_bounds__(Group::THREADS, Group::THREADS < 512 ? 512 / G
     auto* row = static_cast<Chunk<Real, 2>*>(launch.data[4]) + blockIdx.x * chunks * COLUMNS;
     UNROLL(i, ITEMS) {
       const auto biases = CENTERED ? dbias[i].template over<Peers>() : Sums<Real, COLUMNS>();
-      const auto scales = dscale[i].template over<Peers>();
+      const auto factors = dscale[i].template over<Peers>();
       if (Group::group() != 0 || position(i) >= chunks) continue;
-      UNROLL(j, COLUMNS) row[position(i) * COLUMNS + j] = {biases.at[j], scales.at[j]};
+      UNROLL(j, COLUMNS) row[position(i) * COLUMNS + j] = {biases.at[j], factors.at[j]};
     }
   }
 }

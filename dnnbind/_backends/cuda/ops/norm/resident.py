@@ -24,7 +24,7 @@ from dnnbind._core.spec import packed_spec
 
 _FILE = "ops/norm/resident.cu"
 _SECTOR_BYTES = 32
-_BH, _BF, _FEWT = 2, True, 1 << 15
+_LH = 2
 # A thread of the gradient holds x, dy and two sums, in 128 registers.
 _GRADIENT_WORDS, _GRADIENT_THREADS_PER_SM = 24, 512
 
@@ -110,7 +110,7 @@ def add_norm(launches: LaunchList, norm: Norm, given: Mapping[str, BufferSlice])
 def add_batch_gradient(launches: LaunchList, norm: Norm, given: Mapping[str, BufferSlice]) -> bool:
     """Append the kernel of a batch norm's gradients; or return false if the slices are too long."""
     names = "dy", "x", "scale", "bias", "result", "dscale", "dbias"
-    if not (operands := _Operands(norm, given, names, held=_BH, full=_BF)).suit_registers:
+    if not (operands := _Operands(norm, given, names, held=2, full=True)).suit_registers:
         return False
     dtype = given["x"].spec.dtype
     dy, *forward = (Input(position, accumulator_dtype(dtype)) for position in range(4))
@@ -126,11 +126,10 @@ def add_batch_gradient(launches: LaunchList, norm: Norm, given: Mapping[str, Buf
 def add_layer_gradient(launches: LaunchList, norm: Norm, given: Mapping[str, BufferSlice]) -> bool:
     """Append a layer norm's gradients; or return false if the slices are too long."""
     names = "dy", "x", "scale", "result"
-    if (operands := _Operands(norm, given, names)).groups.threads > _GRADIENT_THREADS_PER_SM:
+    operands = _Operands(norm, given, names, held=_LH if given["x"].spec.size < SMALL_PROBLEM else 1)
+    if operands.groups.threads > _GRADIENT_THREADS_PER_SM:
         operands = _Operands(norm, given, names, full=True)
     dy, groups = given["dy"].spec, operands.groups
-    if groups.reading == "ALONG" and groups.blocks * groups.threads <= _FEWT:
-        groups = operands.groups = groups._replace(threads=max(groups.size, 64))
     words = groups.items * groups.width * ceil_div(dy.dtype.itemsize, 4)
     fits = words <= _GRADIENT_WORDS and groups.threads <= _GRADIENT_THREADS_PER_SM
     if not (fits and operands.suit_registers):

@@ -48,7 +48,7 @@ template <class T, int WIDTH> struct Packed {
 // Adjacent output rows share input rows, and the columns' weights, so a block takes ROWS of them.
 // Each then weighs the others' taps by 0, which is harmless only for integers.
 template <class T, class Out, class Real, class Index, Filter FILTER, int RANK, int WIDTH, int ROWS, int ITEMS>
-__global__ void __launch_bounds__(THREADS) shrink(const Launch<FILTER, RANK> launch) {
+__global__ void __launch_bounds__(THREADS, sizeof(Real) == 4 ? 4 : 1) shrink(const Launch<FILTER, RANK> launch) {
   constexpr Real WEIGHT_SCALE = READS_SUBNORMALS<T, Real> ? 0x1p126 : 1;
   constexpr Real SUM_SCALE = READS_SUBNORMALS<T, Real> ? 0x1p23 : 1;
   static_assert(ROWS == 1 || !is_float<T>);
