@@ -51,7 +51,9 @@ from dnnbind._ops.pad import pad
 from dnnbind._ops.plan import plan
 from dnnbind._ops.pool import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from dnnbind._ops.rearrange import broadcast_to, concat, split, take, take_along_axis, tile
-from dnnbind._ops.reduce import argmax, cumsum, max, max_argmax, mean, min, sum, var
+from dnnbind._ops.reduce import argmax, cumsum, max_argmax, mean, sum, var
+from dnnbind._ops.reduce import max as max
+from dnnbind._ops.reduce import min as min
 from dnnbind._ops.resize import (
     adaptive_avg_pool,
     adaptive_avg_pool_backward,
@@ -61,8 +63,8 @@ from dnnbind._ops.resize import (
 from dnnbind._ops.selection import clip, maximum, minimum, where
 from dnnbind._ops.softmax import softmax, softmax_backward
 from dnnbind._ops.sort import sort, topk
+from dnnbind._ops.unary import abs as abs
 from dnnbind._ops.unary import (
-    abs,
     ceil,
     cos,
     erf,
@@ -71,12 +73,12 @@ from dnnbind._ops.unary import (
     log,
     negative,
     reciprocal,
-    round,
     rsqrt,
     sign,
     sin,
     sqrt,
 )
+from dnnbind._ops.unary import round as round
 from dnnbind._runtime.devices import (
     cuda_available,
     default_device,
@@ -110,6 +112,9 @@ from dnnbind.image import Mat, filter2d
 
 __version__ = _VERSION
 
+#: These are public too. ``from dnnbind import *`` leaves them out, as they would hide Python's.
+_LIKE_BUILTINS = ("abs", "max", "min", "round")
+
 __all__ = [
     "Conv2dParam",
     "CublasError",
@@ -131,7 +136,6 @@ __all__ = [
     "Stream",
     "Tensor",
     "TensorSpec",
-    "abs",
     "activation",
     "activation_backward",
     "adaptive_avg_pool",
@@ -205,14 +209,12 @@ __all__ = [
     "logical_not",
     "logical_or",
     "matmul",
-    "max",
     "max_argmax",
     "max_pool",
     "max_pool_backward",
     "maximum",
     "mean",
     "memory_info",
-    "min",
     "minimum",
     "multiply",
     "negative",
@@ -229,7 +231,6 @@ __all__ = [
     "resize_backward",
     "rms_norm",
     "rms_norm_backward",
-    "round",
     "rsqrt",
     "save_text",
     "sign",

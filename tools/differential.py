@@ -1,6 +1,6 @@
-"""Compare random convolutions, over all engines, with PyTorch's float64 results.
+"""Compare random convolutions and layers, over all engines, with PyTorch's float64 results.
 
-The cases are the convolutions of ``doctor --verify``, some of which cuDNN here gets in pieces.
+The cases are those of ``doctor --verify``. cuDNN here gets some convolutions in pieces.
 A case depends on the seed and its number alone, so --only repeats one. The status is 1 if any is
 wrong. It needs the extra "test".
 """
@@ -24,6 +24,7 @@ from dnnbind._dispatch.plan import plan_cache
 from dnnbind._verify import report
 from dnnbind._verify.calls import Call
 from dnnbind._verify.cases import CONVOLUTIONS, Outcome, draw, run_case
+from dnnbind._verify.layers import LAYER_FAMILIES
 from tests.helpers.random_calls import with_pytorch
 
 SHARE_IN_PIECES = 1 / 8
@@ -44,8 +45,9 @@ def in_pieces(call: Call) -> Iterator[None]:
 
 def compare(device: str | None, seed: int, number: int) -> Outcome:
     """Run one case against PyTorch."""
-    case = draw(seed, number, CONVOLUTIONS)
-    with in_pieces(case.call) if case.rng.random() < SHARE_IN_PIECES else contextlib.nullcontext():
+    case = draw(seed, number, (*CONVOLUTIONS, *LAYER_FAMILIES))
+    is_split = case.kind in CONVOLUTIONS and case.rng.random() < SHARE_IN_PIECES
+    with in_pieces(case.call) if is_split else contextlib.nullcontext():
         return run_case(case, device, with_pytorch)
 
 

@@ -38,11 +38,17 @@ TOPICS = (
         "guide.md#plans",
         "_ops.plan _dispatch.plan _dispatch.operands _ops.capture",
     ),
-    ("Between layers", "networks.md", "_ops.pool _ops.activation _ops.batch_norm _ops.softmax"),
+    (
+        "Layers",
+        "networks.md",
+        "_ops.pool _ops.resize _ops.activation _ops.batch_norm _ops.norm _ops.linear "
+        "_ops.attention _ops.softmax _ops.cross_entropy _ops.dropout",
+    ),
     (
         "Other operations",
         "operations.md",
-        "_ops.elementwise _ops.blas _ops.rearrange _ops.reduce _ops.sort",
+        "_ops.elementwise _ops.unary _ops.logic _ops.selection _ops.blas _ops.rearrange _ops.pad "
+        "_ops.index_add _ops.nonzero _ops.reduce _ops.sort",
     ),
     ("Tensors", "guide.md#tensors", "_tensor.creation _tensor.text _tensor.tensor _core.layout"),
     (
@@ -137,7 +143,8 @@ def section(title: str, page: str, module: str, things: dict[str, Any]) -> str:
 def public(module: str) -> dict[str, Any]:
     """Return what a module exports, but for other modules."""
     loaded = importlib.import_module(module)
-    things = {name: getattr(loaded, name) for name in loaded.__all__}
+    names = sorted([*loaded.__all__, *getattr(loaded, "_LIKE_BUILTINS", ())])
+    things = {name: getattr(loaded, name) for name in names}
     return {name: thing for name, thing in things.items() if not inspect.ismodule(thing)}
 
 

@@ -40,7 +40,11 @@ _PRIVATE_DUNDERS = ("__init__", "__new__", "__init_subclass__", "__post_init__",
 def public_names() -> dict[str, Any]:
     """Return every public object by its full name."""
     modules = map(importlib.import_module, MODULES)
-    return {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+    return {
+        f"{m.__name__}.{name}": getattr(m, name)
+        for m in modules
+        for name in (*m.__all__, *getattr(m, "_LIKE_BUILTINS", ()))
+    }
 
 
 def surface() -> dict[str, list[str]]:

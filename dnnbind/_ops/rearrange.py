@@ -8,6 +8,7 @@ from typing import Any
 
 from dnnbind._core.arguments import Shape, choice, integer, integers
 from dnnbind._core.layout import broadcasts_to
+from dnnbind._core.options import current_options
 from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.problems.rearrange import (
     BroadcastProblem,
@@ -95,37 +96,37 @@ def take(
     >>> db.take([10, 20, 30], [7, -2], mode="clip").tolist()
     [30, 10]
     """
-    return dispatch(_TAKE, (a, indices), (integer("axis", axis), is_checked(mode)), (), out, stream)
+    arguments = integer("axis", axis), choice("mode", mode, ("raise", "clip")) == "raise"
+    return dispatch(_TAKE, (a, indices), arguments, (), out, stream)
 
 
 def take_along_axis(
-    a: Any,
-    indices: Any,
-    axis: int | None = -1,
-    *,
-    mode: str = "raise",
-    out: Any = None,
-    stream: Any = None,
+    a: Any, indices: Any, axis: int | None = -1, *, out: Any = None, stream: Any = None
 ) -> Any:
     """Return, from each slice of `a` along an axis, the entries at that slice of `indices`.
 
     The two have the same number of axes, and the other axes broadcast. With ``axis=None``, one axis
-    of `indices` reads `a` flattened in row-major order. `mode` is that of `take`: by default,
-    checking indices that are on a GPU waits for it.
+    of `indices` reads `a` flattened in row-major order. A negative index counts from the end.
+
+    An index out of range is an `IndexError` if the host can see it. The call does not wait, so on a
+    GPU, or in a graph, such an index takes NaN instead; or 0, for a dtype without NaN.
 
     >>> db.take_along_axis([[10, 20, 30], [40, 50, 60]], [[2, 0], [1, -1]], 1).tolist()
     [[30, 10], [50, 60]]
     """
-    arguments = None if axis is None else integer("axis", axis), is_checked(mode)
+    arguments = (None if axis is None else integer("axis", axis),)
     return dispatch(_TAKE_ALONG, (a, indices), arguments, (), out, stream)
 
 
-def is_checked(mode: Any) -> bool:
-    """Tell whether a `mode` checks indices and counts negative ones from the end, or clamps."""
-    return choice("mode", mode, ("raise", "clip")) == "raise"
+def check_visible_indices(
+    problem: TakeProblem | IndexAddProblem, inputs: Sequence[View], stream: Any
+) -> None:
+    """Like `_check_indices`, if that needs no wait."""
+    if not (problem.length and (inputs[1].spec.on_gpu or current_options().capturing)):
+        _check_indices(problem, inputs, stream)
 
 
-def check_indices(
+def _check_indices(
     problem: TakeProblem | IndexAddProblem, inputs: Sequence[View], stream: Any
 ) -> None:
     """Raise if an index, of the second input, is out of range and is not to be clamped."""
@@ -133,18 +134,10 @@ def check_indices(
     if problem.wraps and picks.spec.size:
         resident = Tensor(picks) if picks.spec.device else asarray(picks.numpy(), device="cpu")
         if not -size <= (index := farthest_index(resident, stream).item()) < size:
+            remedy = "; mode='clip' clamps it" if type(problem) is TakeProblem else ""
             raise IndexError(
-                f"index {index} is out of range for axis {problem.axis} of size {size}; "
-                "mode='clip' clamps it"
+                f"index {index} is out of range for axis {problem.axis} of size {size}{remedy}"
             )
-
-
-def check_clampable(problem: TakeProblem | IndexAddProblem) -> None:
-    """Raise if indices are to be clamped to an empty axis."""
-    if problem.indices.size and not (problem.length or problem.wraps):
-        raise ValueError(
-            f"axis {problem.axis} of shape {problem.a.shape} has no entry to clamp an index to"
-        )
 
 
 def _describe_concat(inputs: tuple[Spec, ...], axis: int) -> ConcatProblem:
@@ -223,11 +216,12 @@ def _describe_tile(a: Spec, reps: Shape) -> TileProblem:
 def _describe_take(a: Spec, indices: Spec, axis: int, wraps: bool) -> TakeProblem:
     axis = resolve_axis(axis, a)
     shape = a.shape[:axis] + indices.shape + a.shape[axis + 1 :]
-    check_clampable(problem := TakeProblem(a, indices, result_spec(shape, a), axis, wraps))
-    return problem
+    if indices.size and not (a.shape[axis] or wraps):
+        raise ValueError(f"axis {axis} of shape {a.shape} has no entry to clamp an index to")
+    return TakeProblem(a, indices, result_spec(shape, a), axis, wraps)
 
 
-def _describe_take_along(a: Spec, indices: Spec, axis: int | None, wraps: bool) -> TakeAlongProblem:
+def _describe_take_along(a: Spec, indices: Spec, axis: int | None) -> TakeAlongProblem:
     along, sizes = (0, (a.size,)) if axis is None else (resolve_axis(axis, a), a.shape)
     if len(indices.shape) != len(sizes):
         raise ValueError(
@@ -237,9 +231,8 @@ def _describe_take_along(a: Spec, indices: Spec, axis: int | None, wraps: bool) 
         )
     picked = (*sizes[:along], indices.shape[along], *sizes[along + 1 :])
     shape = common_shape("the entries picked from a, and indices, of shapes", picked, indices.shape)
-    problem = TakeAlongProblem(a, indices, result_spec(shape, a), along, wraps, axis is None)
-    check_clampable(problem)
-    return problem
+    result = result_spec(shape, a)
+    return TakeAlongProblem(a, indices, result, along, wraps=True, flat=axis is None)
 
 
 _CONCAT = Operation("concat", _describe_concat, {"arrays": ANY}, variadic=True, moves_only=True)
@@ -249,7 +242,8 @@ _BROADCAST = Operation(
     "broadcast_to", _describe_broadcast, {"a": ANY}, moves_only=True, finish=_repeated
 )
 _BROADCAST_INTO = Operation("broadcast_to", _describe_broadcast_into, {"a": ANY}, moves_only=True)
-_TAKE, _TAKE_ALONG = (
-    Operation(name, describe, {"a": ANY, "indices": INDEX}, moves_only=True, check=check_indices)
-    for name, describe in (("take", _describe_take), ("take_along_axis", _describe_take_along))
+_GATHER = {"a": ANY, "indices": INDEX}
+_TAKE = Operation("take", _describe_take, _GATHER, moves_only=True, check=_check_indices)
+_TAKE_ALONG = Operation(
+    "take_along_axis", _describe_take_along, _GATHER, moves_only=True, check=check_visible_indices
 )

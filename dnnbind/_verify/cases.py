@@ -16,6 +16,7 @@ import dnnbind as db
 from dnnbind._core.dtypes import FLOATS
 from dnnbind._verify.calls import Call, Rng, map_arrays, pick
 from dnnbind._verify.convolutions import LAYERS, SMALL, random_filter, random_pass
+from dnnbind._verify.layers import LAYER_FAMILIES
 from dnnbind._verify.operations import FAMILIES
 from dnnbind._verify.reference import Evaluator, expected, on_the_cpu, relative_error, tolerance
 from dnnbind._verify.views import VIEW_KINDS, awkward_view
@@ -23,7 +24,7 @@ from dnnbind._verify.views import VIEW_KINDS, awkward_view
 _PASSES = {"fprop": "forward", "dgrad": "data", "wgrad": "filter", "transposed": "transpose"}
 #: The kinds of case take turns in this order. Convolutions differ most between cards.
 CONVOLUTIONS = (*_PASSES, *_PASSES, "filter2d", *_PASSES, "fprop")
-ROUND = (*CONVOLUTIONS, *FAMILIES)
+ROUND = (*CONVOLUTIONS, *FAMILIES, *LAYER_FAMILIES)
 
 # A kind's cases cycle through these, and through the four dtypes. The lengths are coprime, so
 # every combination comes up.
@@ -117,8 +118,11 @@ def draw(seed: int, number: int, kinds: Sequence[str] = ROUND) -> Case:
     elif kind == "filter2d":
         call, dtype = random_filter(rng), "float32"
     else:
-        call = FAMILIES[kind](rng, dtype)
+        call = (FAMILIES | LAYER_FAMILIES)[kind](rng, dtype)
     layout = "strided" if rng.random() < _STRIDED_SHARE else pick(rng, "NCHW", "NHWC")
+    if kind in LAYER_FAMILIES:
+        manner = pick(rng, "call", "plan", "capture")
+        return Case(number, kind, dtype, call, settings, manner, layout, rng)
     if call.start is None:
         return Case(number, kind, dtype, call, {}, "call", layout, rng)
     return Case(number, kind, dtype, call, settings, pick(rng, *_MANNERS), layout, rng)
@@ -148,7 +152,8 @@ def run_case(case: Case, device: str | None, evaluate: Evaluator = on_the_cpu) -
 def _place(case: Case) -> dict[str, Any]:
     """Return the operands on the default device, with `out` if the case needs one."""
     call, kinds = case.call, VIEW_KINDS if case.layout == "strided" else (case.layout,)
-    out = {"out": call.start} if case.manner != "call" or call.keywords.get("beta") else {}
+    needs_out = case.manner != "call" or call.keywords.get("beta")
+    out = {"out": call.start} if needs_out and call.start is not None else {}
     return map_arrays(
         lambda array: awkward_view(case.rng, array, pick(case.rng, *kinds)), call.arrays | out
     )

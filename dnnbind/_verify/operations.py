@@ -33,7 +33,7 @@ def _product(rng: Rng, dtype: str) -> Call:
 
 
 def _elementwise(rng: Rng, dtype: str) -> Call:
-    x, other = (random_array(rng, shape, dtype) for shape in [_feature_map(rng)] * 2)
+    x, other = (random_array(rng, shape, dtype) for shape in [feature_map(rng)] * 2)
     named = {"name": pick(rng, *ACTIVATIONS)}
     mean, var, scale = random_array(rng, (3, x.shape[1]), dtype)
     statistics = {"mean": mean, "var": np.exp(var), "scale": scale}
@@ -48,7 +48,7 @@ def _elementwise(rng: Rng, dtype: str) -> Call:
 
 
 def _pooling(rng: Rng, dtype: str) -> Call:
-    x, taps = random_array(rng, _feature_map(rng), dtype), pick(rng, 2, 3, 3, 5)
+    x, taps = random_array(rng, feature_map(rng), dtype), pick(rng, 2, 3, 3, 5)
     stride, padding = pick(rng, 1, 2, taps), pick(rng, 0, taps // 2)
     window = {"kernel_size": taps, "stride": stride, "padding": padding}
     size = ((n + 2 * padding - taps) // stride + 1 for n in x.shape[2:])
@@ -63,7 +63,7 @@ def _pooling(rng: Rng, dtype: str) -> Call:
 
 
 def _reduction(rng: Rng, dtype: str) -> Call:
-    shape, axis = _slices(rng)
+    shape, axis = slices(rng)
     arrays, root = {"a": random_array(rng, shape, dtype)}, math.sqrt(shape[axis])
     return pick(
         rng,
@@ -74,7 +74,7 @@ def _reduction(rng: Rng, dtype: str) -> Call:
 
 
 def _softmax(rng: Rng, dtype: str) -> Call:
-    (shape, axis), log = _slices(rng), pick(rng, False, True)
+    (shape, axis), log = slices(rng), pick(rng, False, True)
     a, keywords = random_array(rng, shape, dtype), {"axis": axis, "log": log}
     if rng.random() < 0.5:
         return Call(db.softmax, {"a": a}, keywords, least_scale=0)
@@ -85,13 +85,13 @@ def _softmax(rng: Rng, dtype: str) -> Call:
 
 
 def _sort(rng: Rng, dtype: str) -> Call:
-    shape, axis = _slices(rng)
+    shape, axis = slices(rng)
     a = random_array(rng, (shape[1 - axis], shape[axis]), dtype)
     return Call(db.sort, {"a": a}, {"descending": pick(rng, False, True)})
 
 
 def _rearrangement(rng: Rng, dtype: str) -> Call:
-    a, axis = random_array(rng, _feature_map(rng), dtype), pick(rng, 0, 1, 2)
+    a, axis = random_array(rng, feature_map(rng), dtype), pick(rng, 0, 1, 2)
     indices = rng.integers(a.shape[axis], size=pick(rng, 1, 9, 40))
     parts = np.array_split(a, min(pick(rng, 2, 3, 12), a.shape[axis]), axis)
     return pick(
@@ -117,13 +117,14 @@ def _boxes(rng: Rng, dtype: str) -> Call:
     )
 
 
-def _feature_map(rng: Rng) -> Shape:
+def feature_map(rng: Rng) -> Shape:
+    """Return an (N, C, ...) shape."""
     rank = pick(rng, 1, 2, 2, 3)
     size = rng.integers(5, (500, 50, 14)[rank - 1], rank).tolist()
     return (pick(rng, 1, 2, 4), pick(rng, 3, 16, 64), *size)
 
 
-def _slices(rng: Rng) -> tuple[Shape, int]:
+def slices(rng: Rng) -> tuple[Shape, int]:
     """Return the shape of a matrix, and the axis along which its slices lie."""
     length = pick(rng, 3, 32, 100, 1000, 5000, 40_000)
     # Only the larger ones get the kernels that are fitted to a length.

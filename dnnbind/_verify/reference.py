@@ -43,7 +43,11 @@ def on_the_cpu(operation: Callable[..., Any], **arguments: Any) -> Any:
     """The `Evaluator` that needs no other library."""
     with db.options(device="cpu"):
         result = operation(**arguments)
-    return tuple(map(np.asarray, result)) if isinstance(result, tuple) else np.asarray(result)
+    return (
+        tuple(map(np.asarray, _present(result)))
+        if isinstance(result, tuple)
+        else np.asarray(result)
+    )
 
 
 def expected(call: Call, evaluate: Evaluator = on_the_cpu) -> Expected:
@@ -58,19 +62,19 @@ def expected(call: Call, evaluate: Evaluator = on_the_cpu) -> Expected:
     )
     beta = arguments.pop("beta", 0)
     result = evaluate(call.operation, **arguments)
-    first, *indices = result if isinstance(result, tuple) else (result,)
+    first, *others = _present(result)
     terms = [first]
     if bias is not None:
         terms.append(bias.reshape(-1, *[1] * (first.ndim - 2)))
     if residual is not None:
         terms.append(residual)
-    total: Any = sum(terms)
-    scale = max(call.least_scale, *(float(abs(term).max()) for term in terms))
+    total: Any = sum(terms[1:], first)
+    scale = max(call.least_scale, *(float(abs(_real(term)).max()) for term in terms))
     if beta:
         total, scale = total + beta * _widened(call.start), scale + _START_SCALE
     if activation:
         total = evaluate(db.activation, x=total, name=activation)
-    return Expected((total, *indices), scale)
+    return Expected((total, *others), scale)
 
 
 def tolerance(call: Call, dtype: str, tf32: bool = False) -> float:
@@ -86,17 +90,33 @@ def tolerance(call: Call, dtype: str, tf32: bool = False) -> float:
 
 def relative_error(result: Any, wanted: Expected, dtype: str) -> float:
     """Return the largest error. A NaN, or a wrong shape, dtype or index, is an infinite one."""
-    worst, results = 0.0, result if isinstance(result, tuple) else (result,)
-    for actual, values in zip(map(np.asarray, results), wanted.values, strict=True):
-        is_index = values.dtype.kind == "i"
-        if (actual.shape, actual.dtype.name) != (values.shape, "int64" if is_index else dtype):
+    worst, results = 0.0, _present(result)
+    if len(results) != len(wanted.values):
+        return math.inf
+    for i, (actual, values) in enumerate(zip(map(np.asarray, results), wanted.values, strict=True)):
+        is_exact = values.dtype.kind in "bi"
+        # A batch's statistics are the only results in the type of the sums.
+        floats = (dtype, "float32") if i and dtype != "float64" else (dtype,)
+        if actual.shape != values.shape or actual.dtype.name not in (
+            [values.dtype.name] if is_exact else floats
+        ):
             return math.inf
         with np.errstate(all="ignore"):  # a wrong result may hold any bits
-            error = float(abs(_widened(actual) - values).max())
-        if math.isnan(error) or (is_index and error):
+            error = float(abs(_real(actual) - values).max())
+        if math.isnan(error) or (is_exact and error):
             return math.inf
-        worst = max(worst, error / wanted.scale)
+        scale = max(wanted.scale, float(abs(values).max())) if i and not is_exact else wanted.scale
+        worst = max(worst, error / scale)
     return worst
+
+
+def _present(result: Any) -> list[Any]:
+    """Return a call's results, without the gaps for gradients that it lacks."""
+    return [each for each in result if each is not None] if isinstance(result, tuple) else [result]
+
+
+def _real(array: Array) -> Array:
+    return array.astype(np.float64)
 
 
 def _widened(array: Any) -> Array:

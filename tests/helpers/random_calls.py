@@ -1,4 +1,4 @@
-"""The package's seeded random convolutions, with PyTorch's answers."""
+"""The package's seeded random calls, with PyTorch's answers."""
 
 from typing import NamedTuple
 
@@ -15,14 +15,23 @@ from tests.helpers.support import (
     torch_conv,
     torch_transpose,
 )
+from tests.helpers.torch_layers import independently
 
 KINDS = PASSES
 
 
-def with_pytorch(operation, x=None, w=None, dy=None, x_shape=None, w_shape=None, **keywords):
-    """An `Evaluator` for convolutions that shares no code with dnnbind."""
+def with_pytorch(operation, **arguments):
+    """An `Evaluator` that shares no code with dnnbind, but for dropout's own random numbers."""
     if operation is db.activation:
-        return ACTIVATIONS[keywords["name"]](torch.from_numpy(x)).numpy()
+        return ACTIVATIONS[arguments["name"]](torch.from_numpy(arguments["x"])).numpy()
+    if operation is db.dropout:
+        return reference.on_the_cpu(operation, **arguments)
+    if operation.__name__.startswith("conv"):
+        return _convolution(operation, **arguments)
+    return independently(operation.__name__, **arguments)
+
+
+def _convolution(operation, x=None, w=None, dy=None, x_shape=None, w_shape=None, **keywords):
     if operation is db.conv_backward_data:
         return reference_gradients(np.zeros(x_shape), w, dy, **keywords)[0]
     if operation is db.conv_backward_filter:

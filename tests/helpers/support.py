@@ -269,8 +269,8 @@ def every_operation(x, picks):
         db.mean(x, 0),
         db.var(x, 0) + db.max(x, 0) - db.min(x, 0),
         db.cumsum(db.pad(db.broadcast_to(x, (2, *x.shape)), 1, value=2), 1),
-        db.take_along_axis(x, db.argmax(x, 1, keepdims=True), mode="clip"),
-        db.index_add(x, picks, x[0], mode="clip"),
+        db.take_along_axis(x, db.argmax(x, 1, keepdims=True)),
+        db.index_add(x, picks, x[0]),
         *db.topk(x, 2),
         *db.max_argmax(x, 1),
         *db.sort(x.T),
@@ -282,6 +282,12 @@ def every_operation(x, picks):
         db.avg_pool_backward(db.max_pool(x[None], 2), x[None].shape, 2),
         db.cross_entropy_backward(db.cross_entropy(x[:2], picks), x[:2], picks),
         db.dropout(db.dropout(x, 0.5, seed=7), 0.5, seed=picks[0]),
+        db.linear(x, x[:8], bias=x[:8, 0], activation="gelu"),
+        *db.layer_norm_backward(db.rms_norm(x), db.layer_norm(x), scale=x[0], bias=x[1]),
+        *db.batch_norm_training(x),
+        db.group_norm_backward(x.T[None], db.group_norm(x.T[None], 2), 2)[0],
+        db.resize_backward(db.resize(x[None], 9, antialias=True), x[None].shape),
+        db.adaptive_avg_pool(x[None], 3),
         db.boxes.iou(x[:9], db.boxes.decode(x, x, input_size=(2, 2), image_size=(9, 9))),
     ]
 

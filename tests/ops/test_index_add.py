@@ -28,27 +28,24 @@ def added(a, indices, values, axis=0):
     return result
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_views(seed, device):
     rng, dtype = np.random.default_rng(seed), DTYPES[1:][seed % 12]
-    shape, mode = (
-        random_shape(rng, rng.integers(1, 4), (1, 3, 8, 16)),
-        ("raise", "clip")[seed // 12],
-    )
+    shape = random_shape(rng, rng.integers(1, 4), (1, 3, 8, 16))
     axis, kind = int(rng.integers(-len(shape), len(shape))), INTEGERS[seed % len(INTEGERS)]
-    size = shape[axis] + 5 * (mode == "clip")
+    size = shape[axis]
     picks = random_shape(rng, rng.integers(3), (1, 3, 12))
     indices = rng.integers(0 if kind[0] == "u" else -size, size, picks).astype(kind)
-    clamped = indices.astype("int64").clip(0 if mode == "clip" else None, shape[axis] - 1)
-    taken = np.take(np.empty(shape), clamped, axis).shape
+    wide = indices.astype("int64")
+    taken = np.take(np.empty(shape), wide, axis).shape
     a, values = (random_values(rng, s, dtype, special=dtype not in FLOATS) for s in (shape, taken))
     given = [any_view(rng, each) for each in (a, indices, values)]
     out = (None, given[0], any_out(rng, shape, dtype))[seed // 2 % 3]
-    result = db.index_add(*given, axis=axis, mode=mode, out=out)
+    result = db.index_add(*given, axis=axis, out=out)
     if dtype in FLOATS:
-        assert_close(result, added(a, clamped, values, axis), dtype, 100)
+        assert_close(result, added(a, wide, values, axis), dtype, 100)
     else:
-        assert_same(result, added(a, clamped, values, axis))
+        assert_same(result, added(a, wide, values, axis))
 
 
 # Runs that end around a node of each level of the tree; and keys of one, two and four bytes.
@@ -62,6 +59,13 @@ def test_rows_that_are_hit_many_times(rows, count, columns, device):
     indices = -1 - (rng.random(count) ** 4 * rows).astype("int64")
     a, values = (rng.integers(-9, 10, (n, columns)).astype("float32") for n in (rows, count))
     assert_same(db.index_add(a, indices, values), added(a, indices, values).astype("float32"))
+
+
+def test_an_index_that_the_host_cannot_see_spoils_the_nearest_entry(device):
+    indices = db.asarray([1, -9, 1, -2] * 30)
+    for dtype, expected in (("float16", [np.nan, 60, 30, 0]), ("int32", [0, 60, 30, 0])):
+        a, values = db.zeros(4, dtype=dtype), db.full((), 1, dtype=dtype)
+        np.testing.assert_equal(db.capture(db.index_add, a, indices, values)().tolist(), expected)
 
 
 def test_it_is_the_gradient_of_take(device):
@@ -134,9 +138,8 @@ def test_more_than_2_to_the_31_elements(whole_gpu):
         (lambda: db.index_add(np.ones(2), [0], np.ones(1, "f4")), TypeError, "values is float32"),
         (lambda: db.index_add([True], [0], [True]), TypeError, "a is bool"),
         (lambda: db.index_add([1], [0], [1], axis=1), ValueError, "axis 1"),
-        (lambda: db.index_add([1], [0], [1], mode="wrap"), ValueError, "'clip'"),
         (lambda: db.index_add(np.ones(0), [0], 1), IndexError, "size 0"),
-        (lambda: db.index_add(np.ones(0), [0], 1, mode="clip"), ValueError, "no entry"),
+        (lambda: db.index_add([1, 2], [-3], 1), IndexError, "index -3"),
     ],
 )
 def test_bad_arguments(call, error, words, device):

@@ -1,5 +1,6 @@
 """Operations on more than 2**31 elements, where a 32-bit position would wrap."""
 
+import numpy as np
 import pytest
 
 import dnnbind as db
@@ -69,3 +70,55 @@ def test_pairs_of_boxes(whole_gpu):
     assert db.boxes.iou(a, b)[-2:, -2:].reshape(-1).tolist() == pytest.approx(
         [1, 1 / 2, 1 / 2, 1 / 3], 1e-3
     )
+
+
+def test_norms(x):
+    """A slice of n values that has the 3 gives it sqrt(n - 1); the others are constant."""
+
+    def last(result):
+        with result:
+            return result.reshape(x.shape)[-2:, -1].tolist()
+
+    def spike(n):
+        return pytest.approx([(n - 1) ** 0.5, 0], 2e-3)
+
+    eps, ones = 1e-20, x[0]
+    assert last(db.layer_norm(x.reshape(-1, 1024), eps=eps)) == spike(1024)
+    assert last(db.group_norm(x.reshape(-1, 4, COLUMNS), 4, eps=eps)) == spike(COLUMNS)
+    assert last(db.rms_norm(x, axis=(0, 1))) == [3, 1]
+    y, mean, var = db.batch_norm_training(x, eps=eps)
+    assert last(y)[0] == pytest.approx((ROWS - 1) ** 0.5, 2e-3)
+    assert [mean[-1].item(), var[-1].item()] == pytest.approx([1 + 2 / ROWS, 4 / ROWS], 1e-4)
+    bias = ones.to(dtype="float32")
+    for backward, rows in (
+        (db.layer_norm_backward, 1024),
+        (db.batch_norm_training_backward, COLUMNS),
+    ):
+        data = x.reshape(-1, rows)
+        dx, _, dbias = backward(data, data, bias=bias[:rows], eps=4)
+        assert dbias[-2:].tolist() == [len(data), len(data) + 2]
+        assert last(dx) == pytest.approx([1, 0], abs=3e-3)
+
+
+def test_resizing(x):
+    image = x[None, None]
+    for mode, expected in (("nearest", [1, 3, 3]), ("linear", [1.5, 2.5, 3])):
+        with db.resize(image[..., ::2, 1::2], x.shape, mode=mode) as larger:
+            assert larger[0, 0, -1, -3:].tolist() == expected
+    assert db.resize(image, (ROWS // 2, COLUMNS // 2), mode="area")[0, 0, -1, -2:].tolist() == [
+        1,
+        1.5,
+    ]
+    assert db.adaptive_avg_pool(image, (ROWS // 8, COLUMNS // 8))[0, 0, -1, -1].item() == 1 + 2 / 64
+    photo = db.resize(image, (ROWS // 8, COLUMNS // 8), mode="area", dtype="float32")
+    assert photo[0, 0, -1, -2:].tolist() == [1, 1 + 2 / 64]
+    dx = db.resize_backward(image, (1, 1, ROWS // 2, COLUMNS // 2), mode="nearest")
+    assert dx[0, 0, -1, -2:].tolist() == [4, 6]
+
+
+@pytest.mark.parametrize("engine", ["direct", "cudnn"])
+def test_linear(engine, x):
+    w = db.asarray(np.eye(64), dtype="float16")
+    with db.options(engine=engine, workspace_limit=16 << 30):
+        y = db.linear(x.reshape(-1, 64), w, bias=w[-1], activation="relu6")
+    assert y.reshape(x.shape)[-2:, -2:].tolist() == [[1, 4], [1, 2]]

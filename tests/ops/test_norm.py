@@ -5,11 +5,9 @@ import math
 import numpy as np
 import pytest
 import torch
-from torch.nn import functional
 
 import dnnbind as db
 from tests.helpers.support import (
-    ACTIVATIONS,
     FLOATS,
     any_out,
     any_view,
@@ -19,27 +17,11 @@ from tests.helpers.support import (
     random_array,
     random_shape,
 )
+from tests.helpers.torch_layers import NORMS, torch_norm
 
 pytestmark = pytest.mark.usefixtures("device")
 
-NORMS = ("layer_norm", "rms_norm", "group_norm", "batch_norm_training")
 SMOOTH = (None, None, "silu", "gelu", "mish")
-
-
-def torch_norm(name, x, *, axis=-1, groups=None, scale=None, bias=None, eps, activation=None):
-    if name in ("layer_norm", "rms_norm"):
-        axes = sorted(np.atleast_1d(axis) % x.ndim)
-        last = list(range(-len(axes), 0))
-        moved, parameters = x.movedim(axes, last), [scale, bias][: 1 + (name == "layer_norm")]
-        shape = moved.shape[-len(axes) :]
-        return getattr(functional, name)(moved, shape, *parameters, eps=eps).movedim(last, axes)
-    if name == "group_norm":
-        y = torch.group_norm(x.contiguous(), groups, None, None, eps)
-    else:
-        y = torch.batch_norm(x.contiguous(), None, None, None, None, True, 0, eps, False)
-    per_channel = (-1, *[1] * (x.ndim - 2))
-    y = y if scale is None else y * scale.reshape(per_channel)
-    return ACTIVATIONS[activation](y if bias is None else y + bias.reshape(per_channel))
 
 
 def check(name, x, dy, parameters, keywords, place=db.asarray, out=lambda *_: None, slack=1):

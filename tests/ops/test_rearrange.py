@@ -222,18 +222,17 @@ def test_take_from_nothing():
 @pytest.mark.parametrize("seed", range(20))
 def test_take_along_axis(seed):
     rng, dtype, shape, axis = draw(seed)
-    mode, kind = ("raise", "clip")[seed % 2], INTEGERS[seed % len(INTEGERS)]
+    kind = INTEGERS[seed % len(INTEGERS)]
     picks = [(n, n, 1)[rng.integers(3)] if n > 1 else 3 for n in shape]
     picks[axis] = int(rng.choice([1, 5]))
     values = random_values(rng, shape, dtype)
     axis, picks, length = (axis, picks, shape[axis]) if seed % 5 else (None, 70, values.size)
-    size = min(length, 100) + 5 * (mode == "clip")
+    size = min(length, 100)
     indices = rng.integers(0 if kind[0] == "u" else -size, size, picks).astype(kind)
-    clamped = indices.astype("int64").clip(0 if mode == "clip" else None, length - 1)
-    expected = np.take_along_axis(values, clamped, axis)
+    expected = np.take_along_axis(values, indices.astype("int64"), axis)
     out = any_out(rng, expected.shape, dtype) if seed % 3 else None
     given = any_view(rng, values), any_view(rng, indices)
-    assert_same(db.take_along_axis(*given, axis, mode=mode, out=out), expected)
+    assert_same(db.take_along_axis(*given, axis, out=out), expected)
 
 
 def test_take_along_axis_undoes_a_sort_and_checks_its_indices():
@@ -242,9 +241,20 @@ def test_take_along_axis_undoes_a_sort_and_checks_its_indices():
     assert_same(db.take_along_axis(t, indices), values)
     assert db.take_along_axis(t.T, [1, -2], None).tolist() == [5, 2]
     assert db.take_along_axis(t, indices[:, :0]).shape == (2, 0)
-    for a, picks, axis, size in ((t, indices, 0, 2), (t, [6], None, 6), (t[:0], [0], None, 0)):
+    for a, picks, axis, size in (
+        (t, indices.numpy(), 0, 2),
+        (t, [6], None, 6),
+        (t[:0], [0], None, 0),
+    ):
         with pytest.raises(IndexError, match=f"size {size}"):
             db.take_along_axis(a, picks, axis)
+
+
+@pytest.mark.parametrize(("dtype", "filler"), [("bfloat16", np.nan), ("int8", 0), ("bool", 0)])
+def test_an_index_that_the_host_cannot_see_takes_a_filler(dtype, filler):
+    a, indices = db.full((2, 8), 1, dtype=dtype), db.asarray([[2], [-2], [-3]])
+    taken = db.capture(lambda: db.take_along_axis(a, indices, 0))().to(dtype="float32")
+    np.testing.assert_equal(taken.tolist(), [[filler] * 8, [1] * 8, [filler] * 8])
 
 
 @pytest.mark.parametrize(
@@ -304,7 +314,7 @@ A = np.ones((2, 3), "float32")
         (lambda: db.take_along_axis(A, [0], 1), ValueError, "as many axes as a"),
         (lambda: db.take_along_axis(A, [[0]], None), ValueError, "one axis"),
         (lambda: db.take_along_axis(A, [[0]] * 3, 1), ValueError, "do not broadcast"),
-        (lambda: db.take_along_axis(A[:0], [[0]], 0, mode="clip"), ValueError, "no entry"),
+        (lambda: db.take_along_axis(A[:0], db.asarray([[0]]), 0), IndexError, "size 0"),
         (lambda: db.take(A, [0.0]), TypeError, "integers"),
         (lambda: db.take(A, [True]), TypeError, "integers.*flatnonzero"),
         (lambda: db.take(A, [0], mode="wrap"), ValueError, "'clip'"),

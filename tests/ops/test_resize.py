@@ -20,6 +20,7 @@ from tests.helpers.support import (
     random_array,
     random_shape,
 )
+from tests.helpers.torch_layers import torch_resize
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -35,21 +36,6 @@ METHODS = [
     ),
 ]
 methods = pytest.mark.parametrize("method", METHODS, ids=lambda each: str([*each.values()]))
-
-
-def torch_resize(x, size, mode="linear", **keywords):
-    """Resize an axis at a time, as rows of a 2-D image: PyTorch has all modes only for those."""
-    for axis, length in enumerate(size, 2):
-        rows = x.movedim(axis, -1)
-        image = rows.reshape(-1, 1, 1, rows.shape[-1])
-        if mode.startswith("nearest"):  # in float64, PyTorch's pick depends on the sizes
-            positions = torch.arange(float(rows.shape[-1]))[None, None, None]
-            image = image[..., functional.interpolate(positions, (1, length), mode=mode).long()]
-        else:
-            name = "area" if mode == "area" else f"bi{mode}"
-            image = functional.interpolate(image, (1, length), mode=name, **keywords)
-        x = image.reshape(*rows.shape[:-1], length).movedim(-1, axis)
-    return x
 
 
 def check(x, dy, method, place=db.asarray, out=lambda *_: None):

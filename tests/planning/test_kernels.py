@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import itertools
+import re
 
 import numpy as np
 import pytest
@@ -258,7 +259,8 @@ def test_every_kernel_compiles(file, architecture, kernels):
     names = sorted(kernels[file])
     first, *others = names if "sm_90" in architecture else names[::3]
     table = "".join(f"out[{i}] = (void*){name};\n" for i, name in enumerate(others))
-    generated = "\n".join(sorted(set(kernels[file].values())))
+    functors = re.findall(r"^struct .*?^};", "\n".join(kernels[file].values()), re.S | re.M)
+    generated = "\n".join(sorted(set(functors)))
     source = f"{kernel_source(file)}{generated}\n__global__ void keep(void** out) {{ {table} }}"
     image, symbol = compile_kernel(source, first, architecture)
     assert symbol in image

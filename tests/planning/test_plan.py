@@ -25,7 +25,20 @@ BINARY = (
 CALLS = {
     db.activation: (MATRIX, "gelu"),
     db.activation_backward: (MATRIX, MATRIX, "tanh"),
+    db.adaptive_avg_pool: (IMAGE, 4),
+    db.adaptive_avg_pool_backward: ([2, 4, 4, 4], tuple(IMAGE)),
     db.add: (MATRIX, [4]),
+    db.batch_norm_training: (IMAGE, {"scale": [4], "eps": 0.5}),
+    db.batch_norm_training_backward: (IMAGE, IMAGE, {"scale": [4], "bias": [4]}),
+    db.group_norm: (IMAGE, 2, {"bias": [4], "activation": "silu"}),
+    db.group_norm_backward: (IMAGE, IMAGE, 2, {"scale": [4], "bias": [4]}),
+    db.layer_norm: (MATRIX, {"bias": [4]}),
+    db.layer_norm_backward: (MATRIX, MATRIX, {"bias": [4]}),
+    db.linear: (MATRIX, [3, 4], {"residual": [5, 3], "activation": "gelu"}),
+    db.resize: (IMAGE, 9, {"mode": "cubic"}),
+    db.resize_backward: ([2, 4, 4, 4], tuple(IMAGE)),
+    db.rms_norm: (MATRIX, {"scale": [4]}),
+    db.rms_norm_backward: (MATRIX, MATRIX, {"scale": [4]}),
     db.attention: (IMAGE, IMAGE, IMAGE, {"mask": [6], "return_stats": True}),
     db.attention_backward: (*[IMAGE] * 5, [2, 4, 6, 1], {"causal": True}),
     db.avg_pool: (IMAGE, 2),
@@ -108,7 +121,8 @@ def test_a_plan_of_any_operation_gives_what_the_call_does(operation, device):
     plan = call(db.plan, given | specs, operation)
     assert plan.engine in plan.explain()
     for planned, plain in zip(call(plan, arrays), call(operation, given | arrays), strict=True):
-        assert_same(planned, plain)
+        if (planned is None, plain is None) != (True, True):
+            assert_same(planned, plain)
 
 
 def test_plans_of_a_sequence_and_of_indices(device):

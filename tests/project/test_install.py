@@ -1,5 +1,7 @@
 """What importing does, and what a damaged installation says."""
 
+import builtins
+
 import pytest
 
 import dnnbind as db
@@ -18,21 +20,13 @@ LOAD_FROM = """
 
 
 def test_public_names():
-    assert " ".join(db.__all__) == (
-        "Conv2dParam CublasError CudaError CudnnError CurandError Device DeviceUnavailableError "
-        "DnnbindError Event Graph Layout LibraryNotFoundError Mat NativeError NotSupportedError "
-        "OutOfMemoryError Plan Stream Tensor TensorSpec activation activation_backward add asarray "
-        "avg_pool avg_pool_backward batch_norm bindings boxes capture check_cublas check_cuda "
-        "check_cudnn check_curand concat configure conv1d conv2d conv3d conv_backward_data "
-        "conv_backward_filter conv_transpose cuda_available default_device devices diagnostics "
-        "divide empty "
-        "errors filter2d forward_native_logs from_dlpack full gemv image laplacian_filter load_text"
-        " matmul max_argmax max_pool max_pool_backward mean memory_info multiply options plan power"
-        " release_memory save_text softmax softmax_backward sort split subtract sum synchronize "
-        "take tile zeros"
-    )
+    """The generated reference lists them, so a new one shows there."""
     public = {name for name in vars(db) if not name.startswith("_")}
-    assert public - {"integrations"} == set(db.__all__)
+    assert public - {"integrations"} == {*db.__all__, "abs", "max", "min", "round"}
+
+
+def test_a_star_import_hides_no_builtin_but_sum():
+    assert set(db.__all__) & set(dir(builtins)) == {"sum"}
 
 
 def test_importing_loads_nothing_heavy():

@@ -64,5 +64,5 @@ def test_a_page_explains_every_public_name():
         text for page, text in PAGES.items() if page.parent.name == "docs" and page != REFERENCE
     )
     modules = db, db.boxes, db.image, db.bindings.cublas, db.bindings.curand
-    names = {name for module in modules for name in module.__all__}
+    names = {name for module in modules for name in module.__all__} | {*db._LIKE_BUILTINS}
     assert names - set(re.findall(r"\w+", manual)) == set()

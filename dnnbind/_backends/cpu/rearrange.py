@@ -15,6 +15,7 @@ from dnnbind._core.problems.rearrange import (
     PadProblem,
     TakeAlongProblem,
     TakeProblem,
+    filler_of,
 )
 from dnnbind._core.reductions import summands
 from dnnbind._core.view import View
@@ -43,6 +44,7 @@ def take(problem: TakeProblem, views: Sequence[View], scalars: Scalars) -> None:
     """Gather entries along an axis."""
     a, indices, result = (view.numpy() for view in views)
     result[...] = a[(slice(None),) * problem.axis + (_clamped(problem, indices),)]
+    _fill_strays(problem, indices, result, len(a.shape[problem.axis + 1 :]))
 
 
 def take_along(problem: TakeAlongProblem, views: Sequence[View], scalars: Scalars) -> None:
@@ -50,6 +52,7 @@ def take_along(problem: TakeAlongProblem, views: Sequence[View], scalars: Scalar
     a, indices, result = (view.numpy() for view in views)
     axis = None if problem.flat else problem.axis
     result[...] = np.take_along_axis(a, _clamped(problem, indices), axis)
+    _fill_strays(problem, indices, result, 0)
 
 
 def index_add(problem: IndexAddProblem, views: Sequence[View], scalars: Scalars) -> None:
@@ -59,12 +62,22 @@ def index_add(problem: IndexAddProblem, views: Sequence[View], scalars: Scalars)
         result[...] = a
     picks, axis = np.ravel(_clamped(problem, indices)) % problem.length, problem.axis
     rows, slots = np.unique(picks, return_inverse=True)
-    updates = views[2].seen_as(problem.updates).numpy()
+    updates = views[2].seen_as(problem.updates).numpy().copy()
+    _fill_strays(problem, indices, updates, len(a.shape[axis + 1 :]))
     terms, accumulator = summands(updates, a.dtype)
     before: tuple[Any, ...] = (slice(None),) * axis
     totals = np.array(result[*before, rows], accumulator, order="C")
     np.add.at(totals, (*before, slots.reshape(indices.shape)), terms.astype(accumulator))
     result[*before, rows] = totals
+
+
+def _fill_strays(
+    problem: TakeProblem | IndexAddProblem, indices: Array, values: Array, trailing_axes: int
+) -> None:
+    """Overwrite the values of the indices that are out of range, unless those are clipped."""
+    if problem.wraps and (strays := _clamped(problem, indices) != convert(indices, INT64)).any():
+        where = np.reshape(strays, indices.shape + (1,) * trailing_axes)
+        np.copyto(values, filler_of(values.dtype), where=where)
 
 
 def _clamped(problem: TakeProblem | IndexAddProblem, indices: Array) -> Array:

@@ -7,8 +7,10 @@ import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from dnnbind._core.arguments import Shape
-from dnnbind._core.dtypes import DType
+from dnnbind._core.dtypes import Array, DType, convert
 from dnnbind._core.problems.base import Problem
 from dnnbind._core.spec import Spec
 
@@ -88,15 +90,20 @@ class PadProblem(Problem):
     value_dtype: DType
 
 
+def filler_of(dtype: DType) -> Array:
+    """Return what stands for an entry that does not exist: NaN, or 0 where there is none."""
+    return np.zeros((), dtype) if dtype.kind in "biu" else convert(np.array(np.nan), dtype)
+
+
 @dataclass(frozen=True)
 class TakeProblem(Problem):
-    """The entries of `a` at `indices` along an axis. Indices end up clamped to that axis."""
+    """The entries of `a` at `indices` along an axis. An index out of range takes `filler_of`."""
 
     a: Spec
     indices: Spec
     result: Spec
     axis: int
-    #: Whether a negative index counts from the end.
+    #: Whether a negative index counts from the end. If not, all are clamped to the axis instead.
     wraps: bool
 
     @property
@@ -119,14 +126,18 @@ class TakeAlongProblem(TakeProblem):
 
 @dataclass(frozen=True)
 class IndexAddProblem(Problem):
-    """`a`, with `values` added to the entries that a `TakeProblem` of the same indices reads."""
+    """`a`, with `values` added to the entries that a `TakeProblem` of the same indices reads.
+
+    An index out of range adds `filler_of` to the nearest entry.
+    """
+
+    wraps = True
 
     a: Spec
     indices: Spec
     values: Spec
     result: Spec
     axis: int
-    wraps: bool
 
     @property
     def works_in_place(self) -> bool:  # type: ignore[override]

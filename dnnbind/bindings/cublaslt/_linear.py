@@ -63,8 +63,9 @@ class Linear:
 
         self._choice, count = raw.cublasLtMatmulHeuristicResult_t(), ctypes.c_int()
         with _preference(specs, workspace_limit) as preference:
+            a, b, c, d = self._layouts
             raw.cublasLtMatmulAlgoGetHeuristic(
-                handle, self._idle[0], *self._layouts, preference, 1, self._choice, count
+                handle, self._idle[0], a, b, c, d, preference, 1, self._choice, count
             )
         if not count.value:
             raise NotSupportedError("cuBLASLt offers no algorithm")

@@ -9,7 +9,7 @@ from dnnbind._backends.cuda.jit.indexing import Axes, divider
 from dnnbind._backends.cuda.jit.launch import THREADS, KernelLaunch, ceil_div, index_type, template
 from dnnbind._backends.cuda.ops.sort import add_sort
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, operand_slices
-from dnnbind._core.dtypes import INT64, compute_dtype
+from dnnbind._core.dtypes import BOOL, INT64, compute_dtype
 from dnnbind._core.problems.base import Scalars
 from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.problems.rearrange import IndexAddProblem
@@ -24,7 +24,7 @@ def index_add(launches: LaunchList, problem: IndexAddProblem) -> None:
     _add_copy_unless_in_place(launches, result, a)
     if not indices.spec.size:
         return
-    keys, order = _add_sorted_keys(launches, problem, indices)
+    keys, order, strays = _add_sorted_keys(launches, problem, indices)
 
     out, updates, axis = result.spec, problem.updates, problem.axis
     after = axis + len(indices.spec.shape)
@@ -41,7 +41,7 @@ def index_add(launches: LaunchList, problem: IndexAddProblem) -> None:
     while counts[-1] > 2 * _FANOUT:
         counts.append(counts[-1] // _FANOUT)
     nodes = packed_spec((sum(counts[1:]), entry.size), compute_dtype(out.dtype), None)
-    slices = keys, order, values, launches.scratch(nodes), result
+    slices = keys, order, strays, values, launches.scratch(nodes), result
     kind = out.dtype, keys.spec.dtype, index_type(out, updates), width, picks.rank, entry.rank
 
     def add(name: str, levels: int, count: int) -> None:
@@ -69,15 +69,18 @@ def _add_copy_unless_in_place(launches: LaunchList, dst: BufferSlice, src: Buffe
 
 def _add_sorted_keys(
     launches: LaunchList, problem: IndexAddProblem, indices: BufferSlice
-) -> tuple[BufferSlice, BufferSlice]:
-    """Return the clamped indices in order, and the row-major position that each one had."""
+) -> tuple[BufferSlice, ...]:
+    """Return the clamped indices in order, their row-major positions, and which are strays."""
     dtype = np.min_scalar_type(problem.length - 1)  # the radix sort takes a pass for each byte
     flat = packed_spec((indices.spec.size,), dtype, None)
     unsorted, keys, order = map(launches.scratch, (flat, flat, flat.packed(None, INT64)))
+    strays = launches.scratch(flat.packed(None, BOOL))
     axes = Axes.of((packed_spec(indices.spec.shape, dtype, None), indices.spec))
     name = template("make_keys", indices.spec.dtype, dtype, index_type(indices.spec), axes.rank)
-    sizes = problem.length, problem.wraps, *axes.fields
+    sizes = problem.length, *axes.fields
     kernel = launches.compiler("ops/take.cu", name)
-    launches.add(KernelLaunch(kernel, ceil_div(axes.size, THREADS), sizes), indices, unsorted)
+    launches.add(
+        KernelLaunch(kernel, ceil_div(axes.size, THREADS), sizes), indices, unsorted, strays
+    )
     add_sort(launches, unsorted, keys, order, descending=False)
-    return keys, order
+    return keys, order, strays

@@ -7,7 +7,7 @@ from dnnbind._backends.cuda.jit.launch import THREADS, KernelLaunch, ceil_div, i
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, operand_slices
 from dnnbind._core.dtypes import bits_dtype
 from dnnbind._core.layout import reshaped_strides
-from dnnbind._core.problems.rearrange import TakeAlongProblem, TakeProblem, TileProblem
+from dnnbind._core.problems.rearrange import TakeAlongProblem, TakeProblem, TileProblem, filler_of
 from dnnbind._core.spec import Spec
 
 
@@ -57,7 +57,8 @@ def _add_gather(
     chunks = axes.chunked(width)
     index = index_type(a.spec, indices, result)
     name = template("take", bits_dtype(result.dtype), indices.dtype, index, axes.rank, width)
-    sizes = problem.length, stride, problem.wraps, *chunks.fields
+    filler = filler_of(result.dtype).view(f"i{result.dtype.itemsize}").item()
+    sizes = problem.length, stride, problem.wraps, filler, *chunks.fields
     kernel = launches.compiler("ops/take.cu", name)
     launch = KernelLaunch(kernel, ceil_div(chunks.size, THREADS), sizes)
     launches.add(launch, a, *operand_slices(problem.a, indices, result)[1:])

@@ -1,8 +1,15 @@
 // A gather along an axis, and its gradient. Indices are clamped, so none can reach out of bounds.
 
-template <class Pick> __device__ int64 clamped(Pick given, int64 length, bool wraps) {
-  const int64 pick = convert<int64>(given);
-  return max(0ll, min(wraps && pick < 0 ? pick + length : pick, length - 1));
+// A *stray* index is one that is out of range, and is not to be clipped.
+struct Position {
+  int64 clamped;
+  bool is_stray;
+};
+
+template <class Pick> __device__ Position position_of(Pick given, int64 length, bool wraps) {
+  const int64 pick = convert<int64>(given), wanted = wraps && pick < 0 ? pick + length : pick;
+  const int64 clamped = max(0ll, min(wanted, length - 1));
+  return {clamped, wraps && clamped != wanted};
 }
 
 template <int RANK> struct Launch {
@@ -11,6 +18,7 @@ template <int RANK> struct Launch {
   void* out;
   int64 length, stride;  // of the axis in the input
   int64 wraps;
+  int64 filler;  // the bits that a stray index takes
   Axes<RANK, 3> axes;  // of the output, the input and the indices
 };
 
@@ -19,9 +27,11 @@ __global__ void take(const Launch<RANK> launch) {
   if (global_thread() >= launch.axes.size) return;
   const auto offsets = launch.axes.locate(Index(global_thread()));
   const Pick given = static_cast<const Pick*>(launch.indices)[offsets.of[2]];
-  const int64 pick = clamped(given, launch.length, launch.wraps);
-  const T* entry = static_cast<const T*>(launch.in) + offsets.of[1] + pick * launch.stride;
-  write_chunk(static_cast<T*>(launch.out) + offsets.of[0], read_chunk<WIDTH>(entry));
+  const Position pick = position_of(given, launch.length, launch.wraps);
+  const T* entry = static_cast<const T*>(launch.in) + offsets.of[1] + pick.clamped * launch.stride;
+  T* out = static_cast<T*>(launch.out) + offsets.of[0];
+  if (pick.is_stray) UNROLL(j, WIDTH) out[j] = T(launch.filler);
+  else write_chunk(out, read_chunk<WIDTH>(entry));
 }
 
 // ---- index_add. The clamped indices are sorted as keys, so that each entry's updates are one run,
@@ -31,7 +41,8 @@ __global__ void take(const Launch<RANK> launch) {
 template <int RANK> struct Keys {
   const void* indices;
   void* keys;
-  int64 length, wraps;
+  bool* strays;
+  int64 length;
   Axes<RANK, 2> axes;  // of the keys and the indices
 };
 
@@ -40,7 +51,9 @@ __global__ void make_keys(const Keys<RANK> launch) {
   if (global_thread() >= launch.axes.size) return;
   const auto offsets = launch.axes.locate(Index(global_thread()));
   const Pick given = static_cast<const Pick*>(launch.indices)[offsets.of[1]];
-  static_cast<Key*>(launch.keys)[offsets.of[0]] = clamped(given, launch.length, launch.wraps);
+  const Position pick = position_of(given, launch.length, true);
+  static_cast<Key*>(launch.keys)[offsets.of[0]] = pick.clamped;
+  launch.strays[offsets.of[0]] = pick.is_stray;
 }
 
 constexpr int FANOUT_BITS = 5;
@@ -48,6 +61,7 @@ constexpr int FANOUT_BITS = 5;
 template <int PICKS, int RANK> struct Scatter {
   const void* keys;  // sorted
   const int64* order;  // each key's position among the indices
+  const bool* strays;  // by that position
   const void* values;
   void* nodes;  // [node][chunk], level 1 first. Level 0 is the updates themselves.
   void* out;
@@ -72,11 +86,12 @@ template <class T, class Index, int WIDTH, class Launch> struct Tree {
 
   __device__ Totals read(int level, Index number) const {
     if (level) return *node(level, number);
-    const Index offset =
-        launch.picks.locate(Index(launch.order[number])).of[1] + launch.entry.locate(chunk).of[1];
+    const Index position = Index(launch.order[number]);
+    const Index offset = launch.picks.locate(position).of[1] + launch.entry.locate(chunk).of[1];
+    const T filler = convert<T>(__uint_as_float(0x7fffffff));  // NaN, or the integer 0
     const auto update = read_chunk<WIDTH>(static_cast<const T*>(launch.values) + offset);
     Totals terms;
-    UNROLL(j, WIDTH) terms.at[j] = Terms::term(update.at[j]);
+    UNROLL(j, WIDTH) terms.at[j] = Terms::term(launch.strays[position] ? filler : update.at[j]);
     return terms;
   }
 

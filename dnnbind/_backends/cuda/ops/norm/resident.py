@@ -126,7 +126,9 @@ def add_batch_gradient(launches: LaunchList, norm: Norm, given: Mapping[str, Buf
 def add_layer_gradient(launches: LaunchList, norm: Norm, given: Mapping[str, BufferSlice]) -> bool:
     """Append a layer norm's gradients; or return false if the slices are too long."""
     names = "dy", "x", "scale", "result"
-    operands = _Operands(norm, given, names, held=_LH if given["x"].spec.size < SMALL_PROBLEM else 1)
+    operands = _Operands(
+        norm, given, names, held=_LH if given["x"].spec.size < SMALL_PROBLEM else 1
+    )
     if operands.groups.threads > _GRADIENT_THREADS_PER_SM:
         operands = _Operands(norm, given, names, full=True)
     dy, groups = given["dy"].spec, operands.groups
