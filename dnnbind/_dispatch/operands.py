@@ -102,8 +102,7 @@ def gather(
         elif rules[name] is INDEX:
             imported[name] = as_operand(index_array(array))
         elif rules[name] in (OWN, MASK):
-            is_bool = rules[name] is MASK and literal_dtype(array) == BOOL
-            imported[name] = as_operand(array, BOOL if is_bool else FLOAT32)
+            imported[name] = as_operand(array, FLOAT32 if rules[name] is OWN else None)
         else:
             literals[name] = array
 

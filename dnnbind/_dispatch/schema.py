@@ -32,7 +32,7 @@ class DTypeRule(enum.Enum):
     INDEX = enum.auto()
     #: A dtype of its own, which `describe` checks. A list becomes float32.
     OWN = enum.auto()
-    #: Like `OWN`, but a list of bools stays bool.
+    #: Like `OWN`, but a list of bools or of integers stays so.
     MASK = enum.auto()
     #: Any floating-point type, whatever the data's is. A list gets the data's dtype.
     SCORE = enum.auto()

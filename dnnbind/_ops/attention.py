@@ -39,7 +39,8 @@ def attention(
         scale: ``D ** -0.5`` by default. Each value has a plan of its own.
         causal: Query `i` sees only the keys up to `i`, whatever the lengths are.
         mask: Broadcasts to (B, H, Sq, Sk). Either bool, with true for "attend", or values to add,
-            in float32 or the dtype of `q`. It may be combined with `causal`.
+            in float32 or the dtype of `q`. It may be combined with `causal`. For half types on
+            a GPU, all finite values below -2**24 may count as one and the same.
         return_stats: Return ``(y, stats)``, for `attention_backward`. `stats` is each row's
             log-sum-exp, as (B, H, Sq, 1) in float32, or in float64 for float64.
         out: Where to write the result, or a pair with `return_stats`.

@@ -11,6 +11,7 @@ from dnnbind._core.problems.dropout import DRAW_RANGE, DropoutProblem
 from dnnbind._core.spec import Spec
 from dnnbind._dispatch.plan import dispatch
 from dnnbind._dispatch.schema import FLOAT, INDEX, Operation
+from dnnbind._tensor.literals import is_literal
 
 
 def dropout(x: Any, p: float, *, seed: Any, out: Any = None, stream: Any = None) -> Any:
@@ -34,7 +35,7 @@ def dropout(x: Any, p: float, *, seed: Any, out: Any = None, stream: Any = None)
     if not 0 <= (p := real("p", p)) <= 1:
         raise ValueError(f"p must be from 0 to 1, not {p}")
     scalars: tuple[float, ...] = round(p * DRAW_RANGE), 1 / (1 - p) if p < 1 else 0.0
-    if seed is None or np.isscalar(seed):
+    if seed is None or np.isscalar(seed) or is_literal(seed):
         seed, scalars = None, (*scalars, integer("seed", seed, -(2**63), 2**64 - 1) % 2**64)
     return dispatch(_DROPOUT, (x, seed), (), scalars, out, stream)
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from dnnbind._core.elementwise.activations import Activation, as_activation
 from dnnbind._core.problems.linear import LinearProblem
-from dnnbind._core.spec import Spec, check_size, packed_spec
+from dnnbind._core.spec import Spec
 from dnnbind._dispatch.plan import dispatch
 from dnnbind._dispatch.schema import BIAS, FLOAT, Operation
+from dnnbind._ops.checks import result_spec
 
 
 def linear(
@@ -21,7 +22,9 @@ def linear(
     out: Any = None,
     stream: Any = None,
 ) -> Any:
-    """Return ``activation(x @ w.T + bias + residual)``, row-major.
+    """Return ``activation(x @ w.T + bias + residual)``, in the memory order of `x`.
+
+    On a GPU, a half type may be rounded once before the activation too, as it is in PyTorch.
 
     Args:
         x: (..., in); float16, bfloat16, float32 or float64. Half types are summed in float32.
@@ -52,8 +55,7 @@ def _describe(
     for name, given, wanted in (("bias", bias, shape[-1:]), ("residual", residual, shape)):
         if given and given.shape != wanted:
             raise ValueError(f"{name} has shape {given.shape}, but must have {wanted}")
-    check_size("a result of shape", shape, x.dtype)
-    return LinearProblem(x, w, bias, residual, packed_spec(shape, x.dtype, x.device), activation)
+    return LinearProblem(x, w, bias, residual, result_spec(shape, x), activation)
 
 
 _LINEAR = Operation(

@@ -29,6 +29,7 @@ def layer_norm(
 
     The variance is the biased one, and a large mean costs it no precision. A slice with a NaN or
     an infinity is all NaN. The result is deterministic, and has the dtype and memory order of `x`.
+    On a GPU the sum of the squared deviations must fit float32, or float64 for float64.
 
     Args:
         x: float16, bfloat16, float32 or float64.

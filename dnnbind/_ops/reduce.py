@@ -11,7 +11,7 @@ from dnnbind._core.problems.reduce import ArgmaxProblem, CumsumProblem, ReducePr
 from dnnbind._core.reductions import REDUCTIONS, sum_dtype
 from dnnbind._core.spec import Spec, check_size
 from dnnbind._dispatch.plan import dispatch
-from dnnbind._dispatch.schema import ANY, INDEX, Operation
+from dnnbind._dispatch.schema import ANY, EXACT, INDEX, Operation
 from dnnbind._ops.checks import resolve_axis, result_spec
 from dnnbind._tensor.literals import is_literal, literal_array
 
@@ -216,8 +216,10 @@ def _result(shape: Shape, a: Spec, dtype: DType) -> Spec:
     return result_spec(shape, a).packed(a.device, dtype)
 
 
-_SUM, _MEAN, _VAR = (Operation(name, _describe, {"a": ANY}) for name in ("sum", "mean", "var"))
-_MAX, _MIN, _ARGMAX = (Operation(name, _describe, {"a": ANY}) for name in ("max", "min", "argmax"))
+_SUM, _MEAN, _VAR = (Operation(name, _describe, {"a": EXACT}) for name in ("sum", "mean", "var"))
+_MAX, _MIN, _ARGMAX = (
+    Operation(name, _describe, {"a": EXACT}) for name in ("max", "min", "argmax")
+)
 _MAX_ARGMAX = Operation("max_argmax", _describe_max_argmax, {"a": ANY})
-_CUMSUM = Operation("cumsum", _describe_cumsum, {"a": ANY})
+_CUMSUM = Operation("cumsum", _describe_cumsum, {"a": EXACT})
 _FARTHEST = Operation("farthest_index", _describe, {"indices": INDEX})

@@ -58,7 +58,7 @@ def _equality(name: str) -> _Method:
 
     def compare(self: Any, other: Any) -> Any:
         if not isinstance(other, Equality):
-            is_mine = _has_elements(other) and self._compares_with(other)
+            is_mine = _has_elements(other) and _fits(other, self) and self._compares_with(other)
             return _operation(name)(self, other) if is_mine else NotImplemented
         if sys._getframe(1).f_globals.get("__name__") not in _WEAK_CONTAINERS:
             warnings.warn(
@@ -79,8 +79,18 @@ def _has_elements(other: Any) -> bool:
     if isinstance(other, np.generic):
         return is_number_type(type(other))
     if is_literal(other):
-        return all(map(_has_elements, other))
+        return bool(other) and all(not isinstance(n, Equality) and _has_elements(n) for n in other)
     return not isinstance(other, type) and any(hasattr(other, name) for name in _PROTOCOLS)
+
+
+def _fits(other: Any, own: Any) -> bool:
+    """A list that does not broadcast is just another object, as in ``t in [(1, 2), t]``."""
+    try:
+        if isinstance(other, list | tuple):
+            np.broadcast_shapes(np.shape(other), getattr(own, "shape", ()))
+    except ValueError:
+        return False
+    return True
 
 
 class Equality:

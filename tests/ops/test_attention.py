@@ -106,6 +106,23 @@ def test_a_row_of_the_lowest_float_averages_the_values(dtype, causal):
     check_attention(*random_operands(rng, dtype, lengths=(70, 90)), mask=mask, causal=causal)
 
 
+def test_a_gradient_is_accurate_under_a_large_mask():
+    """Whole scores, so that adding the mask rounds none."""
+    q, k, v, dy = np.random.default_rng(0).integers(-1, 2, (4, 1, 1, 4, 8)).astype("float32")
+    gradients = []
+    for added in (0, -1e6):
+        keywords = {"scale": 1, "mask": np.full((4, 4), added, "float32")}
+        kept = db.attention(q, k, v, **keywords, return_stats=True)
+        gradients.append(db.attention_backward(dy, q, k, v, *kept, **keywords))
+    np.testing.assert_allclose(*gradients, atol=1e-5)
+
+
+def test_a_list_of_ones_and_zeros_is_no_mask():
+    x = zeros(1, 1, 3, 8)
+    with pytest.raises(TypeError, match=r"mask is int64.*'bool'"):
+        db.attention(x, x, x, mask=[1, 1, 0])
+
+
 def test_large_scores_do_not_overflow():
     q = np.array([1e6, -1e6, 30], "float32").reshape(1, 1, 3, 1)
     k, v = (np.array(each, "float32").reshape(q.shape) for each in ([3e5, 3e5, -7], [2, 4, 9]))

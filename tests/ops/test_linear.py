@@ -101,6 +101,14 @@ def test_empty_arrays(rows, depth, columns):
     assert_close(db.linear(**arrays, activation="relu"), exact(arrays, "relu"), "float16")
 
 
+def test_the_result_keeps_the_order_of_the_leading_axes():
+    arrays = random_layer(np.random.default_rng(0), (5, 3), 16, 16, "float16", "residual")
+    x, residual = (db.asarray(arrays[name]).permute(1, 0, 2) for name in ("x", "residual"))
+    result = db.linear(x, arrays["w"], residual=residual)
+    assert result.strides == x.strides
+    assert_close(result.permute(1, 0, 2), exact(arrays, None), "float16", 2)
+
+
 def test_out_may_be_the_residual():
     arrays = random_layer(np.random.default_rng(0), (9,), 16, 16, "float32", "residual")
     residual = db.asarray(arrays["residual"]).clone()

@@ -87,3 +87,9 @@ def test_a_mat_compares_its_pixels():
     assert (m == torch.tensor(9, dtype=torch.uint8)).tolist() == [[[False], [True]]]
     if m.device == "cpu":
         assert (m == m.numpy()).all()
+
+
+def test_a_sequence_that_is_no_operand_is_just_unequal(device):
+    t = db.asarray([1, 2, 3])
+    assert (t == [1, 0, 3]).tolist() == [True, False, True]
+    assert [t == other for other in ([], (1, 2), [t], [[1], [1, 2]])] == [False] * 4

@@ -10,7 +10,7 @@ import types
 import pytest
 
 import dnnbind as db
-from dnnbind._backends.cuda.jit.compile import kernel_files, machine_code
+from dnnbind._backends.cuda.jit.compile import kernel_files, machine_code, own_architecture
 from dnnbind._core.options import Policy
 from dnnbind._verify.convolutions import LAYERS, SMALL
 from dnnbind.bindings import cublas, cudnn
@@ -19,7 +19,7 @@ from tests.helpers.cards import H100, OTHER_CARDS
 from tests.helpers.cubin import resources
 from tests.helpers.random_calls import random_problem
 from tests.helpers.support import CONVOLUTIONS, FLOATS, executable, needs_cudnn, problem_of
-from tests.planning.test_kernels import sample_convolutions, sample_problems
+from tests.planning.test_kernels import sample_direct_problems, sample_problems
 
 pytestmark = needs_cudnn
 each_card = pytest.mark.parametrize("card", OTHER_CARDS, ids=str)
@@ -106,7 +106,7 @@ def chosen_kernels(card):
     every_pass = (problem for dtype in FLOATS for _, problem in convolutions(card, dtype))
     for problem in (*sample_problems(), *every_pass):
         executable(card, problem, compiler=compiler)
-    for problem in sample_convolutions():
+    for problem in sample_direct_problems():
         executable(card, problem, Policy(engine="direct"), compiler=compiler)
     return kernels
 
@@ -123,8 +123,8 @@ def sampled(blocks, rng):
 
 @each_card
 def test_every_file_of_kernels_compiles_and_fits(card):
-    """A file that this card never uses is compiled as the H100 uses it."""
-    for file in kernel_files():
+    """A file that this card never uses is compiled as the H100 uses it, if it can be."""
+    for file in itertools.filterfalse(own_architecture, kernel_files()):
         blocks = chosen_kernels(card)[file] or chosen_kernels(H100)[file]
         assert blocks, f"no sample problem uses {file}"
         for name, generated in sampled(blocks, random.Random(f"{card} {file}")):

@@ -52,7 +52,7 @@ def _normalized(norm: Norm, x: Array, eps: float) -> tuple[Array, Array, Array]:
     x = widen(x)
     mean = _mean(x, norm) if norm.centered else np.zeros(())
     centered = np.subtract(x, mean, out=np.empty_like(x), dtype=FLOAT64)
-    variance = _mean(np.square(centered), norm)
+    variance = _mean(np.square(centered, dtype=FLOAT64), norm)
     centered *= (1 / np.sqrt(variance + eps)).astype(x.dtype)
     return centered, mean, variance
 

@@ -21,6 +21,9 @@ def resize(problem: ResizeProblem, views: Sequence[View], scalars: Scalars) -> N
     resized, dtype = problem.resized, problem.sum_dtype
     for axis in sorted(resized, key=lambda axis: result.shape[axis] / values.shape[axis]):
         outputs, inputs, weights = _matrix(resized[axis])
+        if resized[axis].filter is Filter.NEAREST and not problem.is_gradient:
+            values = values.take(inputs, axis)
+            continue
         entries = (inputs, outputs) if problem.is_gradient else (outputs, inputs)
         rows = np.moveaxis(widen(values), axis, 0)
         values = np.moveaxis(_product(*entries, weights, rows, result.shape[axis], dtype), 0, axis)

@@ -9,9 +9,9 @@ from dnnbind._core.arguments import Shape
 from dnnbind._core.problems.base import Problem
 from dnnbind._core.spec import Spec
 
-#: From this magnitude on, rounding to float32 drops the logarithm from a log-sum-exp. A row whose
+#: From this magnitude on, rounding a log-sum-exp to float32 costs precision. A row whose
 #: keys all have a mask such as -1e9 is *saturated* so. A gradient must then normalize it again.
-SATURATED = 2.0**24
+SATURATED = 2.0**7
 
 
 class _Scores:

@@ -33,9 +33,8 @@ __device__ void store(T* first, Chunk<T, WIDTH> chunk, Index count) {
 }
 
 // A thread takes ITEMS chunks, and loads them all before it stores any. They are a block apart; or,
-// if some inputs are the same in every row, in one column of whole chunks.
-// Past the end a thread loads its first
-// chunk again, so that no branch separates the loads.
+// if some inputs are the same in every row, in one column of whole chunks. Past the end a thread
+// loads its first chunk again, so that no branch separates the loads.
 template <class Op, class Index, int RANK, int WIDTH, int ITEMS, class T, class... In,
           int... POSITIONS>
 __device__ void process(const Launch<RANK, 1 + sizeof...(In), Op::SCALARS>& launch,

@@ -43,11 +43,12 @@ def elementwise_kernel(compiler: Compiler, problem: ElementwiseProblem) -> Kerne
     while width > 1 and access(result, axes.strides[0], width) != "VECTOR":
         width //= 2
     items = min(widest // width, _MAX_ITEMS)
-    # Vectors of channels can be more bytes than the data. A thread then takes several rows.
+    # Vectors of channels can be more bytes than a read and a write of the data.
+    # A thread then takes several rows.
     rows = axes.shape[1] if axes.rank > 1 else 1
     invariant = [rows > 1 and row[0] != 0 == row[1] for row in axes.strides[1:]]
     repeated_bytes = sum(spec.dtype.itemsize for spec in itertools.compress(inputs, invariant))
-    is_worthwhile = repeated_bytes > result.dtype.itemsize and result.size >= SMALL_PROBLEM
+    is_worthwhile = repeated_bytes > 2 * result.dtype.itemsize and result.size >= SMALL_PROBLEM
     in_column = is_worthwhile and axes.shape[0] % width == 0
     chunks, per_block = axes.chunked(width), THREADS * items
     if in_column:

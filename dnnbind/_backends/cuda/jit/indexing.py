@@ -81,8 +81,8 @@ def access(spec: Spec, strides: Shape, width: int) -> str:
 
 
 def operand(spec: Spec, strides: Shape, width: int, is_invariant: bool = False) -> str:
-    """Return the `Operand` of indexing.cuh, which `load` takes."""
-    return template("Operand", spec.dtype, access(spec, strides, width), is_invariant)
+    """Return the `Loaded` of indexing.cuh, which `load` takes."""
+    return template("Loaded", spec.dtype, access(spec, strides, width), is_invariant)
 
 
 def aligned_elements(spec: Spec) -> int:

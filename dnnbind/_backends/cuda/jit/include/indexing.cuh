@@ -17,8 +17,8 @@ template <int WIDTH, class T> __device__ void write_chunk(T* first, Chunk<T, WID
 // How a thread's consecutive elements of an operand lie in memory.
 enum Access { VECTOR, REPEATED, STRIDED };
 
-// An operand that is INVARIANT has the same values for all of a thread's chunks, and is loaded once.
-template <class T, Access ACCESS, bool INVARIANT = false> struct Operand {
+// An input that is INVARIANT has the same values for all of a thread's chunks, and is loaded once.
+template <class T, Access ACCESS, bool INVARIANT = false> struct Loaded {
   using Element = T;
   static constexpr Access access = ACCESS;
   static constexpr bool is_invariant = INVARIANT;

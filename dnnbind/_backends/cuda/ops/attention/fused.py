@@ -2,7 +2,7 @@
 
 The engines multiply a mask by log2(e). That overflows for the lowest float32, which many models use
 for "hidden"; and for any huge value but a power of two, its rounding error is huge too. So every
-finite mask value below ``-SATURATED`` is staged as `_MASK_FLOOR`, a power of two that absorbs any
+finite mask value below ``-_SATURATED`` is staged as `_MASK_FLOOR`, a power of two that absorbs any
 score. A row that sees nothing higher then averages its values, as it does elsewhere. Its `stats`
 cannot hold the number of those keys, so for the gradient its `dy` is divided by that number.
 """
@@ -21,12 +21,13 @@ from dnnbind._backends.cuda.ops.attention.direct import KERNELS, bits_of, has_al
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, named_slices
 from dnnbind._core.dtypes import BOOL, FLOAT32, bits_dtype, is_half
 from dnnbind._core.elementwise.expression import Constant, Expression, apply, inputs_for
-from dnnbind._core.problems.attention import SATURATED, AnyAttention, AttentionProblem
+from dnnbind._core.problems.attention import AnyAttention, AttentionProblem
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec, packed_spec
 from dnnbind.bindings.cudnn._backend import Target
 from dnnbind.bindings.cudnn._graph.graph import OperationGraph
 
-_MASK_FLOOR = -(2.0**100)
+# From this magnitude on, rounding to float32 drops the logarithm from a log-sum-exp.
+_SATURATED, _MASK_FLOOR = 2.0**24, -(2.0**100)
 _MIN_SM, _HOPPER = 80, 90
 # The half values in 16 bytes.
 _UNIT = 8
@@ -53,6 +54,10 @@ def objection(problem: AnyAttention, sm: int) -> str | None:
         return f"it takes up to {_MAX_GRID:,} batch items and heads"
     if k.shape[1] != v.shape[1]:
         return "no engine has been tested with k and v of different numbers of heads"
+    if problem.mask:
+        mask = problem.mask.broadcast(problem.scores_shape)
+        if q.shape[2] > 1 and mask.strides[2] and not mask.strides[3]:
+            return "it needs a mask written out along the keys, which takes quadratic memory"
     if not _SCALES[0] <= problem.scale <= _SCALES[1]:
         return "it takes a scale that is positive, and far from the limits of float32"
     if not isinstance(problem, AttentionProblem):
@@ -136,7 +141,7 @@ class StagedAttention(StagedGraph):
         _, heads, queries, keys = problem.scores_shape
         per_row = packed_spec(stats.spec.shape, FLOAT32, None)
         new_stats, shares = self.stage(per_row), self.stage(per_row)
-        fields = bits_of(SATURATED), bits_of(_MASK_FLOOR), problem.causal, keys, rows
+        fields = bits_of(_SATURATED), bits_of(_MASK_FLOOR), problem.causal, keys, rows
         counts = queries, divider(queries), heads, divider(heads)
         mask_strides = mask.spec.broadcast(problem.scores_shape).strides
         sizes = *fields, *counts, *stats.spec.strides[:3], *mask_strides[:3]
@@ -154,14 +159,14 @@ class StagedAttention(StagedGraph):
 
 
 def can_saturate(mask: Spec) -> bool:
-    """Tell whether a mask's dtype has finite values below ``-SATURATED``."""
+    """Tell whether a mask's dtype has finite values below ``-_SATURATED``."""
     return mask.dtype.name in ("bfloat16", "float32")
 
 
 def _floored(added: Expression) -> Expression:
     """Keep -inf, NaN and moderate values."""
     lowest, saturated, floor = (
-        Constant(each, FLOAT32) for each in (float(np.finfo(FLOAT32).min), -SATURATED, _MASK_FLOOR)
+        Constant(each, FLOAT32) for each in (float(np.finfo(FLOAT32).min), -_SATURATED, _MASK_FLOOR)
     )
     finite = apply("where", apply("less", added, saturated), floor, added)
     return apply("where", apply("less", added, lowest), added, finite)

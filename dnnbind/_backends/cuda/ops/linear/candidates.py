@@ -31,6 +31,7 @@ _LOW_TILE_PENALTY, _PASS_COST, _LAUNCH_COST = 0.12, 400, 300
 
 def candidates(problem: LinearProblem, search: Search) -> Iterator[Candidate]:
     """Yield the candidates. The own kernel comes first where it saves a pass over the result."""
+    problem = problem.in_memory_order()
     if not (problem.result.size and problem.terms):
         yield OnlyCandidate(_Unfused(problem).build)
         return
