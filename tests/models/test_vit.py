@@ -19,10 +19,11 @@ SCRIPT, CAT = ROOT / "examples" / "vit.py", ROOT / "examples" / "cat.png"
 TOLERANCE = {"float32": 1e-5, "float16": 5e-3, "bfloat16": 4e-2}
 
 
-@pytest.fixture
-def vit(monkeypatch):
-    monkeypatch.syspath_prepend(SCRIPT.parent)
-    return runpy.run_path(SCRIPT)
+@pytest.fixture(scope="module")
+def vit():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(SCRIPT.parent)
+        yield runpy.run_path(SCRIPT)
 
 
 @pytest.fixture(scope="module")
@@ -57,13 +58,18 @@ def test_seeded_logits_match(dtype, vit, seeded, device):
     assert assert_logits(vit, seeded, dtype, batch=2).shape == (2, 10)
 
 
-def test_pretrained_logits_match(vit, device):
+@pytest.fixture(scope="module")
+def pretrained(vit):
     try:
         huggingface_hub.hf_hub_download(vit["MODEL"], "model.safetensors", etag_timeout=3)
     except OSError as error:
         pytest.skip(f"needs {vit['MODEL']} from the Hugging Face hub: {error}")
+    return vit["MODEL"]
+
+
+def test_pretrained_logits_match(vit, pretrained, device):
     egyptian_cat = 285
-    assert assert_logits(vit, vit["MODEL"], "float32", batch=1).argmax() == egyptian_cat
+    assert assert_logits(vit, pretrained, "float32", batch=1).argmax() == egyptian_cat
 
 
 def test_the_script_prints_five_classes(seeded, device):

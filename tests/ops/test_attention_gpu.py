@@ -49,7 +49,7 @@ FUSED = {
     "grouped": {"heads": (6, 2, 2), "sizes": (128, 64), "causal": True, "scale": 0.05},
     "bool mask": {"mask": ((2, 1, 150, 131), "bool"), "view": heads_last},
     "one query": {"lengths": (1, 300), "heads": (4, 1, 1), "mask": ((2, 1, 1, 300), "float16")},
-    "repacked": {"mask": ((2, 150, 1), "float16"), "view": reversed_rows},
+    "repacked": {"mask": ((2, 150, 131), "float16"), "view": reversed_rows},
     "lowest mask": {"dtype": "bfloat16", "mask": ((2, 1, 150, 131), "float32", LOWEST)},
     "huge mask": {"dtype": "bfloat16", "mask": ((131,), "bfloat16", -1e30), "causal": True},
 }
@@ -81,6 +81,12 @@ def test_cudnns_second_engine_with_empty_and_saturated_rows(monkeypatch):
     mask[7] = -np.inf
     operands = random_operands(rng, "bfloat16", lengths=mask.shape, sizes=(64, 64))
     check_attention(*operands, mask=mask, engines=("cudnn", "cudnn"))
+
+
+def test_a_mask_that_varies_by_query_alone():
+    rng = np.random.default_rng(0)
+    operands = random_operands(rng, "float16", lengths=(150, 131), sizes=(40, 40))
+    check_attention(*operands, mask=hiding_mask(rng, (2, 150, 1), "float16"))
 
 
 def test_one_large_head_without_stats():

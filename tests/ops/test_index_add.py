@@ -106,7 +106,7 @@ def test_out_may_be_any_operand(device):
 def test_an_index_out_of_range_writes_nothing(device):
     t = db.zeros(3)
     with pytest.raises(IndexError, match=r"index -4 .* size 3"):
-        db.index_add(t, db.asarray([0, -4]), 1, out=t)
+        db.index_add(t, np.array([0, -4]), 1, out=t)
     assert t.tolist() == [0, 0, 0]
 
 

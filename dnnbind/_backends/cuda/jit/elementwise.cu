@@ -41,7 +41,8 @@ __device__ void process(const Launch<RANK, 1 + sizeof...(In), Op::SCALARS>& laun
                         Inputs<POSITIONS...>) {
   const Index size = Index(launch.axes.size);
   constexpr bool IN_COLUMN = (In::is_invariant || ...);
-  const Index first = Index(blockIdx.x) * (IN_COLUMN ? THREADS : THREADS * ITEMS) + Index(threadIdx.x);
+  constexpr int PER_BLOCK = IN_COLUMN ? THREADS : THREADS * ITEMS;
+  const Index first = Index(blockIdx.x) * PER_BLOCK + Index(threadIdx.x);
   if (first >= size) return;
 
   Chunk<T, WIDTH> results[ITEMS];
@@ -54,7 +55,9 @@ __device__ void process(const Launch<RANK, 1 + sizeof...(In), Op::SCALARS>& laun
     if constexpr (IN_COLUMN) {
       const Index down = i * Index(launch.axes.shape[1]);
       exists[i] = i == 0 || offsets.row + down < Index(launch.rows);
-      const auto step = [&](int k) { return exists[i] ? down * Index(launch.axes.strides[k][1]) : 0; };
+      const auto step = [&](int k) {
+        return exists[i] ? down * Index(launch.axes.strides[k][1]) : 0;
+      };
       offsets.of[0] += step(0);
       ((offsets.of[POSITIONS] += In::is_invariant ? 0 : step(POSITIONS)), ...);
     }

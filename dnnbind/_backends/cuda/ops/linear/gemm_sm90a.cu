@@ -10,7 +10,7 @@ constexpr int WARPGROUP = 128, CONSUMERS = 2;
 constexpr int COLUMNS = 128, SLAB = 64, DEPTH = 64, ROW_BYTES = 128;
 // Tiles go down so many rows of tiles before they go across, so that both inputs stay in L2.
 constexpr int BAND = 8;
-// A warp's sums go through shared memory a *piece* at a time, so that a thread gets a vector of them.
+// A warp's sums go through shared memory a *piece* at a time, so that a thread gets a vector.
 constexpr int PIECE_ROWS = 16, PIECE_COLUMNS = 64, PIECES_ACROSS = COLUMNS / PIECE_COLUMNS;
 constexpr int VECTOR_WIDTH = 8, PIECE_BYTES = PIECE_ROWS * PIECE_COLUMNS * sizeof(float);
 
@@ -83,7 +83,8 @@ template <class T> __device__ void multiply(float (&d)[COLUMNS / 2], uint64 a, u
 
 __device__ void store_pair(float* shared, float first, float second) {
   const uint32 address = uint32(__cvta_generic_to_shared(shared));
-  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second) : "memory");
+  asm volatile("st.shared.v2.f32 [%0], {%1, %2};" ::"r"(address), "f"(first), "f"(second)
+               : "memory");
 }
 
 template <class T> __device__ uint32 pack(float low, float high) {
@@ -134,7 +135,8 @@ __device__ void finish(const Launch& launch, float* piece, Chunk<Bias, VECTOR_WI
   Chunk<float, 4> sums[PASSES][2];
   UNROLL(pass, PASSES) {
     const int row = top + pass * 32 / LANES;
-    const T* line = static_cast<const T*>(launch.residual) + (corner.row + row) * launch.residual_stride;
+    const T* line =
+        static_cast<const T*>(launch.residual) + (corner.row + row) * launch.residual_stride;
     if (RESIDUAL && row < rows) residuals[pass] = read_chunk<VECTOR_WIDTH>(line + column);
     UNROLL(half, 2) sums[pass][half] = read_chunk<4>(quad_at(piece, row, 2 * vector + half));
   }
@@ -243,7 +245,8 @@ __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
           const float* held = sums[own / PIECES_ACROSS] + own % PIECES_ACROSS * PIECE_COLUMNS / 2;
           UNROLL(eight, PIECE_COLUMNS / 8) UNROLL(half, 2) {
             float* quad = quad_at(piece, lane / 4 + 8 * half, 2 * eight + lane % 4 / 2);
-            store_pair(quad + lane % 2 * 2, held[4 * eight + 2 * half], held[4 * eight + 2 * half + 1]);
+            store_pair(quad + lane % 2 * 2, held[4 * eight + 2 * half],
+                       held[4 * eight + 2 * half + 1]);
           }
         }
         __syncwarp();

@@ -149,14 +149,16 @@ struct CoefficientsLaunch {
 //   dx = g * gain + (x - center) * slope + base
 //
 // The two results are a slice's mean and variance, or with GRADIENT its dbias and dscale. A
-// gradient has none where slices share a parameter: each state's `products` becomes its share of dscale.
+// gradient has none where slices share a parameter: each state's `products` becomes its share of
+// dscale.
 template <bool CENTERED, bool GRADIENT, class Real, class Scale, class Bias, class First,
           class Second, class Index, int SIZE>
 __global__ void coefficients(const CoefficientsLaunch launch) {
   using State = Moments<Real, GRADIENT>;
   using Group = ThreadGroups<ALONG, THREADS, SIZE, 1, 1>;
   const int64 slice = int64(blockIdx.x) * Group::PER_BLOCK + Group::group();
-  const int cells = slice < launch.slices ? int(launch.cells) : 0, count = cells * launch.parts.size;
+  const int cells = slice < launch.slices ? int(launch.cells) : 0;
+  const int count = cells * launch.parts.size;
   Index sample = Index(slice);
   const int64 first_channel = launch.groups.take(sample) * cells;
   State* states = static_cast<State*>(launch.states) + slice * count;

@@ -75,7 +75,8 @@ struct Slices {
       if constexpr (CENTERED) sums.at[SLICES + j % SLICES] += x[i][j];
     }
     sums = sums.template over<Group>();
-    UNROLL(s, SLICES) statistics[s] = {sums.at[CENTERED * SLICES + s], sums.at[s], share, launch.eps};
+    UNROLL(s, SLICES)
+      statistics[s] = {sums.at[CENTERED * SLICES + s], sums.at[s], share, launch.eps};
   }
   __device__ Real normalized(int i, int j) const {
     return statistics[j % SLICES].normalized(x[i][j]);
@@ -85,8 +86,8 @@ struct Slices {
 // Without the second bound, a large block would take so many registers that only one fitted an SM.
 #define BOUNDS __launch_bounds__(Group::THREADS, Group::THREADS > 256 ? 1024 / Group::THREADS : 0)
 
-// The operands are x, the scale, the bias, y, and the means and the variances, whose type `Statistic`
-// may be void. `Epilogue` takes the normalized value, the scale and the bias.
+// The operands are x, the scale, the bias, y, and the means and the variances, whose type
+// `Statistic` may be void. `Epilogue` takes the normalized value, the scale and the bias.
 template <class Epilogue, bool CENTERED, class Statistic, class T, class Scale, class Bias,
           class Index, class Group, int KEPT, int SLICED>
 __global__ void BOUNDS norm(const Launch<KEPT, SLICED, 6, 6> launch) {
@@ -111,7 +112,7 @@ __global__ void BOUNDS norm(const Launch<KEPT, SLICED, 6, 6> launch) {
   }
 }
 
-// The operands are dy, x, the scale, the bias, dx, dscale and dbias; a missing result's type is void.
+// The operands are dy, x, the scale, the bias, dx, dscale and dbias; a missing result is void.
 // `Gradient` takes dy, the normalized value, the scale and the bias, and goes back through the
 // activation. `Scaled` takes a value and the scale.
 template <class Gradient, class Scaled, class Dscale, class Dbias, class T, class Scale, class Bias,
@@ -131,7 +132,8 @@ __global__ void BOUNDS batch_norm_gradient(const Launch<KEPT, SLICED, 7, 7> laun
   Sums<Real, 2 * SLICES> sums = {};  // of g * normalized x, then of g
   EACH_ITEM(i) UNROLL(j, WIDTH) {
     const Real value = own.normalized(i, j);
-    g[i][j] = Gradient::apply(nullptr, widen(dy[i].at[j]), value, widen(scale.at[j]), widen(bias.at[j]));
+    g[i][j] =
+        Gradient::apply(nullptr, widen(dy[i].at[j]), value, widen(scale.at[j]), widen(bias.at[j]));
     sums.at[j % SLICES] += g[i][j] * value, sums.at[SLICES + j % SLICES] += g[i][j];
   }
   sums = sums.template over<Group>();
@@ -188,7 +190,8 @@ __global__ void __launch_bounds__(Group::THREADS, Group::THREADS < 512 ? 512 / G
   };
   constexpr bool KEEPS_SCALES = ITEMS * WIDTH * sizeof(Real) <= 32;
   Chunk<typename Scale::Element, WIDTH> scales[ITEMS] = {};
-  if (const int chunks = int(launch.sliced.size); KEEPS_SCALES) EACH_ITEM(i) scales[i] = read_scale(i);
+  if (const int chunks = int(launch.sliced.size); KEEPS_SCALES)
+    EACH_ITEM(i) scales[i] = read_scale(i);
 
   Sums<Real, COLUMNS> dbias[ITEMS] = {}, dscale[ITEMS] = {};
   const Index step = Index(gridDim.x) * Group::PER_BLOCK;

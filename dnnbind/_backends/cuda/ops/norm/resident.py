@@ -24,7 +24,6 @@ from dnnbind._core.spec import packed_spec
 
 _FILE = "ops/norm/resident.cu"
 _SECTOR_BYTES = 32
-_LH = 2
 # A thread of the gradient holds x, dy and two sums, in 128 registers.
 _GRADIENT_WORDS, _GRADIENT_THREADS_PER_SM = 24, 512
 
@@ -126,9 +125,10 @@ def add_batch_gradient(launches: LaunchList, norm: Norm, given: Mapping[str, Buf
 def add_layer_gradient(launches: LaunchList, norm: Norm, given: Mapping[str, BufferSlice]) -> bool:
     """Append a layer norm's gradients; or return false if the slices are too long."""
     names = "dy", "x", "scale", "result"
-    operands = _Operands(
-        norm, given, names, held=_LH if given["x"].spec.size < SMALL_PROBLEM else 1
-    )
+    # A small problem's time is its launches and the sum of the blocks' partial results, which
+    # fewer threads with two vectors each keep short.
+    held = 2 if given["x"].spec.size < SMALL_PROBLEM else 1
+    operands = _Operands(norm, given, names, held=held)
     if operands.groups.threads > _GRADIENT_THREADS_PER_SM:
         operands = _Operands(norm, given, names, full=True)
     dy, groups = given["dy"].spec, operands.groups

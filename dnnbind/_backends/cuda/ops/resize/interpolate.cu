@@ -27,12 +27,12 @@ template <class Real, class Index, Filter FILTER> struct Taps {
   }
 };
 
-// A thread walks down a strip of outputs: a vector of COLUMNS, or one column of a batch of channels.
+// A thread walks down a strip of outputs: a vector of COLUMNS, or a column of several channels.
 // It keeps the input rows under it in registers, already interpolated along the other axes, so that
 // enlarging reads each row once.
 //
-// If rows grow by a FACTOR that divides COLUMNS, the compiler sees which taps the columns share, and
-// loads those once. Otherwise FACTOR is 0.
+// If rows grow by a FACTOR that divides COLUMNS, the compiler sees which taps the columns share,
+// and loads those once. Otherwise FACTOR is 0.
 template <class T, class Out, class Real, class Index, Filter DEPTH, Filter HEIGHT, Filter BREADTH,
           class Channels, int RANK, int COLUMNS, int FACTOR>
 __global__ void __launch_bounds__(THREADS)
@@ -45,7 +45,8 @@ __global__ void __launch_bounds__(THREADS)
   Taps<Real, Index, BREADTH> columns[COLUMNS];
   UNROLL(c, COLUMNS) {
     Index first = launch.columns.first_tap(at.of[4] + c);
-    if constexpr (FACTOR) first = at.of[4] / FACTOR + ((c + FACTOR / 2) / FACTOR - columns[c].COUNT / 2);
+    if constexpr (FACTOR)
+      first = at.of[4] / FACTOR + ((c + FACTOR / 2) / FACTOR - columns[c].COUNT / 2);
     columns[c] = {launch.columns, at.of[4] + c, first};
   }
   const T* x = static_cast<const T*>(launch.x) + at.of[0];

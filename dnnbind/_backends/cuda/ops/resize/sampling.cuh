@@ -9,7 +9,8 @@ template <class Index> struct Range { Index first, end; };
 template <Filter FILTER> struct Sampling {
   static constexpr bool IS_NORMALIZED = FILTER >= ANTIALIASED_LINEAR;
   static constexpr bool IS_CUBIC = FILTER == CUBIC || FILTER == ANTIALIASED_CUBIC;
-  static constexpr int TAPS = FILTER == NEAREST ? 1 : FILTER == LINEAR ? 2 : 4;  // if not normalized
+  // The taps of a filter that is not normalized.
+  static constexpr int TAPS = FILTER == NEAREST ? 1 : FILTER == LINEAR ? 2 : 4;
 
   int64 inputs, outputs, pitch, step, offset, before, after, unit;
   Divider by_pitch, by_step;

@@ -2,6 +2,7 @@
 // takes a strip of the output. It sums the input rows into shared memory, then the columns.
 
 constexpr int MAX_ROW_TAPS = 512, MAX_ELEMENTS = 4096;
+constexpr int ITEMS = 2;  // the input rows that a thread loads together
 
 // An input row is contiguous, and has `channels` elements for each column. `axes` gives the offsets
 // in x and the result along all other axes, and then the output's row and first column.
@@ -17,7 +18,8 @@ template <Filter FILTER, int RANK> struct Launch {
 
 // Converting an integer takes a slow instruction. A byte's bits are a subnormal float already,
 // 2^-149 times its value, which a multiplication takes at full speed.
-template <class T, class Real> constexpr bool READS_SUBNORMALS = is_same<T, uint8> && sizeof(Real) == 4;
+template <class T, class Real>
+constexpr bool READS_SUBNORMALS = is_same<T, uint8> && sizeof(Real) == 4;
 
 // WIDTH elements, kept as they lie in memory: as bytes they would take a register each.
 template <class T, int WIDTH> struct Packed {
@@ -47,8 +49,9 @@ template <class T, int WIDTH> struct Packed {
 
 // Adjacent output rows share input rows, and the columns' weights, so a block takes ROWS of them.
 // Each then weighs the others' taps by 0, which is harmless only for integers.
-template <class T, class Out, class Real, class Index, Filter FILTER, int RANK, int WIDTH, int ROWS, int ITEMS>
-__global__ void __launch_bounds__(THREADS, sizeof(Real) == 4 ? 4 : 1) shrink(const Launch<FILTER, RANK> launch) {
+template <class T, class Out, class Real, class Index, Filter FILTER, int RANK, int WIDTH, int ROWS>
+__global__ void __launch_bounds__(THREADS, sizeof(Real) == 4 ? 4 : 1)
+shrink(const Launch<FILTER, RANK> launch) {
   constexpr Real WEIGHT_SCALE = READS_SUBNORMALS<T, Real> ? 0x1p126 : 1;
   constexpr Real SUM_SCALE = READS_SUBNORMALS<T, Real> ? 0x1p23 : 1;
   static_assert(ROWS == 1 || !is_float<T>);
@@ -112,7 +115,9 @@ __global__ void __launch_bounds__(THREADS, sizeof(Real) == 4 ? 4 : 1) shrink(con
       UNROLL(r, ROWS) sums[r] += lines[r][position] * weight;
       total += weight;
     }
-    Out* pixel = out + column * Index(columns.result_stride) + channel * Index(launch.channel_stride);
-    UNROLL(r, ROWS) pixel[row(r) * Index(rows.result_stride)] = convert<Out>(quick_divide(sums[r], total));
+    Out* pixel =
+        out + column * Index(columns.result_stride) + channel * Index(launch.channel_stride);
+    UNROLL(r, ROWS)
+      pixel[row(r) * Index(rows.result_stride)] = convert<Out>(quick_divide(sums[r], total));
   }
 }

@@ -23,7 +23,8 @@ from dnnbind._core.problems.resize import EXACT_IN_FLOAT32, ResizeProblem
 # As in shrink.cu.
 _MAX_ROW_TAPS, _MAX_ELEMENTS = 512, 4096
 _WARP = 32
-_ROWS, _ITEMS = 2, 4
+# Output rows of a block: they share the conversion of a photo's bytes, which bounds the kernel.
+_PHOTO_ROWS = 2
 # Shorter rows leave most of a block idle.
 _SHORTEST_ROW = 128
 
@@ -51,16 +52,14 @@ def try_shrink(
     if not fits or length < _SHORTEST_ROW:
         return False
 
-    height = _ROWS if (source.dtype, problem.sum_dtype) == (UINT8, FLOAT32) else 1
+    height = _PHOTO_ROWS if (source.dtype, problem.sum_dtype) == (UINT8, FLOAT32) else 1
     strips = ceil_div(columns.outputs, 1 + (room - 1) * columns.pitch // columns.step)
     strip = ceil_div(columns.outputs, strips)
     shape = target.shape[0], target.shape[1] // channels, ceil_div(rows.outputs, height), strips
     axes = index_space(specs, shape, {2: height, 3: strip})
     elements = min((strip * columns.step // columns.pitch + columns.taps) * channels, length)
     threads = min(ceil_div(elements, width * _WARP) * _WARP, THREADS)
-    name = template(
-        "shrink", *types_of(problem, specs), rows.filter.name, axes.rank, width, height, _ITEMS
-    )
+    name = template("shrink", *types_of(problem, specs), rows.filter.name, axes.rank, width, height)
     samplings = sampling_fields(problem.resized, source, target)
     sizes = *samplings, strip, channels, divider(channels), target.strides[1], *axes.fields
     kernel = launches.compiler("ops/resize/shrink.cu", name)

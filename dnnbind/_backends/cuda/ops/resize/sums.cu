@@ -110,6 +110,7 @@ __global__ void normalizers(const NormalizersLaunch<FILTER, AXES> launch) {
       total += sampling.template weight<Real>(output, tap);
     }
     total = Group::combine(total, [](Real a, Real b) { return a + b; });
-    if (Group::member() == 0) static_cast<Real*>(launch.normalizers)[sampling.totals + output] = 1 / total;
+    if (Group::member() == 0)
+      static_cast<Real*>(launch.normalizers)[sampling.totals + output] = 1 / total;
   }
 }
