@@ -142,7 +142,8 @@ def options(**settings: Unpack[Settings]) -> contextlib.AbstractContextManager[d
         stream: The stream for calls that name none.
         tf32: Allow TF32 for float32. Off by default.
         deterministic: Use only engines that give the same bits on every run. Off by default.
-        engine: ``"auto"``, or ``"cudnn"`` or ``"direct"`` to force what runs a GPU convolution.
+        engine: ``"auto"``, or ``"cudnn"`` or ``"direct"`` to force what runs a convolution or
+            attention on a GPU. For `linear` it is only a preference.
         autotune: Time a new problem's candidates on a GPU, take the fastest, and remember it on
             disk. Off by default, and ignored under `deterministic`.
         workspace_limit: The most scratch memory that a plan may ask for; 1 GiB by default.

@@ -40,7 +40,8 @@ def activation_backward(
     """Return the gradient of ``activation(x, name)``, given its result's, in the order of `dy`.
 
     `x` is the activation's input. A kink gets the slope that PyTorch gives it. So the result
-    of ``"relu"``, ``"relu6"`` or ``"leaky_relu"`` serves as `x` too, which a fused layer needs.
+    of ``"relu"``, ``"relu6"`` or ``"leaky_relu"`` serves as `x` too, which a fused layer needs;
+    but not where the slope is negative.
 
     >>> db.activation_backward([5.0, 5.0, 5.0], [-1.0, 0.0, 2.0], "relu").tolist()
     [0.0, 0.0, 5.0]

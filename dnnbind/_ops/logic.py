@@ -68,7 +68,7 @@ def greater_equal(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any
 
 
 def isnan(a: Any, *, out: Any = None, stream: Any = None) -> Any:
-    """Return where `a` is NaN, as bool. It takes any dtype.
+    """Return where `a` is NaN, as bool. It takes any dtype but float8.
 
     >>> db.isnan([np.nan, np.inf]).tolist()
     [True, False]
@@ -97,7 +97,7 @@ def logical_or(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
 
 
 def logical_not(a: Any, *, out: Any = None, stream: Any = None) -> Any:
-    """Return where `a` is zero, as bool. It takes any dtype.
+    """Return where `a` is zero, as bool. It takes any dtype but float8.
 
     >>> db.logical_not([0.0, 2.0]).tolist()
     [True, False]

@@ -56,7 +56,7 @@ def rms_norm(
     out: Any = None,
     stream: Any = None,
 ) -> Any:
-    """Return ``x / sqrt(mean(x * x) + eps) * scale``, by the rules of `layer_norm`.
+    """Return ``x / sqrt(mean(x * x) + eps) * scale``, with the operands of `layer_norm`.
 
     >>> db.rms_norm([2.0, -2.0], scale=[1.0, 3.0], eps=0).tolist()
     [1.0, -3.0]

@@ -18,7 +18,7 @@ from dnnbind._tensor.literals import integer_range
 
 
 def abs(a: Any, *, out: Any = None, stream: Any = None) -> Any:
-    """Return the absolute values, for any dtype. The lowest integer wraps round to itself.
+    """Return the absolute values, for any dtype but float8. The lowest integer stays as it is.
 
     >>> db.abs([-2, 3]).tolist()
     [2, 3]
