@@ -32,6 +32,9 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not db.cuda_available():
         pytest.skip("needs a GPU")
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if parameters.get("device") == "cpu" and "whole_gpu" in item.fixturenames:
+        pytest.skip("whole_gpu would run it on the GPU a second time")
 
 
 @pytest.fixture(params=[str(device) for device in db.devices()])

@@ -222,9 +222,7 @@ def test_variances_that_are_not_numbers():
 
 
 @pytest.mark.gpu
-def test_more_than_2_to_the_31_elements(device, whole_gpu):
-    if device == "cpu":
-        pytest.skip("runs once, on the GPU")
+def test_more_than_2_to_the_31_elements(whole_gpu):
     x = db.full((2**16 + 8, 2**15), 1, dtype="int8")
     x[-2, -1], x[-1, 0] = 3, -1
     assert (db.sum(x).item(), db.max(x).item(), db.min(x).item()) == (x.size, 3, -1)
