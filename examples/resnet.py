@@ -194,6 +194,18 @@ def milliseconds(graph: db.Graph) -> float:
     return start.elapsed_ms(db.Event().record())
 
 
+def report(graph: db.Graph, labels: str, pixels: db.Tensor, dtype: str) -> None:
+    """Run a graph from `pixels` to probabilities. Print the five likeliest classes and its time."""
+    (probabilities,) = graph().numpy()
+    if not np.isfinite(probabilities).all():
+        raise ValueError(f"the logits are not finite: the weights are damaged, or overflow {dtype}")
+    names = load_names(labels, len(probabilities))
+    for best in np.argsort(-probabilities)[:5]:
+        print(f"{probabilities[best]:6.1%}  {names[best]}", flush=True)
+    time = statistics.median(milliseconds(graph) for _ in range(25 if pixels.is_gpu else 1))
+    print(f"time:   {time:.3f} ms on {pixels.device}, in {dtype}")
+
+
 def main(image: Path, model: str, labels: str, device: str | None, dtype: str | None) -> None:
     """Print the five likeliest classes, and the time that finding them takes."""
     db.configure(device=device)
@@ -203,14 +215,7 @@ def main(image: Path, model: str, labels: str, device: str | None, dtype: str | 
         graph = classifier(ResNet(weights, dtype), pixels)
     except ValueError as error:
         raise ValueError(f"{model} holds no plain ResNet: {error}") from error
-    (probabilities,) = graph().numpy()
-    if not np.isfinite(probabilities).all():
-        raise ValueError(f"the logits are not finite: the weights are damaged, or overflow {dtype}")
-    names = load_names(labels, len(probabilities))
-    for best in np.argsort(-probabilities)[:5]:
-        print(f"{probabilities[best]:6.1%}  {names[best]}", flush=True)
-    time = statistics.median(milliseconds(graph) for _ in range(25 if pixels.is_gpu else 1))
-    print(f"time:   {time:.3f} ms on {pixels.device}, in {dtype}")
+    report(graph, labels, pixels, dtype)
 
 
 if __name__ == "__main__":

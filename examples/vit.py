@@ -6,13 +6,12 @@ name on the Hugging Face hub, which keeps a copy on disk, or a local folder.
 
 import argparse
 import json
-import statistics
 import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from resnet import CAT, Weights, load_names, load_weights, locate, milliseconds
+from resnet import CAT, Weights, load_weights, locate, report
 
 import dnnbind as db
 
@@ -104,14 +103,7 @@ def main(image: Path, model: str, device: str | None, dtype: str | None) -> None
         )
     except KeyError as error:
         raise ValueError(f"{model} holds no ViT classifier: it lacks {error}") from error
-    (probabilities,) = graph().numpy()
-    if not np.isfinite(probabilities).all():
-        raise ValueError(f"the logits are not finite: the weights are damaged, or overflow {dtype}")
-    names = load_names(model, len(probabilities))
-    for best in np.argsort(-probabilities)[:5]:
-        print(f"{probabilities[best]:6.1%}  {names[best]}", flush=True)
-    time = statistics.median(milliseconds(graph) for _ in range(25 if pixels.is_gpu else 1))
-    print(f"time:   {time:.3f} ms on {pixels.device}, in {dtype}")
+    report(graph, model, pixels, dtype)
 
 
 if __name__ == "__main__":

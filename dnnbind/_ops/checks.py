@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from dnnbind._core.arguments import Shape
+from dnnbind._core.dtypes import DType
 from dnnbind._core.spec import Spec, check_size, packed_spec
 
 
@@ -37,10 +38,11 @@ def common_shape(what: str, *shapes: Shape) -> Shape:
     return tuple(each.pop() for each in sizes)
 
 
-def layout_spec(shape: Shape, first: Spec) -> Spec:
-    """Return a new result's spec, channels first or last as `first` is."""
-    check_size("a result of shape", shape, first.dtype)
-    return packed_spec(shape, first.dtype, first.device, first.channels_last)
+def layout_spec(shape: Shape, first: Spec, dtype: DType | None = None) -> Spec:
+    """Return a new result's spec, channels first or last as `first` is, by default in its dtype."""
+    dtype = first.dtype if dtype is None else dtype
+    check_size("a result of shape", shape, dtype)
+    return packed_spec(shape, dtype, first.device, first.channels_last)
 
 
 def result_spec(shape: Shape, *operands: Spec) -> Spec:

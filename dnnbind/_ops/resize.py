@@ -9,10 +9,10 @@ from dnnbind._core.arguments import Shape, choice, flag, integers, nested
 from dnnbind._core.dtypes import FLOATS, DType, as_dtype
 from dnnbind._core.geometry import integers_per_axis
 from dnnbind._core.problems.resize import MODES, ResizeProblem, Sampling, sampling
-from dnnbind._core.spec import Spec, check_size, packed_spec
+from dnnbind._core.spec import Spec
 from dnnbind._dispatch.plan import dispatch
 from dnnbind._dispatch.schema import ANY, FLOAT, Operation
-from dnnbind._ops.checks import check_gradient
+from dnnbind._ops.checks import check_gradient, layout_spec
 from dnnbind._ops.conv_arguments import PerAxis, check_ranks
 
 #: The mode, `align_corners` and `antialias`.
@@ -117,25 +117,20 @@ def _describe(x: Spec, name: str, size: Any, method: _Method, dtype: DType | Non
             raise TypeError(f"{role} is {each}, but {name} takes {', '.join(_DTYPES)}")
     shape = x.shape[:2] + integers_per_axis("size", size, len(x.shape) - 2, 0)
     samplings = _samplings(x.shape, shape, method)
-    return ResizeProblem(x, _result(shape, dtype, x), samplings, is_gradient=False)
+    return ResizeProblem(x, layout_spec(shape, x, dtype), samplings, is_gradient=False)
 
 
 def _describe_gradient(dy: Spec, name: str, shape: Shape, method: _Method) -> ResizeProblem:
     check_ranks(name, {"x_shape": shape, "dy": dy.shape})
     check_gradient(dy, shape[:2] + dy.shape[2:], f"x of {shape} gives")
     samplings = _samplings(shape, dy.shape, method)
-    return ResizeProblem(dy, _result(shape, dy.dtype, dy), samplings, is_gradient=True)
+    return ResizeProblem(dy, layout_spec(shape, dy), samplings, is_gradient=True)
 
 
 def _samplings(x: Shape, y: Shape, method: _Method) -> tuple[Sampling, ...]:
     if 0 in x[2:] and 0 not in y[2:]:
         raise ValueError(f"x has the spatial size {x[2:]}, so nothing can fill the size {y[2:]}")
     return tuple(sampling(n, m, *method) for n, m in zip(x[2:], y[2:], strict=True))
-
-
-def _result(shape: Shape, dtype: DType, like: Spec) -> Spec:
-    check_size("a result of shape", shape, dtype)
-    return packed_spec(shape, dtype, like.device, like.channels_last)
 
 
 _RESIZE = Operation("resize", _describe, {"x": ANY})

@@ -14,7 +14,7 @@ from dnnbind._backends.base import Run
 from dnnbind._core.spec import Spec
 from dnnbind.bindings.cuda import Kernel
 
-THREADS = 256
+THREADS, WARP, SECTOR_BYTES = 256, 32, 32
 #: Below this many elements a launch takes about as long as the memory traffic. Such a problem gets
 #: a general kernel, as fitting one to its sizes would cost a compilation and gain little.
 SMALL_PROBLEM = 1 << 20

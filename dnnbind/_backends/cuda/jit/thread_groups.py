@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from dnnbind._backends.cuda.jit.indexing import Axes, coarse_width
 from dnnbind._backends.cuda.jit.launch import (
+    SECTOR_BYTES,
     SMALL_PROBLEM,
     THREADS,
     ceil_div,
@@ -25,7 +26,7 @@ _USUAL_WORDS = 16
 # element also needs an accumulator of its own.
 _WIDEST_ALONG, _WIDEST_ACROSS = 8, 4
 # Memory moves in sectors, and fastest in whole cache lines.
-_SECTOR_BYTES, _LINE_BYTES = 32, 128
+_LINE_BYTES = 128
 _STAGING_THREADS, _MAX_STAGING_GROUP = 128, 8
 # A thread's chunks are rounded up, so that similar lengths share a kernel. A softmax computes on
 # the padding too, which shows in half types and in float64: they get the finer steps.
@@ -94,7 +95,7 @@ def general_groups(
 ) -> ThreadGroups:
     """Return one of a few shapes of group, without vectors, that each serve many lengths."""
     # Across slices, a block has enough groups to read whole sectors of 4-byte elements.
-    fewest = _SECTOR_BYTES // 4 if across else 1
+    fewest = SECTOR_BYTES // 4 if across else 1
     largest = (_MAX_THREADS if held else THREADS) // fewest
     enough = (size for size in _GENERAL_SIZES if size * _GENERAL_ITEMS >= sliced.size)
     size, (usual, most) = min(next(enough, largest), largest), _items_in_flight(itemsize, 1, held)
@@ -114,7 +115,7 @@ def groups_along(
     usual, most = _items_in_flight(itemsize, width, held)
     usual = most if full else usual
     # A group reads two sectors at a time, if its slice has them.
-    least = min(floor_power_of_two(chunks.size), 2 * _SECTOR_BYTES // chunk_bytes)
+    least = min(floor_power_of_two(chunks.size), 2 * SECTOR_BYTES // chunk_bytes)
     size = min(max(_group_size(chunks, usual), least), _MAX_THREADS if held else THREADS)
     items = _items(chunks, size, most if held else usual, counts)
     return ThreadGroups("ALONG", max(size, THREADS), size, items, width, kept, chunks)
@@ -129,7 +130,7 @@ def _across(kept: Axes, sliced: Axes, specs: Sequence[Spec], held: int) -> Threa
     unaligned = held and any(stride * itemsize % _LINE_BYTES for stride in strides)
     wanted, fewest = (
         min(power_of_two(chunks.shape[0]), nbytes // (width * itemsize), THREADS)
-        for nbytes in (_LINE_BYTES * (4 if unaligned else 1), _SECTOR_BYTES)
+        for nbytes in (_LINE_BYTES * (4 if unaligned else 1), SECTOR_BYTES)
     )
     threads, size = THREADS, min(_group_size(sliced, usual), THREADS // wanted)
     if held and size * usual < sliced.size:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from dnnbind._backends.cuda.jit.indexing import Axes
 from dnnbind._backends.cuda.jit.launch import (
+    WARP,
     KernelLaunch,
     ceil_div,
     index_type,
@@ -24,7 +25,6 @@ from dnnbind._core.spec import Spec
 _ENOUGH_THREADS, _FEW_ROUNDS = 1 << 17, 4
 # A thread that takes this many rounds spends little of its time on combining the group's totals.
 _AMORTIZING_ROUNDS = 8
-_WARP = 32
 
 
 def cross_entropy(launches: LaunchList, problem: CrossEntropyProblem) -> None:
@@ -76,7 +76,7 @@ def _thread_groups(
         if held.rounds == 1:
             return held
     needed = max(
-        _WARP if groups.reading == "ALONG" else 1,
+        WARP if groups.reading == "ALONG" else 1,
         ceil_div(2 * _ENOUGH_THREADS, groups.kept.size),
         ceil_div(groups.sliced.size, groups.items * _AMORTIZING_ROUNDS),
     )

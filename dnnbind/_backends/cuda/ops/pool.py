@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from dnnbind._backends.cuda.jit.indexing import Axes, divider
 from dnnbind._backends.cuda.jit.launch import THREADS, KernelLaunch, ceil_div, index_type, template
-from dnnbind._backends.cuda.ops.reduce import add_reduction
+from dnnbind._backends.cuda.ops.reduce import add_window_reduction
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, operand_slices
 from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import as_dtype
@@ -58,16 +58,17 @@ def pool_gradient(launches: LaunchList, problem: PoolGradientProblem) -> None:
 def _add_as_reduction(
     launches: LaunchList, pooling: Pooling, x: BufferSlice, result: BufferSlice
 ) -> None:
-    """Pool by a reduction, over a view of `x` that has the taps as further axes."""
-    y, along, rank = result.spec, x.spec.strides[2:], len(pooling.slides)
-    between = (slide.stride * s for slide, s in zip(pooling.slides, along, strict=True))
-    within = (slide.dilation * s for slide, s in zip(pooling.slides, along, strict=True))
-    taps = (slide.taps for slide in pooling.slides)
-    windows = x.spec.restrided((*y.shape, *taps), (*x.spec.strides[:2], *between, *within))
-    kept = y.restrided(y.shape + (1,) * rank, y.strides + (0,) * rank)
-    reducer, divisor = ("Max", 1) if pooling.is_max else ("Sum", pooling.taps)
-    axes = tuple(range(2 + rank, 2 + 2 * rank))
-    add_reduction(launches, [reducer], x.seen_as(windows), [result.seen_as(kept)], axes, divisor)
+    axes = list(zip(pooling.slides, x.spec.strides[2:], strict=True))
+    add_window_reduction(
+        launches,
+        "Max" if pooling.is_max else "Sum",
+        x,
+        result,
+        taps=tuple(slide.taps for slide in pooling.slides),
+        between=(*x.spec.strides[:2], *(slide.stride * s for slide, s in axes)),
+        within=tuple(slide.dilation * s for slide, s in axes),
+        divisor=1 if pooling.is_max else pooling.taps,
+    )
 
 
 def _add_windows(

@@ -76,6 +76,27 @@ def add_reduction(
     add(_merging_groups(kept, parts), state, 1, states, *outputs)
 
 
+def add_window_reduction(
+    launches: LaunchList,
+    reducer: str,
+    x: BufferSlice,
+    result: BufferSlice,
+    *,
+    taps: Shape,
+    between: Shape,
+    within: Shape,
+    divisor: int = 1,
+) -> None:
+    """Reduce a window of `x` for each result, over a view that has the `taps` as further axes.
+
+    The strides in `x` are `between` windows, along each axis of the result, and `within` one.
+    """
+    y, rank = result.spec, len(result.spec.shape)
+    windows = x.seen_as(x.spec.restrided(y.shape + taps, between + within))
+    kept = result.seen_as(y.restrided(y.shape + (1,) * len(taps), y.strides + (0,) * len(taps)))
+    add_reduction(launches, [reducer], windows, [kept], (*range(rank, rank + len(taps)),), divisor)
+
+
 def _merging_groups(kept: Axes, parts: int) -> ThreadGroups:
     """Return the groups that read rows of `parts` states, one row per kept position."""
     rows = packed_strides((parts, *kept.shape), range(kept.rank, -1, -1))[1:]

@@ -18,7 +18,7 @@ from dnnbind._backends.cuda.jit.launch import (
     power_of_two,
     template,
 )
-from dnnbind._backends.cuda.ops.reduce import add_reduction
+from dnnbind._backends.cuda.ops.reduce import add_window_reduction
 from dnnbind._backends.cuda.ops.sort import MAX_KEYS_PER_BLOCK, MIN_KEYS_PER_BLOCK, Order, add_sort
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, operand_slices
 from dnnbind._core.dtypes import INT64
@@ -80,11 +80,11 @@ def _add_best_of_segments(
     launches: LaunchList, a: BufferSlice, segment: int, largest: bool
 ) -> BufferSlice:
     (*others, length), (*strides, step) = a.spec.shape, a.spec.strides
-    shape = (*others, length // segment)
-    best = launches.scratch(a.spec.packed(None, shape=shape))
-    cut = a.seen_as(a.spec.restrided((*shape, segment), (*strides, step * segment, step)))
-    kept = best.seen_as(best.spec.restrided((*shape, 1), (*best.spec.strides, 0)))
-    add_reduction(launches, ["Max" if largest else "NanMin"], cut, [kept], (len(shape),))
+    best = launches.scratch(a.spec.packed(None, shape=(*others, length // segment)))
+    reducer, between = "Max" if largest else "NanMin", (*strides, step * segment)
+    add_window_reduction(
+        launches, reducer, a, best, taps=(segment,), between=between, within=(step,)
+    )
     return best
 
 

@@ -11,7 +11,7 @@ import operator
 from typing import NamedTuple
 
 from dnnbind._backends.cuda.cudnn.engines import is_fusable
-from dnnbind._backends.cuda.jit.launch import ceil_div
+from dnnbind._backends.cuda.jit.launch import WARP, ceil_div
 from dnnbind._backends.cuda.ops.conv.correlation import Correlation
 from dnnbind._backends.cuda.ops.conv.direct import DirectCandidate
 from dnnbind._backends.cuda.ops.conv.stem import StemCandidate
@@ -22,7 +22,7 @@ from dnnbind._core.problems.conv import ConvProblem, Direction
 
 OwnKernel = DirectCandidate | StemCandidate | WgradCandidate
 
-_WARP, _LINE_BYTES, _RESIDENT_DIRECT_BLOCKS = 32, 128, 4 * 132
+_LINE_BYTES, _RESIDENT_DIRECT_BLOCKS = 128, 4 * 132
 # The instructions for a load with its address and conversion, for staging a weight, and for
 # starting a pass or a block.
 _PER_LOAD, _PER_WEIGHT, _PER_START = 4, 40, 100
@@ -139,7 +139,7 @@ def _wgrad(candidate: WgradCandidate) -> Cost:
     per_tile = _in_float32(tile.sums * tile.rows * tile.columns, work) + _PER_LOAD * loads
     tiles = math.prod((*candidate.block_grid, *candidate.tile_grid, tile.lanes))
     # A block's reduction takes a shuffle and an addition for each halving of a warp.
-    per_thread = 2 * (tile.sums * (_WARP // tile.lanes).bit_length() + _PER_START)
+    per_thread = 2 * (tile.sums * (WARP // tile.lanes).bit_length() + _PER_START)
     step = tile.columns * work.columns.stride * work.columns.mem_strides.x
     return Cost(
         f"wgrad {_layout(work)}",
@@ -169,8 +169,8 @@ def _l1_bytes(work: Correlation, step: int, sharing: int) -> float:
 
     Runs of `sharing` threads touch one line, and the runs lie `step` elements apart.
     """
-    lines = _WARP / sharing * min(abs(step) * work.problem.first.dtype.itemsize / _LINE_BYTES, 1)
-    return max(lines, 1) * _LINE_BYTES / _WARP
+    lines = WARP / sharing * min(abs(step) * work.problem.first.dtype.itemsize / _LINE_BYTES, 1)
+    return max(lines, 1) * _LINE_BYTES / WARP
 
 
 def _padded(count: int, multiple: int) -> int:

@@ -10,12 +10,14 @@ from dnnbind._backends.cuda.jit.codegen import functor
 from dnnbind._backends.cuda.jit.indexing import Axes, coarse_width, divider, operand
 from dnnbind._backends.cuda.jit.launch import (
     THREADS,
+    WARP,
     KernelLaunch,
     ceil_div,
     index_type,
     power_of_two,
     template,
 )
+from dnnbind._backends.cuda.jit.thread_groups import reads_across
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList
 from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import accumulator_dtype
@@ -35,7 +37,6 @@ _FEW_BLOCKS, _ENOUGH_BLOCKS = 256, 512
 # Below the first many rounds of loads a thread spends its time on merging, and above the second its
 # sums lose precision.
 _AMORTIZING_ROUNDS, _MAX_ROUNDS = 8, 32
-_WARP = 32
 
 
 class Moments(NamedTuple):
@@ -84,7 +85,7 @@ def add_moments(
     cells, inner = (
         Axes.of([*specs, numbering], a) for a in (cell_axes, norm.other_axes(cell_axes))
     )
-    across = inner.size == 1 or 0 < abs(cells.inner_strides[0]) < abs(inner.inner_strides[0])
+    across = inner.size == 1 or reads_across(cells, inner)
     along, others = (cells, inner) if across else (inner, cells)
     width = along.widest_chunk(specs[:1], others.strides[0])
     itemsize = specs[0].dtype.itemsize
@@ -138,7 +139,7 @@ def add_coefficients(
     slices = math.prod(norm.shape_of(norm.kept_axes))
     cells, groups = plane.size // slices, 1 if norm.is_layer_norm else norm.shape[1]
     count = cells * moments.parts
-    size = 1 if count == 1 else _WARP if count <= 4 * _WARP else THREADS
+    size = 1 if count == 1 else WARP if count <= 4 * WARP else THREADS
     vectors = scale, bias, *results
     types = map(type_of, vectors)
     name = template(

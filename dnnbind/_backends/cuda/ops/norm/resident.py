@@ -7,6 +7,7 @@ from collections.abc import Container, Mapping, Sequence
 from dnnbind._backends.cuda.jit.codegen import Functor, functor
 from dnnbind._backends.cuda.jit.indexing import Axes, operand
 from dnnbind._backends.cuda.jit.launch import (
+    SECTOR_BYTES,
     SMALL_PROBLEM,
     KernelLaunch,
     ceil_div,
@@ -23,7 +24,6 @@ from dnnbind._core.problems.norm import Norm
 from dnnbind._core.spec import packed_spec
 
 _FILE = "ops/norm/resident.cu"
-_SECTOR_BYTES = 32
 # A thread of the gradient holds x, dy and two sums, in 128 registers.
 _GRADIENT_WORDS, _GRADIENT_THREADS_PER_SM = 24, 512
 
@@ -86,7 +86,7 @@ class _Operands:
         """Whether a group holds its slice, and reads it in whole sectors or from the cache."""
         groups, x = self.groups, self.specs[0]
         is_scattered = (
-            self.sliced.rank > 1 and self.sliced.shape[0] * x.dtype.itemsize < _SECTOR_BYTES
+            self.sliced.rank > 1 and self.sliced.shape[0] * x.dtype.itemsize < SECTOR_BYTES
         )
         wastes_sectors = groups.reading == "ALONG" and is_scattered and x.size >= SMALL_PROBLEM
         return groups.rounds == 1 and not wastes_sectors

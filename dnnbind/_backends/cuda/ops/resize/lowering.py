@@ -7,13 +7,15 @@ import math
 from collections.abc import Mapping, Sequence
 
 from dnnbind._backends.cuda.jit.launch import (
+    SECTOR_BYTES,
     SMALL_PROBLEM,
     THREADS,
+    WARP,
     KernelLaunch,
     ceil_div,
     template,
 )
-from dnnbind._backends.cuda.ops.reduce import add_reduction
+from dnnbind._backends.cuda.ops.reduce import add_window_reduction
 from dnnbind._backends.cuda.ops.resize.interpolate import interpolate
 from dnnbind._backends.cuda.ops.resize.operands import (
     batches,
@@ -27,7 +29,6 @@ from dnnbind._core.problems.resize import Filter, ResizeProblem, Sampling
 from dnnbind._core.spec import packed_spec
 
 _FILE = "ops/resize/sums.cu"
-_SECTOR_BYTES, _WARP = 32, 32
 # A box of more taps than this is summed an axis at a time, unless all the work is small.
 _FEW_TAPS, _FEW_TAPS_IF_SMALL = 36, 256
 _MAX_APART = 8
@@ -60,14 +61,17 @@ def _has_large_even_windows(problem: ResizeProblem) -> bool:
 
 
 def _add_as_reduction(launches: LaunchList, x: BufferSlice, result: BufferSlice) -> None:
-    """Take the means over a view of `x` that has the taps as further axes."""
-    y, rank = result.spec, len(result.spec.shape)
-    taps = tuple(n // m for n, m in zip(x.spec.shape, y.shape, strict=True))
-    between = tuple(count * stride for count, stride in zip(taps, x.spec.strides, strict=True))
-    windows = x.spec.restrided(y.shape + taps, between + x.spec.strides)
-    kept = result.seen_as(y.restrided(y.shape + (1,) * rank, y.strides + (0,) * rank))
-    axes = tuple(range(rank, 2 * rank))
-    add_reduction(launches, ["Sum"], x.seen_as(windows), [kept], axes, math.prod(taps))
+    taps = tuple(n // m for n, m in zip(x.spec.shape, result.spec.shape, strict=True))
+    add_window_reduction(
+        launches,
+        "Sum",
+        x,
+        result,
+        taps=taps,
+        between=tuple(count * stride for count, stride in zip(taps, x.spec.strides, strict=True)),
+        within=x.spec.strides,
+        divisor=math.prod(taps),
+    )
 
 
 def _add_passes(
@@ -107,9 +111,9 @@ def _add_weighted_sums(
     axes = index_space(specs, target.shape, dict.fromkeys(along, 1))
     elements, taps = batches(axes, specs, along, _MAX_APART), _taps(problem, samplings[along[-1]])
     # A group shares taps that lie close together, or that are too many for one thread.
-    are_close = abs(source.strides[along[-1]]) * source.dtype.itemsize < _SECTOR_BYTES
+    are_close = abs(source.strides[along[-1]]) * source.dtype.itemsize < SECTOR_BYTES
     per_member = 4 if are_close else 256
-    size = next((n for n in (1, 4, _WARP) if taps <= 4 * n * per_member), THREADS)
+    size = next((n for n in (1, 4, WARP) if taps <= 4 * n * per_member), THREADS)
     kind = _filter(samplings).name, problem.is_gradient, len(along), elements.name, axes.rank
     name = template("weighted_sums", *types_of(problem, specs), *kind, size, 2 if taps <= 2 else 4)
     sizes = (
@@ -126,7 +130,7 @@ def _add_normalizers(launches: LaunchList, problem: ResizeProblem) -> BufferSlic
     room = launches.scratch(packed_spec((sum(outputs),), real, None))
     name = template("normalizers", real, _filter(resized).name, len(resized))
     sizes = sampling_fields(resized, problem.source, problem.result, _normalizer_starts(problem))
-    blocks = ceil_div(max(outputs), THREADS // _WARP)
+    blocks = ceil_div(max(outputs), THREADS // WARP)
     launches.add(KernelLaunch(launches.compiler(_FILE, name), blocks, sizes), room)
     return room
 

@@ -7,6 +7,7 @@ import math
 from dnnbind._backends.cuda.jit.indexing import aligned_elements, divider
 from dnnbind._backends.cuda.jit.launch import (
     THREADS,
+    WARP,
     KernelLaunch,
     ceil_div,
     template,
@@ -22,8 +23,7 @@ from dnnbind._core.problems.resize import EXACT_IN_FLOAT32, ResizeProblem
 
 # As in shrink.cu.
 _MAX_ROW_TAPS, _MAX_ELEMENTS = 512, 4096
-_WARP = 32
-# Output rows of a block: they share the conversion of a photo's bytes, which bounds the kernel.
+# Output rows of a block: they share the conversion of a photo's bytes.
 _PHOTO_ROWS = 2
 # Shorter rows leave most of a block idle.
 _SHORTEST_ROW = 128
@@ -58,7 +58,7 @@ def try_shrink(
     shape = target.shape[0], target.shape[1] // channels, ceil_div(rows.outputs, height), strips
     axes = index_space(specs, shape, {2: height, 3: strip})
     elements = min((strip * columns.step // columns.pitch + columns.taps) * channels, length)
-    threads = min(ceil_div(elements, width * _WARP) * _WARP, THREADS)
+    threads = min(ceil_div(elements, width * WARP) * WARP, THREADS)
     name = template("shrink", *types_of(problem, specs), rows.filter.name, axes.rank, width, height)
     samplings = sampling_fields(problem.resized, source, target)
     sizes = *samplings, strip, channels, divider(channels), target.strides[1], *axes.fields
