@@ -96,3 +96,13 @@ constexpr int THREADS = 256;  // in a block, unless its kernel says otherwise
 constexpr uint32 WHOLE_WARP = ~0u;
 
 __device__ int64 global_thread() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+// Programmatic dependent launch: in a compiled function's graph, a kernel may start while the one
+// before it still runs. So every kernel calls this before it touches global memory. It waits until
+// that grid has finished, and lets the next one start. In any other launch it returns at once.
+__device__ void wait_for_prior_grid() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
