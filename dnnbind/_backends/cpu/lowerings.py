@@ -39,10 +39,15 @@ from dnnbind._core.problems.conv import ConvProblem, Direction, ImageProblem
 from dnnbind._core.problems.cross_entropy import CrossEntropyProblem
 from dnnbind._core.problems.dropout import DropoutProblem
 from dnnbind._core.problems.elementwise import ElementwiseProblem
-from dnnbind._core.problems.linear import LinearProblem
+from dnnbind._core.problems.linear import GatedLinearProblem, LinearProblem
 from dnnbind._core.problems.matmul import MatmulProblem
 from dnnbind._core.problems.nonzero import ListNonzeroProblem, MarkNonzeroProblem
-from dnnbind._core.problems.norm import BatchNormProblem, NormGradientProblem, NormProblem
+from dnnbind._core.problems.norm import (
+    AddNormProblem,
+    BatchNormProblem,
+    NormGradientProblem,
+    NormProblem,
+)
 from dnnbind._core.problems.pool import PoolGradientProblem, PoolProblem
 from dnnbind._core.problems.rearrange import (
     ConcatProblem,
@@ -67,10 +72,12 @@ _FUNCTIONS: dict[type[Problem], Callable[[Any, Sequence[View], Scalars], None]] 
     ElementwiseProblem: elementwise.elementwise,
     MatmulProblem: matmul.matmul,
     NormProblem: norm.norm,
+    AddNormProblem: norm.norm,
     BatchNormProblem: norm.norm,
     NormGradientProblem: norm.norm_gradient,
     ResizeProblem: resize.resize,
     LinearProblem: linear.linear,
+    GatedLinearProblem: linear.linear,
     PoolProblem: pool.pool,
     PoolGradientProblem: pool.pool_gradient,
     ConcatProblem: rearrange.copy_pieces,

@@ -17,11 +17,14 @@ from dnnbind._core.view import View
 
 
 def norm(problem: NormProblem, views: Sequence[View], scalars: Scalars) -> None:
-    """Normalize, and store a batch's statistics."""
+    """Add any residual, normalize, and store a batch's statistics."""
     arrays = _arrays(problem, views)
-    normalized, mean, variance = _normalized(problem.norm, arrays["x"], scalars[0])
+    x = arrays["x"]
+    if "residual" in arrays:
+        x = convert(widen(x) + widen(arrays["residual"]), x.dtype)
+    normalized, mean, variance = _normalized(problem.norm, x, scalars[0])
     y = activated(problem.norm.activation, _affine(normalized, arrays))
-    _store(arrays, result=y, mean=mean, var=variance)
+    _store(arrays, result=y, total=x, mean=mean, var=variance)
 
 
 def norm_gradient(problem: NormGradientProblem, views: Sequence[View], scalars: Scalars) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from dnnbind._core.elementwise.activations import Activation
 from dnnbind._core.problems.base import Problem
@@ -32,8 +32,9 @@ class LinearProblem(Problem):
             )
             return spec.restrided(shape, strides)
 
-        residual = self.residual and permuted(self.residual)
-        return replace(self, x=permuted(self.x), residual=residual, result=permuted(self.result))
+        by_row = (item for item in self.operands.items() if item[0] not in ("w", "bias"))
+        changes: dict[str, Any] = {name: permuted(spec) for name, spec in by_row}
+        return replace(self, **changes)
 
     @property
     def terms(self) -> int:
@@ -42,3 +43,23 @@ class LinearProblem(Problem):
     @property
     def settings(self) -> tuple[object, ...]:
         return (self.activation,)
+
+
+@dataclass(frozen=True)
+class GatedLinearProblem(LinearProblem):
+    """A dense layer of ``x * gate``, which is rounded to the dtype of `x` first."""
+
+    #: Of the shape and dtype of `x`. In squeeze-and-excite, zero strides repeat it over an image.
+    gate: Spec
+
+    @property
+    def operands(self) -> dict[str, Spec]:
+        named = super().operands
+        named["result"] = named.pop("result")  # after the gate
+        return named
+
+    def ungated(self, product: Spec) -> LinearProblem:
+        """Return the work that is left once ``x * gate`` lies in `product`."""
+        return LinearProblem(
+            product, self.w, self.bias, self.residual, self.result, self.activation
+        )

@@ -11,7 +11,7 @@ from dnnbind._core.problems.base import Problem
 from dnnbind._core.spec import Spec
 
 # The operands of the shape of `x`. All others have that of the parameters.
-_DATA = ("dy", "x", "result")
+_DATA = ("dy", "x", "residual", "result", "total")
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,23 @@ class BatchNormProblem(NormProblem):
 
     mean: Spec
     var: Spec
+
+
+@dataclass(frozen=True)
+class AddNormProblem(NormProblem):
+    """The norm of ``x + residual``, which is rounded to the dtype of `x` first."""
+
+    outputs = ("result", "total")
+    works_in_place = False
+
+    #: Of the shape and dtype of `x`.
+    residual: Spec
+    #: The rounded sum, if it is wanted too.
+    total: Spec | None
+
+    @property
+    def operands(self) -> dict[str, Spec]:
+        return dict(sorted(super().operands.items(), key=lambda item: item[0] in self.outputs))
 
 
 @dataclass(frozen=True)

@@ -39,10 +39,15 @@ from dnnbind._core.problems.conv import ConvProblem, ImageProblem
 from dnnbind._core.problems.cross_entropy import CrossEntropyProblem
 from dnnbind._core.problems.dropout import DropoutProblem
 from dnnbind._core.problems.elementwise import ElementwiseProblem
-from dnnbind._core.problems.linear import LinearProblem
+from dnnbind._core.problems.linear import GatedLinearProblem, LinearProblem
 from dnnbind._core.problems.matmul import MatmulProblem
 from dnnbind._core.problems.nonzero import ListNonzeroProblem, MarkNonzeroProblem
-from dnnbind._core.problems.norm import BatchNormProblem, NormGradientProblem, NormProblem
+from dnnbind._core.problems.norm import (
+    AddNormProblem,
+    BatchNormProblem,
+    NormGradientProblem,
+    NormProblem,
+)
 from dnnbind._core.problems.pool import PoolGradientProblem, PoolProblem
 from dnnbind._core.problems.rearrange import (
     ConcatProblem,
@@ -67,6 +72,7 @@ _CHOICES: dict[type[Problem], Callable[[Any, Search], Iterable[Candidate]]] = {
     ConvProblem: conv.candidates,
     ImageProblem: conv.candidates,
     LinearProblem: linear.candidates,
+    GatedLinearProblem: linear.gated_candidates,
     AttentionProblem: attention.candidates,
     AttentionGradientProblem: attention.candidates,
 }
@@ -76,6 +82,7 @@ _LOWERINGS: dict[type[Problem], Callable[[LaunchList, Any], None]] = {
     ElementwiseProblem: elementwise.elementwise,
     MatmulProblem: matmul.matmul,
     NormProblem: norm.norm,
+    AddNormProblem: norm.norm,
     BatchNormProblem: norm.norm,
     NormGradientProblem: norm.norm_gradient,
     ResizeProblem: resize.resize,

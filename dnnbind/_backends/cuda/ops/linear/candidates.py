@@ -8,16 +8,17 @@ from collections.abc import Iterator
 from dnnbind._backends.cuda.jit.compile import WORTH_COMPILING
 from dnnbind._backends.cuda.jit.launch import ceil_div
 from dnnbind._backends.cuda.ops.linear import gemm
-from dnnbind._backends.cuda.ops.linear.staging import Staging, as_matrix, transposed
+from dnnbind._backends.cuda.ops.linear.base import LinearCandidate
+from dnnbind._backends.cuda.ops.linear.staging import Operands, Staging, as_matrix, transposed
 from dnnbind._backends.cuda.ops.matmul import MAX_WORKSPACE, add_product
 from dnnbind._backends.cuda.planning.candidate import Built, Candidate, OnlyCandidate
 from dnnbind._backends.cuda.planning.launch_list import LaunchList, named_slices
 from dnnbind._backends.cuda.planning.select import Search
 from dnnbind._core.dtypes import UINT8, accumulator_dtype, is_half
 from dnnbind._core.elementwise.activations import activate
-from dnnbind._core.elementwise.expression import inputs_for, total
+from dnnbind._core.elementwise.expression import apply, inputs_for, total
 from dnnbind._core.problems.base import Scalars
-from dnnbind._core.problems.linear import LinearProblem
+from dnnbind._core.problems.linear import GatedLinearProblem, LinearProblem
 from dnnbind._core.spec import packed_spec
 from dnnbind.bindings.cublaslt._linear import Linear
 from dnnbind.errors import NotSupportedError, OutOfMemoryError
@@ -33,8 +34,29 @@ def candidates(problem: LinearProblem, search: Search) -> Iterator[Candidate]:
     """Yield the candidates. The own kernel comes first where it saves a pass over the result."""
     problem = problem.in_memory_order()
     if not (problem.result.size and problem.terms):
-        yield OnlyCandidate(_Unfused(problem).build)
+        yield _only(problem)
+    else:
+        yield from _plain(problem, search)
+
+
+def gated_candidates(problem: GatedLinearProblem, search: Search) -> Iterator[Candidate]:
+    """Yield the candidates of a gated layer."""
+    problem = problem.in_memory_order()
+    if not (problem.result.size and problem.terms):
+        yield _only(problem)
         return
+    product = packed_spec(problem.x.shape, problem.x.dtype, None)
+    for plain in _plain(problem.ungated(product), search):
+        yield _GateFirst(problem, plain)
+
+
+def _only(problem: LinearProblem) -> Candidate:
+    """Return the candidate of a problem that multiplies nothing."""
+    given = named_slices(problem.operands)
+    return OnlyCandidate(functools.partial(_Unfused(problem).add, given=given))
+
+
+def _plain(problem: LinearProblem, search: Search) -> Iterator[LinearCandidate]:
     gpu, engine, own = search.gpu.properties, search.policy.engine, []
     if reason := gemm.objection(problem, gpu):
         search.report.refuse("direct", reason)
@@ -68,21 +90,36 @@ def _fused_activation(problem: LinearProblem) -> str | None:
     return "relu" if problem.activation == "relu" else None
 
 
-class _CublasLt(Candidate):
-    def __init__(self, problem: LinearProblem) -> None:
-        self._problem = problem
+class _GateFirst(LinearCandidate):
+    def __init__(self, problem: GatedLinearProblem, plain: LinearCandidate) -> None:
+        super().__init__(problem)
+        self._plain = plain
 
+    def __str__(self) -> str:
+        return f"multiply, then {self._plain}"
+
+    def add(self, launches: LaunchList, given: Operands) -> Built | str:
+        left, x = dict(given), given["x"]
+        factors = x, left.pop("gate")
+        left["x"] = launches.scratch(packed_spec(x.spec.shape, x.spec.dtype, None))
+        product = apply("multiply", *inputs_for(*(each.spec for each in factors)))
+        launches.elementwise(product, factors, left["x"])
+        built = self._plain.add(launches, left)
+        return built if isinstance(built, str) else built._replace(engine=str(self))
+
+
+class _CublasLt(LinearCandidate):
     def __str__(self) -> str:
         return "cublasLt"
 
-    def build(self, launches: LaunchList) -> Built | str:
+    def add(self, launches: LaunchList, given: Operands) -> Built | str:
         problem, policy, context = self._problem, launches.policy, launches.gpu.context
         if problem.bias and problem.bias.dtype != problem.x.dtype:
             return "takes a bias only in the dtype of x"
         spans = (max(s.size, s.reach[1] // s.dtype.itemsize) for s in problem.operands.values())
         if max(spans) > _LARGEST_FOR_CUBLASLT:
             return "a tensor spans 2**31 elements or more"
-        x, w, bias, residual, y = staging = Staging.of(launches, problem, aligned=False)
+        x, w, bias, residual, y = staging = Staging.of(launches, given, aligned=False)
         fused = _fused_activation(problem)
         room = min(max(policy.workspace_limit - launches.workspace_bytes, 0), MAX_WORKSPACE)
         matrices = x.spec, w.spec, residual and residual.spec, y.spec
@@ -105,18 +142,15 @@ class _CublasLt(Candidate):
         if product.workspace_bytes:
             slices.append(launches.scratch(packed_spec((product.workspace_bytes,), UINT8, None)))
         launches.add(run, *slices)
-        return staging.finish(launches, problem, str(self), None if fused else problem.activation)
+        return staging.finish(launches, given, str(self), None if fused else problem.activation)
 
 
-class _Unfused(Candidate):
-    def __init__(self, problem: LinearProblem) -> None:
-        self._problem = problem
-
+class _Unfused(LinearCandidate):
     def __str__(self) -> str:
         return "cublas"
 
-    def build(self, launches: LaunchList) -> Built:
-        problem, given = self._problem, named_slices(self._problem.operands)
+    def add(self, launches: LaunchList, given: Operands) -> Built:
+        problem = self._problem
         terms = [given[name] for name in ("bias", "residual") if name in given]
         result, dtype = given["result"], accumulator_dtype(problem.x.dtype)
         launches.engine = str(self)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from dnnbind._backends.cuda.jit.codegen import functor
 from dnnbind._backends.cuda.jit.launch import KernelLaunch, ceil_div, template
-from dnnbind._backends.cuda.ops.linear.staging import Staging
-from dnnbind._backends.cuda.planning.candidate import Built, Candidate
+from dnnbind._backends.cuda.ops.linear.base import LinearCandidate
+from dnnbind._backends.cuda.ops.linear.staging import Operands, Staging
+from dnnbind._backends.cuda.planning.candidate import Built
 from dnnbind._backends.cuda.planning.launch_list import LaunchList
 from dnnbind._core.dtypes import FLOAT32, is_half
 from dnnbind._core.elementwise.activations import activate
@@ -41,18 +42,19 @@ def tiles(problem: LinearProblem, slabs: int) -> int:
     return ceil_div(problem.result.size // columns, slabs * _SLAB) * ceil_div(columns, _COLUMNS)
 
 
-class Gemm(Candidate):
+class Gemm(LinearCandidate):
     """The kernel, with tiles of so many `slabs` of 64 rows."""
 
     def __init__(self, problem: LinearProblem, slabs: int) -> None:
-        self._problem, self._slabs = problem, slabs
+        super().__init__(problem)
+        self._slabs = slabs
 
     def __str__(self) -> str:
         return f"direct wgmma kernel, {self._slabs * _SLAB}x{_COLUMNS} tiles"
 
-    def build(self, launches: LaunchList) -> Built:
+    def add(self, launches: LaunchList, given: Operands) -> Built:
         problem, height, gpu = self._problem, self._slabs * _SLAB, launches.gpu
-        x, w, bias, residual, y = staging = Staging.of(launches, problem, aligned=True)
+        x, w, bias, residual, y = staging = Staging.of(launches, given, aligned=True)
         (rows, depth), columns = x.spec.shape, w.spec.shape[0]
         row = "rough_gelu" if problem.activation == "gelu" else problem.activation
         activation = functor(activate(row, Input(0, FLOAT32)), inputs=1)
@@ -75,4 +77,4 @@ class Gemm(Candidate):
             launch(pointers, stream, (x_map(pointers[0]), w_map(pointers[1])))
 
         launches.add(run, *(each or y for each in staging))
-        return staging.finish(launches, problem, str(self), None)
+        return staging.finish(launches, given, str(self), None)

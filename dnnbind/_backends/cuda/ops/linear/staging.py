@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from dnnbind._backends.cuda.planning.candidate import Built
-from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, named_slices
+from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList
 from dnnbind._core.elementwise.activations import Activation, activate
 from dnnbind._core.elementwise.expression import inputs_for
 from dnnbind._core.layout import reshaped_strides
-from dnnbind._core.problems.linear import LinearProblem
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec, packed_spec
+
+#: Where a problem's operands lie, by name.
+Operands = Mapping[str, BufferSlice]
 
 
 class Staging(NamedTuple):
@@ -24,19 +27,17 @@ class Staging(NamedTuple):
     y: BufferSlice
 
     @classmethod
-    def of(cls, launches: LaunchList, problem: LinearProblem, *, aligned: bool) -> Staging:
+    def of(cls, launches: LaunchList, given: Operands, *, aligned: bool) -> Staging:
         """Append the copies of the inputs. With `aligned`, every row starts at 16 bytes."""
-        given = named_slices(problem.operands).items()
-        staged = {name: as_matrix(launches, name, each, aligned=aligned) for name, each in given}
+        staged = {name: as_matrix(launches, name, given[name], aligned=aligned) for name in given}
         optional = staged.get("bias"), staged.get("residual")
         return cls(staged["x"], staged["w"], *optional, staged["result"])
 
     def finish(
-        self, launches: LaunchList, problem: LinearProblem, engine: str, left: Activation | None
+        self, launches: LaunchList, given: Operands, engine: str, left: Activation | None
     ) -> Built:
         """Append any activation that is `left`, and the copy of a staged result."""
-        result = named_slices(problem.operands)["result"]
-        y = result
+        y = result = given["result"]
         if self.y.slot != result.slot:
             y = self.y.seen_as(packed_spec(result.spec.shape, result.spec.dtype, None))
         if left:

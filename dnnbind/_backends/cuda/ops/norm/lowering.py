@@ -48,7 +48,10 @@ def norm(launches: LaunchList, problem: NormProblem) -> None:
         nan = apply("divide", Constant(0, FLOAT32), Constant(0, FLOAT32))
         for name in ("mean", "var"):
             launches.elementwise(nan, [], given[name])
-    elif not resident.add_norm(launches, norm, given):
+        return
+    if "residual" in given:
+        given = _add_residual(launches, given)
+    if not resident.add_norm(launches, norm, given):
         planes, inputs = _add_statistics(launches, norm, given), _Inputs()
         y = inputs.normalized(given["x"], planes)
         if norm.is_layer_norm:
@@ -69,6 +72,15 @@ def norm_gradient(launches: LaunchList, problem: NormGradientProblem) -> None:
     if norm.is_batch_norm and resident.add_batch_gradient(launches, norm, given):
         return
     _add_gradient_passes(launches, norm, given)
+
+
+def _add_residual(launches: LaunchList, given: _Given) -> dict[str, BufferSlice]:
+    """Append the sum of `x` and the residual, and return the operands of the norm that is left."""
+    left, inputs = dict(given), _Inputs()
+    value = apply("add", inputs.read(left["x"]), inputs.read(left.pop("residual")))
+    left["x"] = left.pop("total", None) or launches.scratch(given["x"].spec.packed(None))
+    launches.elementwise(value, inputs, left["x"])
+    return left
 
 
 def _add_statistics(launches: LaunchList, norm: Norm, given: _Given) -> Coefficients:
