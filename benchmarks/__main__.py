@@ -24,6 +24,7 @@ from benchmarks import (
     transformer,
 )
 from benchmarks.measure import second_thread
+from benchmarks.networks import suite as networks
 
 GPU_SUITES = {
     "images": images.run,
@@ -48,6 +49,7 @@ GPU_SUITES = {
     "plain": resnet.plain,
     "sizes": resnet.sizes,
     "resnet": resnet.graphs,
+    "networks": networks.run,
 }
 SUITES = GPU_SUITES | {"cpu": cpu.run, "scaling": scaling.run}
 
