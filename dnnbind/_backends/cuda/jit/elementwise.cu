@@ -78,5 +78,6 @@ __device__ void process(const Launch<RANK, 1 + sizeof...(In), Op::SCALARS>& laun
 template <class Op, class Index, int RANK, int WIDTH, int ITEMS, class Positions, class T,
           class... In>
 __global__ void elementwise(const Launch<RANK, 1 + sizeof...(In), Op::SCALARS> launch) {
+  wait_for_prior_grid();
   process<Op, Index, RANK, WIDTH, ITEMS, T, In...>(launch, Positions{});
 }

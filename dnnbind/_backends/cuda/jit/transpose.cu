@@ -23,6 +23,7 @@ template <class T, int ROWS, int COLUMNS> struct Tile {
 // follows in memory, and lies wholly inside the operand or wholly outside.
 template <class To, class From, class Index, int RANK, int ROWS, int COLUMNS, int READ, int WRITE>
 __global__ void __launch_bounds__(THREADS) transpose(const Launch<RANK> launch) {
+  wait_for_prior_grid();
   constexpr uint32 ELEMENTS = ROWS * COLUMNS;
   constexpr int READS = (ELEMENTS / READ + THREADS - 1) / THREADS;
   constexpr int WRITES = (ELEMENTS / WRITE + THREADS - 1) / THREADS;

@@ -33,6 +33,7 @@ template <int RANK> struct Launch {
 };
 
 template <class T, class Index, int RANK> __global__ void decode(const Launch<RANK> launch) {
+  wait_for_prior_grid();
   using Real = Wide<T>;
   if (global_thread() >= launch.axes.size) return;
   const auto offsets = launch.axes.locate(Index(global_thread()));
@@ -57,6 +58,7 @@ template <class T, class Index, int RANK> __global__ void decode(const Launch<RA
 }
 
 template <class T, class Index, int RANK> __global__ void iou(const Launch<RANK> launch) {
+  wait_for_prior_grid();
   if (global_thread() >= launch.axes.size) return;
   const auto offsets = launch.axes.locate(Index(global_thread()));
   static_cast<T*>(launch.data[0])[offsets.of[0]] =
@@ -86,6 +88,7 @@ struct Batch {
 
 // One block per box of the batch. Class is void without classes.
 template <class T, class Class> __global__ void find_rivals(const Batch batch) {
+  wait_for_prior_grid();
   const int64* order = batch.order + batch.first;
   const int64 own = order[blockIdx.x];
   const auto box = read_box<T>(batch.corners, own * batch.box_stride, batch.corner_stride);
@@ -111,6 +114,7 @@ template <class T, class Class> __global__ void find_rivals(const Batch batch) {
 
 // One block, with a thread per box. The warps decide in turn, and append their boxes to `kept`.
 __global__ void __launch_bounds__(BATCH) keep_unrivalled(const Batch batch) {
+  wait_for_prior_grid();
   __shared__ uint32 decided[WORDS];
   const bool real = threadIdx.x < batch.size;
   uint32 rivals[WORDS];

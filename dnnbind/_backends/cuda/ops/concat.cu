@@ -61,6 +61,7 @@ template <class Vector, int RANK> __device__ void copy_tile(const Tile<RANK>& ti
 
 template <int RANK, int CAPACITY, uint32 TILE_BYTES>
 __global__ void __launch_bounds__(THREADS) concat(const Launch<RANK, CAPACITY> launch) {
+  wait_for_prior_grid();
   static_assert(sizeof(launch) <= 4096, "the limit for a kernel's parameters");
   // Binary search for the last input that starts at or before this block.
   const int64 block = launch.inputs[0].first_block + blockIdx.x;

@@ -48,6 +48,7 @@ constexpr Real LOWEST_FINITE = sizeof(Real) == 4 ? -0x1.fffffep127 : -0x1.ffffff
 template <bool GRADIENT, Method METHOD, class T, class Label, class Index, class Group, int KEPT>
 __global__ void __launch_bounds__(Group::THREADS, Group::THREADS > 256 ? 1024 / Group::THREADS : 0)
     cross_entropy(const Launch<KEPT> launch) {
+  wait_for_prior_grid();
   using Real = Wide<T>;
   constexpr int ITEMS = Group::ITEMS, WIDTH = Group::WIDTH, SLICES = Group::SLICES;
   constexpr int ROUND = Group::SIZE * ITEMS, CLASSES_PER_CHUNK = WIDTH / SLICES;

@@ -86,6 +86,7 @@ template <class Terms, class Group> struct Round {
 // With TOTALS it writes each part's total instead of the running sums.
 template <class T, class Out, class Index, class Group, bool TOTALS, int KEPT>
 __global__ void __launch_bounds__(Group::THREADS) cumsum(const Launch<KEPT> launch) {
+  wait_for_prior_grid();
   using Terms = Summation<T, Out>;
   using Total = typename Terms::Total;
   constexpr int ITEMS = Group::ITEMS, WIDTH = Group::WIDTH, SLICES = Group::SLICES;

@@ -79,6 +79,7 @@ template <int RANK> struct Launch {
 // For runs that are contiguous, as in NCHW. A thread takes one chunk.
 template <class T, class Index, int RANK, int WIDTH>
 __global__ void dropout_along(const Launch<RANK> launch) {
+  wait_for_prior_grid();
   if (global_thread() >= launch.axes.size) return;
   const auto offsets = launch.axes.locate(Index(global_thread()));
   T* out = static_cast<T*>(launch.out) + offsets.of[0];
@@ -101,6 +102,7 @@ __global__ void dropout_along(const Launch<RANK> launch) {
 // so that it uses all the bits that it generates and its accesses still coalesce.
 template <class T, class Index, int RANK, int WIDTH>
 __global__ void dropout_across(const Launch<RANK> launch) {
+  wait_for_prior_grid();
   if (global_thread() >= launch.axes.size) return;
   const auto offsets = launch.axes.locate(Index(global_thread()));
   T* out = static_cast<T*>(launch.out) + offsets.of[0];

@@ -10,6 +10,7 @@ template <int RANK> struct Marking {
 };
 
 template <class T, class Index, int RANK> __global__ void mark_nonzero(const Marking<RANK> launch) {
+  wait_for_prior_grid();
   constexpr int ITEMS = sizeof(T) <= 2 ? 16 : 8;
   const int64 tile = global_thread() / 32;
   if (tile * TILE >= launch.axes.size) return;
@@ -43,6 +44,7 @@ template <int RANK> struct Listing {
 };
 
 template <class Index, int RANK> __global__ void list_nonzero(const Listing<RANK> launch) {
+  wait_for_prior_grid();
   const int64 tile = global_thread() / 32;
   if (tile >= launch.tiles) return;
   const int lane = threadIdx.x % 32;

@@ -34,6 +34,7 @@ template <int RANK> struct Launch {
 // divisions and the borders of all other axes.
 template <class T, class Value, Mode MODE, class Index, int RANK, int WIDTH, int ITEMS>
 __global__ void pad(const Launch<RANK> launch) {
+  wait_for_prior_grid();
   if (global_thread() >= launch.threads) return;
   Index position = global_thread(), from = 0, to = 0;
   bool inside = true;

@@ -96,6 +96,7 @@ template <class T, class Index, class Tap> struct Winner {
 // A thread takes one window.
 template <class State, class T, class Index, class Taps, bool DILATED, int RANK, int WIDTH>
 __global__ void pool(const Launch<Taps::AXES, RANK, 2> launch) {
+  wait_for_prior_grid();
   constexpr int AXES = Taps::AXES;
   if (global_thread() >= launch.axes.size) return;
   const auto offsets = launch.axes.locate(Index(global_thread()));
@@ -149,6 +150,7 @@ __global__ void pool(const Launch<Taps::AXES, RANK, 2> launch) {
 template <class Tap, class T, class Index, class Taps, class Block, class Windows, int RANK,
           int WIDTH>
 __global__ void pool_gradient(const Launch<Taps::AXES, RANK, 3> launch) {
+  wait_for_prior_grid();
   using Real = Wide<T>;
   constexpr int AXES = Taps::AXES;
   constexpr bool FIXED = Taps::FIXED, IS_MEAN = is_same<Tap, void>;
@@ -231,6 +233,7 @@ __global__ void pool_gradient(const Launch<Taps::AXES, RANK, 3> launch) {
 // element, and for each tap the window, if any, that has this tap there.
 template <class Tap, class T, class Index, class Taps, int RANK, int WIDTH>
 __global__ void dilated_gradient(const Launch<Taps::AXES, RANK, 3> launch) {
+  wait_for_prior_grid();
   constexpr int AXES = Taps::AXES;
   if (global_thread() >= launch.axes.size) return;
   const auto offsets = launch.axes.locate(Index(global_thread()));

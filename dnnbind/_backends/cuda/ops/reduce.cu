@@ -136,6 +136,7 @@ template <int KEPT, int REDUCED> struct Launch {
 
 template <class State, class In, class Index, class Group, bool PARTIAL, int KEPT, int REDUCED>
 __global__ void __launch_bounds__(Group::THREADS) reduce(const Launch<KEPT, REDUCED> launch) {
+  wait_for_prior_grid();
   constexpr int WIDTH = Group::WIDTH, SLICES = Group::SLICES;
   const Index parts = PARTIAL ? Index(launch.parts) : 1, part = Index(blockIdx.x) % parts;
   const Index first = Index(blockIdx.x) / parts * Group::PER_BLOCK, slot = first + Group::group();

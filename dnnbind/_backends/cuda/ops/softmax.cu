@@ -54,6 +54,7 @@ template <int KEPT, int OPERANDS> struct Launch {
 template <class Op, class T, class Index, class Group, int KEPT>
 __global__ void __launch_bounds__(Group::THREADS, Group::THREADS > 256 ? 1024 / Group::THREADS : 0)
     softmax(const Launch<KEPT, Op::INPUTS + 1> launch) {
+  wait_for_prior_grid();
   using Real = Wide<T>;
   constexpr int INPUTS = Op::INPUTS, ITEMS = Group::ITEMS, WIDTH = Group::WIDTH;
   const Index first = Index(blockIdx.x) * Group::PER_BLOCK, slot = first + Group::group();

@@ -55,6 +55,7 @@ struct ShortRows {
 // SLOTS / 2 threads sorts SLOTS slots.
 template <class T, int PADDED, int SLOTS>
 __global__ void __launch_bounds__(SLOTS / 2) sort_short(const ShortRows launch) {
+  wait_for_prior_grid();
   __shared__ Key<T> keys[SLOTS];
   __shared__ uint16 positions[SLOTS];
   const int padded = PADDED ? PADDED : int(launch.padded);
@@ -93,6 +94,7 @@ template <int RANK> struct Selection {
 
 template <class T, class Index, int SLOTS, int RANK>
 __global__ void __launch_bounds__(SLOTS / 2) sort_candidates(const Selection<RANK> launch) {
+  wait_for_prior_grid();
   __shared__ Key<T> keys[SLOTS];
   __shared__ Index positions[SLOTS];
   const int padded = launch.padded, shift = launch.shift;
@@ -165,6 +167,7 @@ template <class Count> __device__ Count exclusive_scan(Count value, Count& total
 
 template <class T, class Index, int ITEMS>
 __global__ void __launch_bounds__(DIGITS) count_digits(const Pass pass) {
+  wait_for_prior_grid();
   __shared__ int counts[DIGITS];
   counts[threadIdx.x] = 0;
   __syncthreads();
@@ -185,6 +188,7 @@ __global__ void __launch_bounds__(DIGITS) count_digits(const Pass pass) {
 
 // A block scans one digit's counts across the tiles of one row, exclusively and in place.
 template <class Index> __global__ void __launch_bounds__(DIGITS) sum_counts(const Pass pass) {
+  wait_for_prior_grid();
   constexpr int RUN = 8;
   Index* counts = static_cast<Index*>(pass.counts) + blockIdx.x / DIGITS * pass.tiles * DIGITS +
                   blockIdx.x % DIGITS;
@@ -223,6 +227,7 @@ __device__ uint32 lanes_sharing(int digit) {
 // counts are SUMMED already, the row has so few tiles that each block scans them itself.
 template <class T, class Index, class OutIndex, int ITEMS, bool SUMMED>
 __global__ void __launch_bounds__(DIGITS) move_digits(const Pass pass) {
+  wait_for_prior_grid();
   __shared__ T values[DIGITS * ITEMS];
   __shared__ Index origins[DIGITS * ITEMS];
   __shared__ uint16 starts[WARPS][DIGITS];  // first counts, then offsets in the tile

@@ -24,6 +24,7 @@ template <int RANK> struct Launch {
 
 template <class T, class Pick, class Index, int RANK, int WIDTH>
 __global__ void take(const Launch<RANK> launch) {
+  wait_for_prior_grid();
   if (global_thread() >= launch.axes.size) return;
   const auto offsets = launch.axes.locate(Index(global_thread()));
   const Pick given = static_cast<const Pick*>(launch.indices)[offsets.of[2]];
@@ -48,6 +49,7 @@ template <int RANK> struct Keys {
 
 template <class Pick, class Key, class Index, int RANK>
 __global__ void make_keys(const Keys<RANK> launch) {
+  wait_for_prior_grid();
   if (global_thread() >= launch.axes.size) return;
   const auto offsets = launch.axes.locate(Index(global_thread()));
   const Pick given = static_cast<const Pick*>(launch.indices)[offsets.of[1]];
@@ -103,6 +105,7 @@ template <class T, class Index, int WIDTH, class Launch> struct Tree {
 // Fills the nodes of level `launch.levels` that lie within one run. No other node is ever read.
 template <class T, class Key, class Index, int WIDTH, int PICKS, int RANK>
 __global__ void sum_nodes(const Scatter<PICKS, RANK> launch) {
+  wait_for_prior_grid();
   const int level = launch.levels, shift = FANOUT_BITS * level;
   if (global_thread() >= (launch.picks.size >> shift) * launch.chunks.size) return;
   Index number = global_thread();
@@ -120,6 +123,7 @@ __global__ void sum_nodes(const Scatter<PICKS, RANK> launch) {
 // The threads at the start of a run add it to the output, by the largest nodes that fit.
 template <class T, class Key, class Index, int WIDTH, int PICKS, int RANK>
 __global__ void add_runs(const Scatter<PICKS, RANK> launch) {
+  wait_for_prior_grid();
   if (global_thread() >= launch.picks.size * launch.chunks.size) return;
   Index at = global_thread();
   const Tree<T, Index, WIDTH, Scatter<PICKS, RANK>> tree = {launch, launch.chunks.take(at)};

@@ -7,5 +7,6 @@ __device__ int64 now() {
 }
 
 __global__ void hold(int64 nanoseconds) {
+  wait_for_prior_grid();
   for (const int64 start = now(); now() - start < nanoseconds;) {}
 }

@@ -37,6 +37,7 @@ template <class Real> __device__ Real inverse_or_zero(Real x) { return x == 0 ? 
 
 template <class Tiles, int MIN_BLOCKS>
 __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS) attend(const Launch launch) {
+  wait_for_prior_grid();
   using Real = typename Tiles::Real;
   __shared__ typename Tiles::Shared shared;
   const Tiles tiles(launch, shared, Q);
@@ -66,6 +67,7 @@ enum Norm { SHIFT, FACTOR, DY_DOT_Y };
 // Empty and saturated rows cannot use their stats, and are normalized as in the forward pass.
 template <class Tiles, int MIN_BLOCKS>
 __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS) query_gradient(const Launch launch) {
+  wait_for_prior_grid();
   using Real = typename Tiles::Real;
   using Index = typename Tiles::Index;
   __shared__ typename Tiles::Shared shared;
@@ -119,6 +121,7 @@ __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS) query_gradient(const Launch
 // A block's rows are keys. It walks the queries of each head that shares them.
 template <class Tiles, int MIN_BLOCKS>
 __global__ void __launch_bounds__(BLOCK, MIN_BLOCKS) key_gradients(const Launch launch) {
+  wait_for_prior_grid();
   using Real = typename Tiles::Real;
   using Index = typename Tiles::Index;
   __shared__ typename Tiles::Shared shared;
@@ -171,6 +174,7 @@ struct SaturatedRows {
 // Where the largest mask that a query sees is the floor, its stats become the floor, and its share
 // is 1 over the keys that have it. A thread takes a row, and a warp searches those that may be so.
 template <class Mask> __global__ void share_saturated_rows(const SaturatedRows launch) {
+  wait_for_prior_grid();
   const int row = int(min(global_thread(), launch.rows - 1)), lane = threadIdx.x % 32;
   int batch = row;
   const int query = launch.queries.take(batch), head = launch.heads.take(batch);

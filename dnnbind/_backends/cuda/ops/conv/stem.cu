@@ -91,6 +91,7 @@ template <int ROWS, int COLUMNS, int ROW_STEP, int CHANNELS> struct Prefetch {
 template <class T, class Index, class Rows, class Columns, int SLOTS, int CHANNELS, int FILTERS,
           class Bias, bool RESIDUAL, Neighbours NEIGHBOURS, class Activation, int MIN_BLOCKS>
 __global__ void __launch_bounds__(THREADS, MIN_BLOCKS) stem(const Launch launch) {
+  wait_for_prior_grid();
   constexpr int K_STEPS = (Rows::taps * SLOTS + 3) / 4;
   constexpr int MMAS = FILTERS / 16, RUN = FILTERS / 8;
   constexpr int ROWS = Rows::outputs / (THREADS / 32);  // of a warp

@@ -185,6 +185,7 @@ struct Gradient {
 template <class T, class Index, class Rows, class Columns, int WIDTH, int LANES, int BLOCK,
           int MIN_BLOCKS>
 __global__ __launch_bounds__(BLOCK, MIN_BLOCKS) void wgrad(const __grid_constant__ Launch launch) {
+  wait_for_prior_grid();
   Gradient<T, Index, Rows, Columns, WIDTH, LANES, BLOCK> work(launch);
   const Index first = work.split * Index(launch.tiles_per_split);
   const Index end = first + min(Index(launch.tiles_per_split), Index(launch.tiles) - first);

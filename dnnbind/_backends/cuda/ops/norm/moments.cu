@@ -128,6 +128,7 @@ template <class X, class G, bool CENTERED, class Real, class Index, bool ACROSS,
           int ITEMS, int CELLS, int INNER, class Positions, class... In>
 __global__ void __launch_bounds__(THREADS)
     moments(const MomentsLaunch<ACROSS, CELLS, INNER, sizeof...(In)> launch) {
+  wait_for_prior_grid();
   sum_part<X, G, CENTERED, Real, Index, ACROSS, WIDTH, ITEMS, CELLS, INNER, In...>(launch,
                                                                                    Positions{});
 }
@@ -154,6 +155,7 @@ struct CoefficientsLaunch {
 template <bool CENTERED, bool GRADIENT, class Real, class Scale, class Bias, class First,
           class Second, class Index, int SIZE>
 __global__ void coefficients(const CoefficientsLaunch launch) {
+  wait_for_prior_grid();
   using State = Moments<Real, GRADIENT>;
   using Group = ThreadGroups<ALONG, THREADS, SIZE, 1, 1>;
   const int64 slice = int64(blockIdx.x) * Group::PER_BLOCK + Group::group();
@@ -239,6 +241,7 @@ template <int RANK> struct ParametersLaunch {
 // Adds up each parameter's shares, which are pairs of dbias and dscale.
 template <class Real, class Dbias, class Dscale, class Index, int RANK>
 __global__ void __launch_bounds__(THREADS) sum_parameters(const ParametersLaunch<RANK> launch) {
+  wait_for_prior_grid();
   using Pair = Sums<Real, 2>;
   constexpr int ITEMS = 8;
   const Index slot = Index(blockIdx.x) * Index(launch.tile.lanes) + launch.tile.lane();

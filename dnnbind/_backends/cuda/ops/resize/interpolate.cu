@@ -37,6 +37,7 @@ template <class T, class Out, class Real, class Index, Filter DEPTH, Filter HEIG
           class Channels, int RANK, int COLUMNS, int FACTOR>
 __global__ void __launch_bounds__(THREADS)
     interpolate(const Launch<DEPTH, HEIGHT, BREADTH, Channels, RANK> launch) {
+  wait_for_prior_grid();
   constexpr int LINES = Sampling<HEIGHT>::TAPS, WIDTH = COLUMNS * Channels::WIDTH;
   if (global_thread() >= launch.axes.size) return;
   const auto at = launch.axes.locate(Index(global_thread()));

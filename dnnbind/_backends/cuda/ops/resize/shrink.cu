@@ -52,6 +52,7 @@ template <class T, int WIDTH> struct Packed {
 template <class T, class Out, class Real, class Index, Filter FILTER, int RANK, int WIDTH, int ROWS>
 __global__ void __launch_bounds__(THREADS, sizeof(Real) == 4 ? 4 : 1)
 shrink(const Launch<FILTER, RANK> launch) {
+  wait_for_prior_grid();
   constexpr Real WEIGHT_SCALE = READS_SUBNORMALS<T, Real> ? 0x1p126 : 1;
   constexpr Real SUM_SCALE = READS_SUBNORMALS<T, Real> ? 0x1p23 : 1;
   static_assert(ROWS == 1 || !is_float<T>);

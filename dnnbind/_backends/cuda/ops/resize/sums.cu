@@ -18,6 +18,7 @@ template <class T, class Out, class Real, class Index, Filter FILTER, bool GRADI
           class Elements, int RANK, int SIZE, int STEP>
 __global__ void __launch_bounds__(THREADS)
     weighted_sums(const SumsLaunch<FILTER, AXES, Elements, RANK> launch) {
+  wait_for_prior_grid();
   using Group = ThreadGroups<ALONG, THREADS, SIZE, 1, 1>;
   constexpr int LAST = AXES - 1, WIDTH = Elements::WIDTH;
   constexpr bool DIVIDES = !GRADIENT && Sampling<FILTER>::IS_NORMALIZED;
@@ -99,6 +100,7 @@ template <Filter FILTER, int AXES> struct NormalizersLaunch {
 // Writes the reciprocal of each output's sum of weights. A warp takes an output of each axis.
 template <class Real, Filter FILTER, int AXES>
 __global__ void normalizers(const NormalizersLaunch<FILTER, AXES> launch) {
+  wait_for_prior_grid();
   using Group = ThreadGroups<ALONG, THREADS, 32, 1, 1>;
   const int64 output = global_thread() / Group::SIZE;
   UNROLL(axis, AXES) {
