@@ -4,6 +4,8 @@ Importing the package starts no CUDA and loads none of NVIDIA's libraries.
 """
 
 from dnnbind import bindings, boxes, errors, image
+from dnnbind._compiler.function import Compiled
+from dnnbind._compiler.function import compile as compile
 from dnnbind._core.device import Device
 from dnnbind._core.geometry import Conv2dParam
 from dnnbind._core.layout import Layout
@@ -116,6 +118,7 @@ __version__ = _VERSION
 _LIKE_BUILTINS = ("abs", "max", "min", "round")
 
 __all__ = [
+    "Compiled",
     "Conv2dParam",
     "CublasError",
     "CudaError",

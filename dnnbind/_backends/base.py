@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence, Sized
 from typing import Any, NamedTuple
 
 from dnnbind._core.buffer import Buffer
+from dnnbind._core.capture import not_capturable
 from dnnbind._core.device import Device
 from dnnbind._core.dtypes import UINT8
 from dnnbind._core.options import Allocator, Policy
@@ -44,6 +45,7 @@ class Executable:
         results: The specs of the results.
         workspace_bytes: The scratch memory that it needs.
         excess_bytes: The part of that which no candidate could do without, if it breaks the limit.
+        launches: How many kernel launches and library calls a run makes.
         library_bytes: An estimate of the host memory that NVIDIA's libraries hold for it.
         explain: Returns lines on what runs, what was refused and why, and what would be faster.
     """
@@ -56,6 +58,7 @@ class Executable:
         *,
         workspace_bytes: int = 0,
         excess_bytes: int = 0,
+        launches: int = 1,
         library_bytes: int = 0,
         explain: Callable[[], list[str]] = list,
     ) -> None:
@@ -67,8 +70,20 @@ class Executable:
         if workspace_bytes:
             self.workspace = packed_spec((workspace_bytes,), UINT8, results[0].device)
         self.excess_bytes = excess_bytes
+        self.launches = launches
         self.host_bytes = _USUAL_HOST_BYTES + library_bytes
         self.explain = explain
+
+
+class Unprepared(Executable):
+    """Stands for an executable in a trace, which needs only the operation's name and problem."""
+
+    def __init__(self, name: str, problem: Problem, policy: Policy) -> None:
+        super().__init__(self._refuse, "none", problem.results)
+        self.name, self.problem, self.policy = name, problem, policy
+
+    def _refuse(self, pointers: tuple[int, ...], stream: int, scalars: Scalars) -> None:
+        raise not_capturable(f"{self.name}, on another device than the function's,")
 
 
 class CapturedGraph(NamedTuple):
@@ -127,6 +142,13 @@ class Backend(abc.ABC):
     def capture(self, record: Callable[[DeviceStream], object]) -> CapturedGraph:
         """Call `record` with a new stream, and capture the work that it sends there."""
 
+    def graph_of(self, record: Callable[[int], None]) -> Run | None:
+        """Return one launch for all that `record` queues on a stream's handle, if that can be had.
+
+        Nothing is allocated, ordered or kept alive for it. Its `Run` takes no addresses.
+        """
+        return None
+
     def redirect(self, stream: DeviceStream, current: DeviceStream | None) -> DeviceStream:
         """Return where work for `stream` must go, so that another library's capture gets it.
 
@@ -155,3 +177,16 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def prepare(self, problem: Problem, policy: Policy, allocator: Allocator | None) -> Executable:
         """Choose and build an executable, or raise `NotSupportedError`. Only tuning allocates."""
+
+    def prepare_all(
+        self,
+        problems: Sequence[tuple[Problem, Policy]],
+        allocator: Allocator | None,
+        advance: Callable[[], None],
+    ) -> list[Executable]:
+        """Like `prepare` for each, in parallel where that helps. `advance` is called after each."""
+        executables = []
+        for problem, policy in problems:
+            executables.append(self.prepare(problem, policy, allocator))
+            advance()
+        return executables

@@ -66,6 +66,9 @@ class Buffer:
         """Tell whether `stream` may be taken off `shared`."""
         return True
 
+    def require_memory(self) -> None:
+        """Raise if the buffer's addresses only stand for memory, as those of a trace do."""
+
     def owning(self) -> Buffer:
         """Return a buffer that may be changed, or kept after the call. It is usually this one."""
         return self

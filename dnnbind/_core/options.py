@@ -30,6 +30,10 @@ class Policy:
     workspace_limit: int = 1 << 30
     autotune: bool = False
 
+    @property
+    def tunes(self) -> bool:
+        return self.autotune and not self.deterministic
+
 
 _DEFAULT_POLICY, _interned = vars(Policy()), functools.lru_cache(256)(Policy)
 
@@ -94,6 +98,8 @@ class Options:
         #: Inside `capture`, `stream` is the private one, and takes all work whatever a call names.
         self.capturing = "capture" in merged
         self.stream = merged.pop("capture", self.stream)
+        #: Inside `compile`, the capture is this `Trace`.
+        self.trace: Any = merged.pop("trace", None)
         self.policy = _interned(**_DEFAULT_POLICY | merged)
 
     def settings(self) -> dict[str, Any]:
@@ -158,9 +164,11 @@ def options(**settings: Unpack[Settings]) -> contextlib.AbstractContextManager[d
     return _Scope(_checked(settings))
 
 
-def call_in_capture(function: Callable[[], _T], stream: Any, device: Device) -> _T:
+def call_in_capture(
+    function: Callable[[], _T], stream: Any, device: Device, trace: Any = None
+) -> _T:
     """Call `function` with all its work sent to a stream that is being captured."""
-    with _Scope({"capture": stream, "device": device}):
+    with _Scope({"capture": stream, "device": device, "trace": trace}):
         return function()
 
 

@@ -113,6 +113,7 @@ class ArrayInterface:
 
     def __init__(self, view: View) -> None:
         spec = view.spec
+        view.buffer.require_memory()
         self.buffer = view.buffer
         self.__array_interface__ = {
             "version": 3,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from dnnbind._backends import backend_for
-from dnnbind._backends.base import Executable
+from dnnbind._backends.base import Executable, Unprepared
 from dnnbind._core.options import Allocator, current_options
 from dnnbind._core.problems.base import Scalars
 from dnnbind._core.stream import DeviceStream
@@ -29,10 +29,15 @@ class BoundCall:
         key: What it is for.
         relative: Its executable is shared, if it has the same problem.
         lookup: Returns the cached call of another key, given this one as the relative.
+        traced: Whether it is for a trace, and so gets no executable that can run.
     """
 
     def __init__(
-        self, key: Key, relative: BoundCall | None, lookup: Callable[[Key, BoundCall], BoundCall]
+        self,
+        key: Key,
+        relative: BoundCall | None,
+        lookup: Callable[[Key, BoundCall], BoundCall],
+        traced: bool = False,
     ) -> None:
         self.parts, self._lookup = KeyParts.of(key), lookup
         operation, arguments, policy, out_specs, home, specs = self.parts
@@ -44,8 +49,10 @@ class BoundCall:
         problem = operation.infer(list(map(placed.get, rules)), arguments)
         self.problem = problem = outs.writing_to(operation, problem, out_specs)
         self.results, self.returns = problem.results, problem.returns
-        if relative and relative.problem == problem:
-            self.executable: Executable = relative.executable
+        if traced:
+            self.executable: Executable = Unprepared(operation.name, problem, policy)
+        elif relative and relative.problem == problem:
+            self.executable = relative.executable
         else:
             self.executable = self.backend.prepare(problem, policy, current_options().allocator)
 

@@ -82,7 +82,9 @@ def dispatch(
 
     # The plan.
     allocator, lent = options.allocator, None
-    if plan is not None:
+    if options.trace is not None:
+        bound = _traced(key if plan is None else plan._new_variant(key).parts.key())
+    elif plan is not None:
         bound = plan._variants.get(key) or plan._new_variant(key)
         allocator = allocator if plan._allocator is None else plan._allocator
         lent = None if workspace is None else plan._borrow(workspace, inputs, outputs)
@@ -166,6 +168,10 @@ def plan_for(key: Key, relative: BoundCall | None = None) -> Plan:
 
 def _bound_for(key: Key, relative: BoundCall) -> BoundCall:
     return plan_for(key, relative)._bound
+
+
+def _traced(key: Key, relative: BoundCall | None = None) -> BoundCall:
+    return BoundCall(key, None, _traced, traced=True)
 
 
 class Plan:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -122,7 +123,9 @@ def check_visible_indices(
     problem: TakeProblem | IndexAddProblem, inputs: Sequence[View], stream: Any
 ) -> None:
     """Like `_check_indices`, if that needs no wait."""
-    if not (problem.length and (inputs[1].spec.on_gpu or current_options().capturing)):
+    options = current_options()
+    is_hidden = inputs[1].spec.on_gpu or (options.capturing and not options.trace)
+    if not (problem.length and is_hidden):
         _check_indices(problem, inputs, stream)
 
 
@@ -130,14 +133,22 @@ def _check_indices(
     problem: TakeProblem | IndexAddProblem, inputs: Sequence[View], stream: Any
 ) -> None:
     """Raise if an index, of the second input, is out of range and is not to be clamped."""
-    picks, size = inputs[1], problem.length
-    if problem.wraps and picks.spec.size:
+    picks, check = inputs[1], functools.partial(_check_index, problem)
+    if not (problem.wraps and picks.spec.size):
+        return
+    if trace := current_options().trace:
+        trace.check_later(farthest_index(Tensor(picks), stream)._open(), check)
+    else:
         resident = Tensor(picks) if picks.spec.device else asarray(picks.numpy(), device="cpu")
-        if not -size <= (index := farthest_index(resident, stream).item()) < size:
-            remedy = "; mode='clip' clamps it" if type(problem) is TakeProblem else ""
-            raise IndexError(
-                f"index {index} is out of range for axis {problem.axis} of size {size}{remedy}"
-            )
+        check(farthest_index(resident, stream).item())
+
+
+def _check_index(problem: TakeProblem | IndexAddProblem, index: int) -> None:
+    if not -(size := problem.length) <= index < size:
+        remedy = "; mode='clip' clamps it" if type(problem) is TakeProblem else ""
+        raise IndexError(
+            f"index {index} is out of range for axis {problem.axis} of size {size}{remedy}"
+        )
 
 
 def _describe_concat(inputs: tuple[Spec, ...], axis: int) -> ConcatProblem:

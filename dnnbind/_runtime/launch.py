@@ -6,7 +6,6 @@ and must leave nothing half-written.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from dnnbind._backends import HOST
 from dnnbind._backends.base import Backend, Executable
 from dnnbind._core.arguments import stream_handle
 from dnnbind._core.buffer import Buffer, PooledBuffer
-from dnnbind._core.capture import Capture, not_capturable
+from dnnbind._core.capture import Capture, OtherDeviceError, not_capturable
 from dnnbind._core.options import Allocator, Options, current_options
 from dnnbind._core.ordering import epoch, order_after, order_before
 from dnnbind._core.problems.base import Scalars
@@ -83,7 +82,10 @@ def as_device_stream(backend: Backend, stream: Any) -> DeviceStream:
         return stream._stream
     device = stream._backend.device
     if current_options().capturing:
-        raise not_capturable(f"work on {backend.device}, in a graph for {device},")
+        refusal = not_capturable(f"work on {backend.device}, in a graph for {device},")
+        elsewhere = OtherDeviceError(*refusal.args)
+        elsewhere.device = backend.device
+        raise elsewhere
     if backend is HOST:
         return HOST.default_stream
     error = OtherGpuError if stream._stream.on_gpu else ValueError
@@ -172,8 +174,7 @@ def launch(
         written = [*outputs, workspace]
         pointers.append(workspace.ptr)
     if capture is not None:
-        work = functools.partial(executable.run, tuple(pointers), stream.handle, scalars)
-        capture.add(stream, _buffers(inputs), _buffers(written), work)
+        capture.launch(stream, executable, inputs, written, scalars)
         return outputs
     if token is None:
         order_before(stream, _buffers(inputs), _buffers(written))

@@ -6,7 +6,7 @@ import contextlib
 from typing import Any
 
 from dnnbind._backends import HOST, backend_for
-from dnnbind._backends.base import Backend, Executable
+from dnnbind._backends.base import Backend, Executable, Unprepared
 from dnnbind._core.bounded_cache import BoundedCache
 from dnnbind._core.buffer import Buffer
 from dnnbind._core.capture import not_capturable
@@ -26,10 +26,12 @@ executables: BoundedCache[Executable] = BoundedCache(4096)
 
 def empty(spec: Spec, stream: DeviceStream) -> View:
     """Return uninitialised memory for a dense `spec`, on its device, for work on `stream`."""
+    options = current_options()
     if spec.on_gpu != stream.on_gpu:
+        if options.trace:
+            raise not_capturable("a download to a new array")
         stream = HOST.default_stream
-    allocator = current_options().allocator
-    return allocate(backend_for(spec.device), spec, stream, stream.capture(), allocator)
+    return allocate(backend_for(spec.device), spec, stream, stream.capture(), options.allocator)
 
 
 def clone(src: View, spec: Spec, named: Any = None, implied: DeviceStream | None = None) -> View:
@@ -64,6 +66,8 @@ def copy(dst: View, src: View, stream: DeviceStream) -> None:
     """Broadcast and convert `src` into `dst`, which it may overlap. At most one GPU is involved."""
     if not dst.spec.size:
         return
+    if trace := current_options().trace:
+        dst, src = trace.resident(dst), trace.resident(src)
     if dst.spec.on_gpu != src.spec.on_gpu:
         _cross(dst, src, stream)
         return
@@ -96,9 +100,12 @@ def check_writable(name: str, view: View) -> None:
 
 
 def _executable(backend: Backend, dst: Spec, src: Spec | None) -> Executable:
-    if known := executables.get((dst, src)):
+    trace = current_options().trace
+    if not trace and (known := executables.get((dst, src))):
         return known
     problem = ElementwiseProblem.copy(src, dst) if src else ElementwiseProblem.fill(dst)
+    if trace:
+        return Unprepared("copy" if src else "fill", problem, Policy())
     return executables.add((dst, src), backend.prepare(problem, Policy(), None))
 
 

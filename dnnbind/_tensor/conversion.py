@@ -82,7 +82,12 @@ def assign(dst: View, source: Imported, stream: Any) -> None:
     chosen = choose_stream(
         backend_for(device), stream, source.current_stream or resident.buffer.users[0]
     )
-    if src.spec.size == 1 and src.spec.device is None:
+    # A compiled function reads the caller's array again at each call.
+    if (
+        src.spec.size == 1
+        and not src.spec.device
+        and (source.copied or not current_options().trace)
+    ):
         transfer.fill(dst, convert(src.numpy().reshape(()), dst.spec.dtype), chosen)
     else:
         transfer.copy(dst, src, chosen)

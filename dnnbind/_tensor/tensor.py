@@ -169,7 +169,9 @@ class Tensor(Operators):
     @property
     def ptr(self) -> int:
         """The address of the first element. Work through it is not ordered for you."""
-        return self._open().ptr
+        view = self._open()
+        view.buffer.require_memory()
+        return view.ptr
 
     @property
     def is_gpu(self) -> bool:

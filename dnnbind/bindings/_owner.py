@@ -7,6 +7,7 @@ interrupt. It is destroyed when the next handle is made, or at the next wait for
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import os
 import warnings
@@ -14,6 +15,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
 from dnnbind._core.finalizer import Finalizer
+from dnnbind.bindings._device_waits import wait_for_device
 from dnnbind.errors import DnnbindError
 
 Destroy = Callable[[int], Any]
@@ -59,7 +61,9 @@ class Owner:
         """Take `ptr`, before anything else can fail. Without `destroy` it is borrowed."""
         self._ptr = ptr
         if destroy is not None:
-            queue = _dropped_synchronizing if self._synchronizes else _dropped
+            queue = _dropped
+            if self._synchronizes:
+                queue, destroy = _dropped_synchronizing, functools.partial(wait_for_device, destroy)
             self._finalizer = Finalizer(queue.append, serial := next(_serials))
             _live[serial] = _Native(self._kind, ptr, destroy)
         if _dropped:

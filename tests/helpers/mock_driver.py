@@ -30,7 +30,7 @@ _WITHOUT_EFFECT = """
     cuEventDestroy cuEventQuery cuEventRecord cuEventSynchronize cuGraphDestroy cuGraphExecDestroy
     cuGraphLaunch cuLaunchKernel cuMemPoolDestroy cuMemPoolSetAttribute cuStreamDestroy
     cuStreamSynchronize cuStreamWaitEvent cublasSetMathMode cublasSetWorkspace_v2
-    cuFuncSetAttribute cuTensorMapEncodeTiled
+    cuFuncSetAttribute cuGraphGetEdges_v2 cuTensorMapEncodeTiled
 """
 # These wait for the whole GPU, which fails while a stream is being captured.
 _WAITING = "cuCtxSynchronize cuModuleUnload cudnnDestroy cublasDestroy_v2"

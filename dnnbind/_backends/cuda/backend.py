@@ -7,12 +7,12 @@ import functools
 import logging
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from dnnbind._backends.base import Backend, CapturedGraph, DeviceEvent, Executable, MemoryInfo
+from dnnbind._backends.base import Backend, CapturedGraph, DeviceEvent, Executable, MemoryInfo, Run
 from dnnbind._backends.cuda.cudnn.engines import Cudnn
-from dnnbind._backends.cuda.jit.compile import machine_code, own_architecture
+from dnnbind._backends.cuda.jit.kernels import Kernels, compiling_in_parallel
 from dnnbind._backends.cuda.ops import lowerings
 from dnnbind._backends.cuda.planning.autotune import Tuner
 from dnnbind._backends.cuda.planning.harness import Harness
@@ -32,15 +32,16 @@ from dnnbind._core.problems.base import Problem
 from dnnbind._core.spec import Spec
 from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
-from dnnbind.bindings import cublas, cuda, cudnn
+from dnnbind.bindings import cublas, cudnn
+from dnnbind.bindings._device_waits import capture_between_waits, wait_for_device
 from dnnbind.bindings._handle import SharedHandle
 from dnnbind.bindings._owner import call_without_synchronizing, release_deferred, release_dropped
 from dnnbind.bindings.cuda._api import cu
 from dnnbind.bindings.cuda._context import primary_context
+from dnnbind.bindings.cuda._dependent_launch import DependentLaunchGraph
 from dnnbind.bindings.cuda._driver import driver_version, require_gpu
-from dnnbind.bindings.cuda._kernel import require_compiler
 from dnnbind.bindings.cudnn._executor import Executor
-from dnnbind.errors import CudaError, OutOfMemoryError
+from dnnbind.errors import CudaError, NativeError, OutOfMemoryError
 
 _SEARCHES_KEPT = 1024
 
@@ -59,10 +60,11 @@ class CudaBackend(Backend):
         self._pool = MemoryPool(context, self._memory, self.default_stream)
         self._external = ExternalAllocations(index)
         context.reclaim = self._reclaim
+        self._kernels = Kernels(context)
         self._gpu = Gpu(
             context.properties,
             context,
-            compiler=functools.cache(context.bound(self._load_kernel)),
+            compiler=self._kernels,
             cudnn=functools.cache(self._open_cudnn),
             cublas=functools.cache(functools.partial(context.call, SharedHandle, cublas.Handle)),
         )
@@ -81,7 +83,7 @@ class CudaBackend(Backend):
         return CudaEvent(self._context)
 
     def synchronize(self) -> None:
-        self._wait(cu.cuCtxSynchronize)
+        self._wait(wait_for_device, cu.cuCtxSynchronize)
         release_deferred()
 
     def _wait(self, wait: Callable[..., Any], *args: Any) -> None:
@@ -100,6 +102,19 @@ class CudaBackend(Backend):
     def capture(self, record: Callable[[DeviceStream], object]) -> CapturedGraph:
         self._pool.before_wait()  # the blocks of closed graphs cannot be freed during a capture
         return self._captures.make(self.new_stream(), record)
+
+    def graph_of(self, record: Callable[[int], None]) -> Run | None:
+        def capture() -> DependentLaunchGraph:
+            stream = self.new_stream()
+            queue = functools.partial(record, stream.handle)
+            return DependentLaunchGraph(queue, stream.handle, self._kernels.functions)
+
+        try:
+            graph = self._context.relaxed(capture_between_waits, capture)
+        except (NativeError, OutOfMemoryError) as error:
+            logging.getLogger("dnnbind").info("a capture failed, so its launches stay: %s", error)
+            return None
+        return None if graph is None else lambda pointers, stream, scalars: graph.launch(stream)
 
     def _capture_of(self, stream: int) -> Capture:
         return self._captures.of(stream)
@@ -167,6 +182,19 @@ class CudaBackend(Backend):
             except OutOfMemoryError as error:
                 self._context.make_room_or_raise(error)
 
+    def prepare_all(
+        self,
+        problems: Sequence[tuple[Problem, Policy]],
+        allocator: Allocator | None,
+        advance: Callable[[], None],
+    ) -> list[Executable]:
+        if any(
+            policy.tunes for _, policy in problems
+        ):  # a contest would start over for each kernel
+            return super().prepare_all(problems, allocator, advance)
+        plannings = [functools.partial(self.prepare, *each, allocator) for each in problems]
+        return compiling_in_parallel(plannings, advance)
+
     def _prepare(self, problem: Problem, policy: Policy, allocator: Allocator | None) -> Executable:
         if not lowerings.has_choice(problem):
             return select(self._gpu, problem, policy, lowerings.candidates)
@@ -174,8 +202,7 @@ class CudaBackend(Backend):
             # Threads that miss the plan cache together, or spell one problem in two ways, share.
             searched = self._searched.get((problem, policy))
             if searched is None or (executable := searched()) is None:
-                tunes = policy.autotune and not policy.deterministic
-                tuner = self._tuner(allocator) if tunes else None
+                tuner = self._tuner(allocator) if policy.tunes else None
                 executable = select(
                     self._gpu, problem, policy, lowerings.candidates, tuner, self._replan
                 )
@@ -206,8 +233,3 @@ class CudaBackend(Backend):
     @functools.cached_property
     def _platform(self) -> str:
         return f"{self._context.properties}, CUDA {driver_version()}"
-
-    def _load_kernel(self, file: str, name: str, generated: str = "") -> cuda.Kernel:
-        require_compiler(self._context.properties)
-        architecture = own_architecture(file) or self._context.properties.architecture
-        return cuda.Kernel._compiled(name, *machine_code(file, name, generated, architecture))

@@ -8,13 +8,13 @@ dtype('float64')
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
 
-from dnnbind._core.dtypes import BOOL, FLOAT32, DType, compute_dtype
+from dnnbind._core.dtypes import BOOL, FLOAT32, DType, compute_dtype, is_half
 from dnnbind._core.elementwise.row import TypeRule
 from dnnbind._core.elementwise.table import TABLE
 from dnnbind._core.spec import Spec
@@ -128,6 +128,26 @@ def evaluation_order(root: Expression) -> list[Expression]:
         else:
             done[pending.pop()] = None
     return list(done)
+
+
+def substitute(root: Expression, leaf: Callable[[Input | Scalar], Expression]) -> Expression:
+    """Return a tree with another tree, of the same dtype, in the place of each input and scalar."""
+    new: dict[Expression, Expression] = {}
+    for node in evaluation_order(root):
+        if isinstance(node, Apply):
+            new[node] = apply(node.name, *map(new.__getitem__, node.arguments))
+        elif isinstance(node, Convert):
+            new[node] = Convert(new[node.argument], node.dtype)
+        else:
+            new[node] = node if isinstance(node, Constant) else leaf(node)
+    return new[root]
+
+
+def as_stored(value: Expression, dtype: DType) -> Expression:
+    """Return `value` as an `Input` would load it, had it been stored in `dtype`."""
+    if is_half(dtype):
+        value = apply(f"as_{dtype}", value)
+    return convert_to(value, compute_dtype(dtype))
 
 
 def _common_dtype(name: str, dtypes: list[DType]) -> DType:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dnnbind._core.dtypes import Array
+from dnnbind._core.dtypes import Array, as_dtype, convert, widen
 from dnnbind._core.elementwise.activation_rows import ACTIVATION_ROWS
 from dnnbind._core.elementwise.error_function import erf
 from dnnbind._core.elementwise.row import Row, TypeRule
@@ -26,6 +26,10 @@ def _round_to_multiple(x: Array, step: Array) -> Any:
         return np.rint(x / step) * step
     quotient, rest = np.divmod(x, step)
     return (quotient + (rest + (quotient & 1) > step // 2)) * step
+
+
+def _through(dtype: str, x: Array) -> Any:
+    return widen(convert(x, as_dtype(dtype)))
 
 
 _arithmetic = functools.partial(Row, 2, TypeRule.ARITHMETIC)
@@ -62,6 +66,9 @@ TABLE: dict[str, Row] = {
     # The second argument is a power of ten, from 10 on.
     "round_to_fraction": _binary("round_to_fraction({0}, {1})", _round_to_fraction),
     "round_to_multiple": _arithmetic("round_to_multiple({0}, {1})", _round_to_multiple),
+    # What storing a value in a half type, and loading it again, makes of it.
+    "as_float16": _unary("widen(convert<float16>({0}))", functools.partial(_through, "float16")),
+    "as_bfloat16": _unary("widen(convert<bfloat16>({0}))", functools.partial(_through, "bfloat16")),
     "equal": _comparison("{0} == {1}", np.equal),
     "not_equal": _comparison("{0} != {1}", np.not_equal),
     "less": _comparison("{0} < {1}", np.less),

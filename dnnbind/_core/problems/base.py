@@ -84,6 +84,17 @@ class Problem:
         changes: dict[str, Any] = dict(zip(names, results, strict=True))
         return dataclasses.replace(self, **changes)
 
+    def with_operands(self, specs: Sequence[Spec]) -> Self:
+        """Like `writing_to`, for all of `operands`."""
+        given = dict(zip(self.operands, specs, strict=True))
+        changes: dict[str, Any] = {}
+        for name, value in self._fields().items():
+            if _is_specs(value):
+                changes[name] = tuple(map(given.get, indexed_names(name, len(value))))
+            elif name in given:
+                changes[name] = given[name]
+        return dataclasses.replace(self, **changes)
+
     def __str__(self) -> str:
         operands = ", ".join(f"{name} {spec}" for name, spec in self.operands.items())
         return f"{type(self).__name__.removesuffix('Problem').lower()} of {operands}"

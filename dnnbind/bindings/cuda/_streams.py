@@ -94,11 +94,14 @@ class Graph(Owner):
         self._context = current_context()
         self._graph = graph = call_without_synchronizing(_capture, record, handle)
         try:
-            self._native = cu.cuGraphInstantiate(graph, _AUTO_FREE_ON_LAUNCH)
+            self._native = self._instantiate(graph)
         except CudaError:
             cu.cuGraphDestroy(graph)
             raise
         self._own(int(self._native), functools.partial(self._context.relaxed, _destroy, graph))
+
+    def _instantiate(self, graph: Any) -> Any:
+        return cu.cuGraphInstantiate(graph, _AUTO_FREE_ON_LAUNCH)
 
     def launch(self, stream: Any = None) -> None:
         """Queue the captured work on `stream`, or add it to the capture that `stream` is in."""

@@ -46,12 +46,23 @@ def own_architecture(file: str) -> str | None:
 
 def machine_code(file: str, name: str, generated: str, architecture: str) -> tuple[bytes, bytes]:
     """Return a kernel's cubin and mangled name, from the disk cache or else from NVRTC."""
-    source = kernel_source(file) + generated
-    key = str(compiler_version()), architecture, name, source
-    if cached := disk_cache.load("kernel", key):
-        symbol, _, image = cached.partition(b" ")
-        return image, symbol
+    if cached := cached_machine_code(file, name, generated, architecture):
+        return cached
     logging.getLogger("dnnbind").debug("compiling %s", name)
-    image, symbol = compile_kernel(source, name, architecture)
+    image, symbol = compile_kernel(kernel_source(file) + generated, name, architecture)
+    key = _key(file, name, generated, architecture)
     disk_cache.store("kernel", key, f"{name} for {architecture}", symbol + b" " + image)
     return image, symbol
+
+
+def cached_machine_code(
+    file: str, name: str, generated: str, architecture: str
+) -> tuple[bytes, bytes] | None:
+    """Like `machine_code`, if the disk cache has it."""
+    cached = disk_cache.load("kernel", _key(file, name, generated, architecture)) or b""
+    symbol, _, image = cached.partition(b" ")
+    return (image, symbol) if cached else None
+
+
+def _key(file: str, name: str, generated: str, architecture: str) -> disk_cache.Key:
+    return str(compiler_version()), architecture, name, kernel_source(file) + generated

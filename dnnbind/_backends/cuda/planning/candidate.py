@@ -23,6 +23,7 @@ class Built(NamedTuple):
     outline: tuple[str, ...]
     run: Run
     workspace_bytes: int
+    launches: int
     #: The part of the workspace that cuDNN asks for.
     cudnn_workspace_bytes: int = 0
     #: How many of cuDNN's plans it holds.
@@ -32,7 +33,7 @@ class Built(NamedTuple):
     def of(cls, launches: LaunchList, outline: str) -> Built:
         """Return what a finished list of launches makes."""
         route = (f"route: {outline}",)
-        return cls(launches.engine, route, launches.bind(), launches.workspace_bytes)
+        return cls(launches.engine, route, launches.bind(), launches.workspace_bytes, len(launches))
 
     @classmethod
     def counted(cls, launches: LaunchList) -> Built:

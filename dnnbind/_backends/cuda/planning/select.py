@@ -125,6 +125,7 @@ def select(
         problem.results,
         workspace_bytes=built.workspace_bytes,
         excess_bytes=built.workspace_bytes - built.cudnn_workspace_bytes if over else 0,
+        launches=built.launches,
         library_bytes=built.cudnn_plans * _HOST_BYTES_PER_CUDNN_PLAN,
         explain=functools.partial(_explain, built, report),
     )

@@ -23,6 +23,7 @@ from dnnbind._core.finalizer import Finalizer
 from dnnbind._core.spec import GRANULE, LARGEST_SIZE_CLASS, Spec
 from dnnbind._core.stream import DeviceStream, FreeList
 from dnnbind._core.view import View
+from dnnbind.bindings._device_waits import wait_for_device
 from dnnbind.bindings.cuda._api import cu
 from dnnbind.bindings.cuda._context import Context
 from dnnbind.errors import OutOfMemoryError
@@ -218,7 +219,7 @@ class MemoryPool:
         before = self._memory.reserved_bytes()
         self._empty_free_lists()
         self._free_released(self._default_stream)
-        cu.cuCtxSynchronize()
+        wait_for_device(cu.cuCtxSynchronize)
         self._memory.trim()
         self._freed_bytes = 0
         return self._memory.reserved_bytes() < before

@@ -11,6 +11,7 @@ import logging
 from typing import NamedTuple
 
 from dnnbind.bindings import cuda
+from dnnbind.bindings._device_waits import wait_for_device
 from dnnbind.bindings._owner import own
 from dnnbind.bindings.cuda._api import cu
 from dnnbind.bindings.cuda._context import Context
@@ -156,7 +157,7 @@ class PlainMemory(DriverMemory):
                     with contextlib.suppress(ValueError):  # another thread was quicker
                         blocks.remove(block)
                         del self._sizes[block.ptr]
-                        cu.cuMemFree(block.ptr)
+                        wait_for_device(cu.cuMemFree, block.ptr)
 
     def reserved_bytes(self) -> int:
         return sum(self._sizes.copy().values())

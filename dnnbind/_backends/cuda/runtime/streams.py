@@ -14,6 +14,7 @@ from dnnbind._core.buffer import Buffer
 from dnnbind._core.capture import Capture, not_capturable
 from dnnbind._core.stream import DeviceStream, OtherGpuError
 from dnnbind.bindings import cuda
+from dnnbind.bindings._device_waits import wait_for_device
 from dnnbind.bindings.cuda._api import cu
 from dnnbind.bindings.cuda._capture import is_capturing
 from dnnbind.bindings.cuda._context import Context, device_of
@@ -80,15 +81,15 @@ class StreamRegistry:
         """Make `later` wait for `earlier`, whose handle is used only if it is surely valid."""
         whole_context = later is self.all_streams or not earlier.handle_is_valid
         if whole_context and driver_version() < _MIN_DRIVER_FOR_CONTEXT_EVENTS:
-            cu.cuCtxSynchronize()
+            wait_for_device(cu.cuCtxSynchronize)
             return
         event = self._event()
         if earlier.handle_is_valid:
             cu.cuEventRecord(event.ptr, earlier.handle)
         else:
-            cu.cuCtxRecordEvent(self.context.native, event.ptr)
+            wait_for_device(cu.cuCtxRecordEvent, self.context.native, event.ptr)
         if later is self.all_streams:
-            cu.cuCtxWaitEvent(self.context.native, event.ptr)
+            wait_for_device(cu.cuCtxWaitEvent, self.context.native, event.ptr)
         else:
             cu.cuStreamWaitEvent(later.handle, event.ptr, 0)
         self._spare_events.append(event)

@@ -96,6 +96,7 @@ def build_pieces(
         (*outline, f"split: {len(pieces)} pieces, to fit cuDNN and workspace_limit"),
         launches.bind(),
         launches.workspace_bytes,
+        len(launches) + sum(built.launches - 1 for built in parts),
         max(built.cudnn_workspace_bytes for built in parts),
         sum(built.cudnn_plans for built in parts),
     )

@@ -1,0 +1,1 @@
+"""`compile`: from a function, through a graph of problems, to one planned program."""

@@ -1,0 +1,196 @@
+"""The compiler from end to end, for one call's arguments: trace, translate, optimise, plan."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from dnnbind._backends.base import Backend
+from dnnbind._compiler import externals, source, structure
+from dnnbind._compiler.constants import ConstantPool, Constants, problems_for
+from dnnbind._compiler.explain import Origin, explanation
+from dnnbind._compiler.externals import Aliasing, External
+from dnnbind._compiler.graph import Graph
+from dnnbind._compiler.program import Program
+from dnnbind._compiler.progress import Progress
+from dnnbind._compiler.structure import Skeleton
+from dnnbind._compiler.trace import Tracer
+from dnnbind._compiler.translate import Translation, translate
+from dnnbind._compiler.values import Role
+from dnnbind._core.options import call_in_capture, current_options
+from dnnbind._core.stream import DeviceStream
+from dnnbind._core.view import View
+from dnnbind._runtime.streams import Stream
+from dnnbind._tensor.tensor import Tensor, as_operand
+from dnnbind.errors import NotSupportedError
+
+Pass = Callable[[Graph], None]
+Checks = dict[int, Callable[[Any], None]]
+
+
+class Settings(NamedTuple):
+    """The arguments of `compile`."""
+
+    fn: Callable[..., Any]
+    freeze: bool
+    cuda_graph: bool
+    passes: Sequence[Pass]
+
+    @property
+    def title(self) -> str:
+        return str(getattr(self.fn, "__name__", type(self.fn).__name__))
+
+
+@dataclass(frozen=True)
+class Compilation:
+    """A program, and what a call needs around it."""
+
+    program: Program
+    externals: list[External]
+    #: That of the call that was traced; ``None`` if the program holds for any.
+    aliasing: Aliasing | None
+    #: What the function returns, and the position among the results of its first array.
+    returned: Skeleton
+    first_returned: int
+    #: By position among the results.
+    checks: Checks
+    #: The memory that no other program shares, on the host and the device.
+    nbytes: int
+    has_thawed: bool
+    explain: Callable[[], str]
+
+    def sources(self, views: Sequence[View]) -> list[View]:
+        """Return a view for each external, given those of a call's arrays."""
+        return _sources(self.externals, views)
+
+
+def _sources(used: Sequence[External], views: Sequence[View]) -> list[View]:
+    return [each.view or views[each.argument or 0] for each in used]
+
+
+def trace(
+    settings: Settings, backend: Backend, skeleton: Skeleton, views: Sequence[View]
+) -> tuple[Tracer, Skeleton]:
+    """Run the function on stand-ins for these arrays. Returns the trace, and what was returned.
+
+    A function that keeps one of the trace's tensors runs twice. If it uses that tensor again, it
+    has state that a program would not update, and the second run raises.
+    """
+    for _ in range(2):
+        tracer = Tracer(backend)
+        try:
+            stream = Stream._of(backend, tracer.stream)
+            record = lambda: _record(settings.fn, tracer, skeleton, views)  # noqa: B023, E731
+            returned = call_in_capture(record, stream, backend.device, tracer)
+        except NotSupportedError as error:
+            if line := source.raising_line(error):
+                error.args = (f"{error}\n  at {line}",)
+            raise
+        finally:
+            tracer.finish()
+        if not tracer.has_leaked():
+            break
+        _check_returned(returned)
+    externals.check_unchanged(tracer.externals)
+    externals.find_private(tracer.externals, settings.freeze)
+    return tracer, returned
+
+
+def _record(
+    fn: Callable[..., Any], tracer: Tracer, skeleton: Skeleton, views: Sequence[View]
+) -> Skeleton:
+    tensors = [Tensor(tracer.argument(view)) for view in views]
+    args, kwargs = structure.unflatten(skeleton, iter(tensors))
+    arrays: list[Any] = []
+    returned = structure.flatten(fn(*args, **kwargs), arrays)
+    for array in arrays:
+        tracer.result(as_operand(array).view)
+    return returned
+
+
+def _check_returned(returned: Skeleton) -> None:
+    for obj in structure.other_objects(returned):
+        if not isinstance(obj, int | str | None):
+            raise NotSupportedError(
+                f"the function returns a {type(obj).__name__}, in which compile cannot replace "
+                "tensors; return them in tuples, named tuples, lists or dicts"
+            )
+
+
+def build(
+    settings: Settings,
+    backend: Backend,
+    traced: tuple[Tracer, Skeleton],
+    views: Sequence[View],
+    stream: DeviceStream,
+    pool: ConstantPool,
+) -> Compilation:
+    """Return the program for a trace. Inside a capture nothing can run, so nothing is folded."""
+    tracer, returned = traced
+    constants = None if stream.capture() else Constants(pool, backend, stream)
+    used, is_first = tracer.externals, not pool.known
+    pattern = externals.aliasing(used, _sources(used, views))
+    externals.check_staging(used, pattern)
+    with contextlib.closing(Progress(settings.title)) as progress:
+        translation = translate(tracer, constants, settings.freeze)
+        for rewrite in settings.passes:
+            rewrite(translation.graph)
+        checks = _remaining_checks(translation, tracer.checks)
+        program, origins = _plan(settings, backend, translation, used, progress)
+
+    may_alias = any(m.is_written for m in used) and any(m.argument is not None for m in used)
+    refusals, count = list(translation.graph.refusals), len(tracer.calls) - len(tracer.results)
+    return Compilation(
+        program,
+        used,
+        pattern if may_alias else None,
+        returned,
+        len(tracer.checks),
+        checks,
+        # The first program's constants are the weights, which all others share.
+        program.host_bytes + (constants.new_bytes if constants and not is_first else 0),
+        translation.has_thawed,
+        lambda: explanation(program, origins, refusals, count),
+    )
+
+
+def _remaining_checks(translation: Translation, checks: Checks) -> Checks:
+    """Make the checks of constants now, so that no call has to wait for them."""
+    graph, remaining = translation.graph, {}
+    for position, check in checks.items():
+        (node,) = graph.writers(translation.results[position].value)
+        if graph.constants and node.is_copy and node.inputs[0].value.role is Role.CONSTANT:
+            check(graph.constants.read(graph, node.inputs[0]).item())
+            graph.remove(node)
+        else:
+            remaining[position] = check
+    return remaining
+
+
+def _plan(
+    settings: Settings,
+    backend: Backend,
+    translation: Translation,
+    used: Sequence[External],
+    progress: Progress,
+) -> tuple[Program, list[Origin]]:
+    """Prepare every problem that is left, and compute the constants that the program reads."""
+    graph = translation.graph
+    nodes = [node for node in graph.nodes() if node.output.value.role is not Role.CONSTANT]
+    values = list(dict.fromkeys(v for n in nodes for v in n.reads if v.role is Role.CONSTANT))
+    wanted = graph.constants.resolve(graph, values) if graph.constants else []
+
+    problems = [(node.problem, node.policy) for node in nodes] + problems_for(wanted)
+    distinct = list(dict.fromkeys(problems))
+    progress.total = len(distinct)
+    prepared = backend.prepare_all(distinct, current_options().allocator, progress.advance)
+    executables = dict(zip(distinct, prepared, strict=True))
+    if graph.constants:
+        graph.constants.compute(wanted, executables)
+
+    by_node = {node: executables[node.problem, node.policy] for node in nodes}
+    constants = dict(zip(values, wanted, strict=True))
+    program = Program(backend, translation, used, by_node, constants, settings.cuda_graph)
+    return program, list(map(Origin.of, nodes))

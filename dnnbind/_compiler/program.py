@@ -1,0 +1,128 @@
+"""What a compiled function keeps for one set of input specs: steps that one `launch` queues."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from dnnbind._backends.base import Backend, Executable
+from dnnbind._compiler.arenas import MAX_IDLE, Arenas
+from dnnbind._compiler.constants import Constant
+from dnnbind._compiler.externals import External
+from dnnbind._compiler.memory_plan import plan_memory
+from dnnbind._compiler.node import Node
+from dnnbind._compiler.replay import Replay, Step, run_steps
+from dnnbind._compiler.translate import Translation
+from dnnbind._compiler.values import Role, Value
+from dnnbind._core.bounded_cache import BoundedCache
+from dnnbind._core.dtypes import UINT8
+from dnnbind._core.options import Allocator
+from dnnbind._core.problems.base import Scalars
+from dnnbind._core.spec import packed_spec
+from dnnbind._core.stream import DeviceStream
+from dnnbind._core.view import View
+from dnnbind._runtime import transfer
+from dnnbind._runtime.launch import allocate, launch
+
+# For a step and its node in a graph.
+_HOST_BYTES_PER_STEP = 8 << 10
+
+
+class Program:
+    """A call's addresses are: externals read, constants, externals written, results, the arena."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        translation: Translation,
+        externals: Sequence[External],
+        executables: Mapping[Node, Executable],
+        constants: Mapping[Value, Constant],
+        cuda_graph: bool,
+    ) -> None:
+        self.backend = backend
+        self._constants = list(constants.values())  # which keeps them in the pool
+        self._constant_views = [each.view for each in self._constants if each.view]
+        self.constant_bytes = sum(value.nbytes for value in constants)
+        self._results = [ref.spec for ref in translation.results]
+
+        blocks = [block for block in translation.blocks if block.value.role is Role.EXTERNAL]
+        live = {each for block in blocks for each in block.members}
+        self._reads = [i for i, m in enumerate(externals) if m in live and not m.is_written]
+        self._writes = [i for i, m in enumerate(externals) if m in live and m.is_written]
+        self._uploads = [(i, m.staged) for i, m in enumerate(externals) if m in live and m.staged]
+
+        read, written = ([externals[i] for i in each] for each in (self._reads, self._writes))
+        returned = [ref.value for ref in translation.results]
+        slots = {each: slot for slot, each in enumerate([*read, *constants, *written, *returned])}
+        places = {value: (slots[value], 0) for value in (*constants, *returned)}
+        for value, base, (first, *_) in blocks:
+            places[value] = slots[first], base - first.ptr
+        self.steps, self.memory_bytes = _steps(executables, places, arena=len(slots))
+
+        distinct = {step.executable for step in self.steps}
+        self.host_bytes = _HOST_BYTES_PER_STEP * len(self.steps)
+        self.host_bytes += sum(each.host_bytes for each in distinct)
+        self._plain = self._replayed = self._executable(functools.partial(run_steps, self.steps))
+        if cuda_graph and backend.default_stream.on_gpu:
+            varying = [slots[each] for each in (*returned, *live) if _is_new_each_call(each)]
+            replays: BoundedCache[Replay] = BoundedCache(2 * MAX_IDLE)
+            new = functools.partial(Replay, backend, self.steps, varying)
+            self._replayed = self._executable(functools.partial(_replay, replays, new))
+
+    def run(
+        self, sources: list[View], stream: DeviceStream, allocator: Allocator | None, arenas: Arenas
+    ) -> list[View]:
+        """Queue a call on a view for each external, and return its results."""
+        backend, capture, given = self.backend, stream.capture(), sources.copy()
+        for i, spec in self._uploads:
+            sources[i] = transfer.repack(given[i], spec, stream)
+        reads = [sources[i] for i in self._reads] + self._constant_views
+        results = [allocate(backend, spec, stream, capture, allocator) for spec in self._results]
+        writes = [sources[i] for i in self._writes] + results
+        if capture:  # which gives its own memory, and is a graph already
+            launch(backend, self._plain, stream, reads, writes, (), allocator)
+        else:
+            arena = arenas.take(self.memory_bytes, stream)
+            launch(backend, self._replayed, stream, reads, writes, (), allocator, arena)
+            arenas.give_back(arena)
+        for i, _ in self._uploads:
+            if i in self._writes:
+                transfer.copy(given[i], sources[i], stream)
+        return results
+
+    def _executable(self, run: Callable[..., None]) -> Executable:
+        executable = Executable(run, "program", ())
+        executable.workspace_bytes = nbytes = max(self.memory_bytes, 1)
+        executable.workspace = packed_spec((nbytes,), UINT8, self.backend.device)
+        return executable
+
+
+def _is_new_each_call(memory: Any) -> bool:
+    return isinstance(memory, Value) or bool(memory.staged)
+
+
+def _replay(
+    replays: BoundedCache[Replay],
+    new: Callable[[], Replay],
+    pointers: tuple[int, ...],
+    stream: int,
+    scalars: Scalars,
+) -> None:
+    """Each arena, whose address comes last, has graphs of its own."""
+    (replays.get(pointers[-1]) or replays.add(pointers[-1], new())).run(pointers, stream)
+
+
+def _steps(
+    executables: Mapping[Node, Executable], places: dict[Value, tuple[int, int]], arena: int
+) -> tuple[list[Step], int]:
+    """Return the steps and the arena's size, given the slots and offsets of all other values."""
+    plan = plan_memory(list(executables), [each.workspace_bytes for each in executables.values()])
+    places = places | {value: (arena, offset) for value, offset in plan.values.items()}
+    steps = []
+    for (node, executable), workspace in zip(executables.items(), plan.workspaces, strict=True):
+        own = [(places[ref.value][0], places[ref.value][1] + ref.offset) for ref in node.refs]
+        slots, offsets = zip(*own, *[(arena, workspace)] * bool(executable.workspace), strict=True)
+        steps.append(Step(executable, slots, offsets, node.scalars))
+    return steps, plan.nbytes
