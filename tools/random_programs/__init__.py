@@ -1,0 +1,1 @@
+"""Random programs on which `dnnbind.compile` must equal the eager function."""
