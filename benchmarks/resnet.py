@@ -1,4 +1,4 @@
-"""ResNet-50 in float16 NHWC with seeded weights: examples/resnet.py beside PyTorch."""
+"""ResNet-50 in float16 NHWC with seeded weights: fused by hand, beside PyTorch."""
 
 import functools
 import json
@@ -13,6 +13,7 @@ import torch
 
 import dnnbind as db
 from benchmarks import torch_resnet
+from benchmarks.fused_resnet import FusedResNet
 from benchmarks.measure import (
     Work,
     check,
@@ -23,7 +24,7 @@ from benchmarks.measure import (
     verdict,
 )
 from benchmarks.startup import best_starts
-from examples.resnet import CAT, ResNet
+from examples.resnet import CAT
 
 BATCHES = 1, 32
 # Of the largest logit, after 53 layers in float16.
@@ -32,8 +33,14 @@ _TOLERANCE = 5e-3
 _SIZES = [(height, width) for height in range(168, 312, 24) for width in range(160, 320, 20)]
 
 _OURS = """
+import dnnbind as db
+from benchmarks.fused_resnet import FusedResNet
 from examples import resnet
-resnet.main(resnet.CAT, {folder!r}, {folder!r}, "cuda", "float16")
+db.configure(device="cuda")
+pixels = db.Tensor.from_nhwc(resnet.load_photo(resnet.CAT))
+network = FusedResNet(resnet.load_weights({folder!r}), "float16")
+graph = db.capture(resnet.classifier(network), pixels)
+resnet.print_classes(graph().numpy()[0], {folder!r}, "float16")
 """
 _THEIRS = """
 import numpy as np, safetensors.numpy, torch
@@ -51,9 +58,10 @@ print(logits.softmax(1).argmax().item(), flush=True)
 """
 
 
-def _networks() -> tuple[torch_resnet.Weights, ResNet, Work]:
+def _networks() -> tuple[torch_resnet.Weights, FusedResNet, Work]:
     weights = torch_resnet.seeded_resnet50()
-    return weights, ResNet(weights, "float16"), torch_resnet.folded(weights, "cuda", torch.float16)
+    theirs = torch_resnet.folded(weights, "cuda", torch.float16)
+    return weights, FusedResNet(weights, "float16"), theirs
 
 
 def _images(batch: int, height: int = 224, width: int = 224) -> torch.Tensor:
@@ -118,7 +126,7 @@ def graphs() -> None:
 
 
 def _captured(
-    ours: ResNet, peers: tuple[Work, Work], x: torch.Tensor, exact: torch.Tensor
+    ours: FusedResNet, peers: tuple[Work, Work], x: torch.Tensor, exact: torch.Tensor
 ) -> float:
     graphs = [db.capture(ours, x)]
     with db.options(autotune=True):

@@ -1,4 +1,4 @@
-"""ResNet in PyTorch alone: the peer of examples/resnet.py, and the reference for its tests."""
+"""ResNet in PyTorch alone: the peer of `fused_resnet`, and the reference for the tests."""
 
 import math
 from collections.abc import Callable

@@ -2,6 +2,7 @@
 
 The weights are a safetensors file of a plain ResNet (18, 34, 50, 101 or 152), named as in timm and
 torchvision. They come from the Hugging Face hub, which keeps a copy on disk, or from a local file.
+The network is written layer by layer, and `dnnbind.compile` folds and fuses the layers.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import json
 import re
 import statistics
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,32 +29,25 @@ FILE_SUFFIXES = ".safetensors", ".json", ".pth", ".pt", ".bin"
 # How these models were evaluated on ImageNet.
 SIZE, CROP = 224, 0.95
 MEAN, STD = 255 * np.float32([0.485, 0.456, 0.406]), 255 * np.float32([0.229, 0.224, 0.225])
-EPS = 1e-5
 
 Weights = dict[str, np.ndarray]
+Classifier = Callable[[db.Tensor], db.Tensor]
 
 
 class Layer(NamedTuple):
-    """A convolution, with its batch norm folded into the filter and the bias."""
+    """A convolution and its batch norm."""
 
     w: db.Tensor
-    bias: db.Tensor
     stride: int
-    padding: int
+    scale: db.Tensor
+    bias: db.Tensor
+    mean: db.Tensor
+    var: db.Tensor
 
-    def __call__(
-        self, x: db.Tensor, residual: db.Tensor | None = None, activation: str | None = "relu"
-    ) -> db.Tensor:
-        """Convolve, add and activate in one call."""
-        return db.conv2d(
-            x,
-            self.w,
-            stride=self.stride,
-            padding=self.padding,
-            bias=self.bias,
-            residual=residual,
-            activation=activation,
-        )
+    def __call__(self, x: db.Tensor) -> db.Tensor:
+        """Convolve, and normalize."""
+        x = db.conv2d(x, self.w, stride=self.stride, padding=self.w.shape[2] // 2)
+        return db.batch_norm(x, mean=self.mean, var=self.var, scale=self.scale, bias=self.bias)
 
 
 class Block(NamedTuple):
@@ -63,11 +58,11 @@ class Block(NamedTuple):
     shortcut: Layer | None
 
     def __call__(self, x: db.Tensor) -> db.Tensor:
-        """Run the layers. The last one adds the residual before its ReLU."""
-        residual = self.shortcut(x, activation=None) if self.shortcut else x
+        """Run the layers, with a ReLU after each. The last ReLU comes after the addition."""
+        residual = self.shortcut(x) if self.shortcut else x
         for layer in self.layers[:-1]:
-            x = layer(x)
-        return self.layers[-1](x, residual)
+            x = db.activation(layer(x), "relu")
+        return db.activation(self.layers[-1](x) + residual, "relu")
 
 
 class ResNet:
@@ -85,17 +80,17 @@ class ResNet:
                 self.blocks.append(
                     self._block(f"layer{stage}.{i}", 2 if stage > 1 and not i else 1)
                 )
-        self.fc = db.asarray(self._take("fc.weight", 2), dtype=dtype).T
+        self.fc = db.asarray(self._take("fc.weight", 2), dtype=dtype)
         self.fc_bias = db.asarray(self._take("fc.bias", 1), dtype=dtype)
         if self._unused:
             raise ValueError(f"{min(self._unused)} has no place in one")
 
     def __call__(self, x: db.Tensor) -> db.Tensor:
-        """Return the logits for normalized images, (N, 3, H, W). Channels last is the fastest."""
-        x = db.max_pool(self.stem(x), 3, stride=2, padding=1)
+        """Return the logits for normalized images, (N, 3, H, W)."""
+        x = db.max_pool(db.activation(self.stem(x), "relu"), 3, stride=2, padding=1)
         for block in self.blocks:
             x = block(x)
-        return db.matmul(db.mean(x, (2, 3)), self.fc, bias=self.fc_bias)
+        return db.linear(db.mean(x, (2, 3)), self.fc, bias=self.fc_bias)
 
     def _block(self, name: str, stride: int) -> Block:
         strides = (1, stride, 1) if f"{name}.conv3.weight" in self._unused else (stride, 1)
@@ -108,16 +103,16 @@ class ResNet:
 
     def _layer(self, conv: str, norm: str, stride: int) -> Layer:
         w = self._take(f"{conv}.weight", 4)
-        scale, shift, mean, var = vectors = [
+        vectors = [
             self._take(f"{norm}.{name}", 1)
             for name in ("weight", "bias", "running_mean", "running_var")
         ]
         if any(len(vector) != len(w) for vector in vectors):
             raise ValueError(f"the weights of {norm} do not fit the {len(w)} filters of {conv}")
-        factor = scale / np.sqrt(var + EPS)
-        folded = db.multiply(w, factor[:, None, None, None]).to(dtype=self.dtype, layout="NHWC")
-        bias = db.asarray(shift - mean * factor, dtype=self.dtype)
-        return Layer(folded, bias, stride, padding=w.shape[2] // 2)
+        # A variance can overflow float16, so the vectors of half data stay in float32.
+        wide = "float64" if self.dtype == "float64" else "float32"
+        vectors = [db.asarray(vector, dtype=wide) for vector in vectors]
+        return Layer(db.asarray(w, dtype=self.dtype), stride, *vectors)
 
     def _take(self, name: str, rank: int) -> np.ndarray:
         if np.ndim(self._unused.get(name)) != rank:
@@ -176,34 +171,34 @@ def load_photo(path: Path) -> np.ndarray:
     return np.asarray(photo.resize((SIZE, SIZE), Image.Resampling.BICUBIC, middle))[None]
 
 
-def classifier(network: ResNet, pixels: db.Tensor) -> db.Graph:
-    """Capture all from such bytes to the classes' probabilities, as one graph."""
+def classifier(network: ResNet) -> Classifier:
+    """Return the function from such bytes to the classes' probabilities."""
     mean, var = db.asarray(MEAN), db.asarray(STD**2)
 
     def classify(pixels: db.Tensor) -> db.Tensor:
         x = db.batch_norm(pixels.to(dtype="float32"), mean=mean, var=var, eps=0)
         return db.softmax(network(x.to(dtype=network.dtype)).to(dtype="float32"))
 
-    return db.capture(classify, pixels)
+    return classify
 
 
-def milliseconds(graph: db.Graph) -> float:
-    """Time one replay."""
-    start = db.Event().record()
-    graph()
-    return start.elapsed_ms(db.Event().record())
-
-
-def report(graph: db.Graph, labels: str, pixels: db.Tensor, dtype: str) -> None:
-    """Run a graph from `pixels` to probabilities. Print the five likeliest classes and its time."""
-    (probabilities,) = graph().numpy()
+def print_classes(probabilities: np.ndarray, labels: str, dtype: str) -> None:
+    """Print the five likeliest classes."""
     if not np.isfinite(probabilities).all():
         raise ValueError(f"the logits are not finite: the weights are damaged, or overflow {dtype}")
     names = load_names(labels, len(probabilities))
     for best in np.argsort(-probabilities)[:5]:
         print(f"{probabilities[best]:6.1%}  {names[best]}", flush=True)
-    time = statistics.median(milliseconds(graph) for _ in range(25 if pixels.is_gpu else 1))
-    print(f"time:   {time:.3f} ms on {pixels.device}, in {dtype}")
+
+
+def print_time(classify: Classifier, pixels: db.Tensor, dtype: str) -> None:
+    """Print the median time of a call."""
+    times = []
+    for _ in range(25 if pixels.is_gpu else 1):
+        start = db.Event().record()
+        classify(pixels)
+        times.append(start.elapsed_ms(db.Event().record()))
+    print(f"time:   {statistics.median(times):.3f} ms on {pixels.device}, in {dtype}")
 
 
 def main(image: Path, model: str, labels: str, device: str | None, dtype: str | None) -> None:
@@ -212,10 +207,12 @@ def main(image: Path, model: str, labels: str, device: str | None, dtype: str | 
     pixels = db.Tensor.from_nhwc(load_photo(image))
     weights, dtype = load_weights(model), dtype or ("float16" if pixels.is_gpu else "float32")
     try:
-        graph = classifier(ResNet(weights, dtype), pixels)
+        classify = db.compile(classifier(ResNet(weights, dtype)), freeze=True)
+        (probabilities,) = classify(pixels).numpy()
     except ValueError as error:
         raise ValueError(f"{model} holds no plain ResNet: {error}") from error
-    report(graph, labels, pixels, dtype)
+    print_classes(probabilities, labels, dtype)
+    print_time(classify, pixels, dtype)
 
 
 if __name__ == "__main__":

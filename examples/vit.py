@@ -2,6 +2,7 @@
 
 Needs the extra "examples". The model is a ViTForImageClassification as transformers saves it: a
 name on the Hugging Face hub, which keeps a copy on disk, or a local folder.
+The network is written layer by layer, and `dnnbind.compile` merges and fuses the layers.
 """
 
 import argparse
@@ -10,8 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from resnet import CAT, Weights, load_weights, locate, report
+from resnet import CAT, Weights, load_weights, locate, print_classes, print_time
 
 import dnnbind as db
 
@@ -27,26 +27,22 @@ class ViT:
         self.size, self.activation = config["image_size"], config["hidden_act"]
         self.dtype = dtype
         self.layers = [f"vit.encoder.layer.{i}" for i in range(config["num_hidden_layers"])]
-        weights = dict(weights)
-        for layer in self.layers:  # one product makes the queries, the keys and the values
-            for kind in ("weight", "bias"):
-                names = (f"{layer}.attention.attention.{part}.{kind}" for part in PROJECTIONS)
-                weights[f"{layer}.qkv.{kind}"] = np.concatenate([weights.pop(n) for n in names])
-        self.weights = {
-            name: db.asarray(w, dtype=dtype).to(layout="NHWC" if w.ndim == 4 else None)
-            for name, w in weights.items()
-        }
+        self.weights = {name: db.asarray(w, dtype=dtype) for name, w in weights.items()}
 
     def __call__(self, images: db.Tensor) -> db.Tensor:
         """Return the logits for normalized images, (N, 3, size, size)."""
         x = self._embed(images)
         for layer in self.layers:
             attended = self._attend(self._norm(x, f"{layer}.layernorm_before"), layer)
-            x = self._linear(attended, f"{layer}.attention.output.dense", residual=x)
+            x = x + self._linear(attended, f"{layer}.attention.output.dense")
             hidden = self._norm(x, f"{layer}.layernorm_after")
-            hidden = self._linear(hidden, f"{layer}.intermediate.dense", activation=self.activation)
-            x = self._linear(hidden, f"{layer}.output.dense", residual=x)
+            hidden = self._linear(hidden, f"{layer}.intermediate.dense")
+            x = x + self._linear(db.activation(hidden, self.activation), f"{layer}.output.dense")
         return self._linear(self._norm(x[:, 0], "vit.layernorm"), "classifier")
+
+    def classify(self, pixels: db.Tensor) -> db.Tensor:
+        """Return the classes' probabilities for (N, 3, H, W) bytes."""
+        return db.softmax(self(self.prepare(pixels)).to(dtype="float32"))
 
     def prepare(self, pixels: db.Tensor) -> db.Tensor:
         """Turn (N, 3, H, W) bytes of any size into what the network was trained on: -1 to 1."""
@@ -56,20 +52,20 @@ class ViT:
     def _embed(self, images: db.Tensor) -> db.Tensor:
         """Return the class token and a token for each patch, as (N, tokens, width)."""
         w, bias = self._pair("vit.embeddings.patch_embeddings.projection")
-        patches = db.conv2d(images, w, stride=w.shape[2:], bias=bias).nhwc()
+        patches = db.conv2d(images, w, stride=w.shape[2:], bias=bias).permute(0, 2, 3, 1)
         count, *_, width = patches.shape
         first = db.broadcast_to(self.weights["vit.embeddings.cls_token"], (count, 1, width))
         tokens = db.concat([first, patches.reshape(count, -1, width)], axis=1)
         return tokens + self.weights["vit.embeddings.position_embeddings"]
 
     def _attend(self, x: db.Tensor, layer: str) -> db.Tensor:
-        """The heads are views of one product, whose order `attention` keeps, so none is copied."""
-        qkv = self._linear(x, f"{layer}.qkv").reshape(*x.shape[:2], 3, self.heads, -1)
-        return db.attention(*qkv.permute(2, 0, 3, 1, 4)).permute(0, 2, 1, 3).reshape(x.shape)
+        projections = (self._linear(x, f"{layer}.attention.attention.{p}") for p in PROJECTIONS)
+        q, k, v = (p.reshape(*x.shape[:2], self.heads, -1).permute(0, 2, 1, 3) for p in projections)
+        return db.attention(q, k, v).permute(0, 2, 1, 3).reshape(x.shape)
 
-    def _linear(self, x: db.Tensor, name: str, **epilogue: Any) -> db.Tensor:
+    def _linear(self, x: db.Tensor, name: str) -> db.Tensor:
         w, bias = self._pair(name)
-        return db.linear(x, w, bias=bias, **epilogue)
+        return db.linear(x, w, bias=bias)
 
     def _norm(self, x: db.Tensor, name: str) -> db.Tensor:
         scale, bias = self._pair(name)
@@ -98,12 +94,12 @@ def main(image: Path, model: str, device: str | None, dtype: str | None) -> None
     dtype = dtype or ("float16" if pixels.is_gpu else "float32")
     try:
         network = ViT(load_config(model), load_weights(model), dtype)
-        graph = db.capture(
-            lambda x: db.softmax(network(network.prepare(x)).to(dtype="float32")), pixels
-        )
+        classify = db.compile(network.classify, freeze=True)
+        (probabilities,) = classify(pixels).numpy()
     except KeyError as error:
         raise ValueError(f"{model} holds no ViT classifier: it lacks {error}") from error
-    report(graph, model, pixels, dtype)
+    print_classes(probabilities, model, dtype)
+    print_time(classify, pixels, dtype)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""examples/resnet.py, against PyTorch in float64."""
+"""examples/resnet.py and the benchmarks' hand-fused ResNet, against PyTorch in float64."""
 
 import functools
 import json
@@ -13,6 +13,7 @@ import torch
 
 import dnnbind as db
 from benchmarks import torch_resnet
+from benchmarks.fused_resnet import FusedResNet
 from examples import resnet
 from tests.helpers.support import ROOT, as_float64, numpy_dtype, run_python, script_output
 
@@ -41,10 +42,13 @@ def the_cat():
 
 
 def assert_logits(weights, images, dtype):
-    """Check plain calls, and a graph that was captured on other images."""
-    network, x = resnet.ResNet(weights, dtype), db.asarray(images, dtype=dtype)
+    """Check plain calls, and a compiled function and a graph that first saw other images."""
+    x = db.asarray(images, dtype=dtype)
+    network, fused = resnet.ResNet(weights, dtype), FusedResNet(weights, dtype)
+    compiled = db.compile(network, freeze=True)
+    compiled(0 * x)
     expected = torch_resnet.exact(weights, torch.from_numpy(as_float64(x))).numpy()
-    for logits in (network(x), db.capture(network, 0 * x)(x)):
+    for logits in (fused(x), db.capture(fused, 0 * x)(x), network(x), compiled(x)):
         atol = TOLERANCE[dtype] * abs(expected).max()
         np.testing.assert_allclose(as_float64(logits), expected, rtol=0, atol=atol)
     return as_float64(logits)

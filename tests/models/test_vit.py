@@ -47,7 +47,8 @@ def assert_logits(vit, model, dtype, batch):
         theirs = transformers.ViTForImageClassification.from_pretrained(model).double()
         expected = theirs(torch.from_numpy(as_float64(image)[None] / 127.5 - 1)).logits.numpy()
     network = vit["ViT"](vit["load_config"](model), vit["load_weights"](model), dtype)
-    logits = as_float64(network(network.prepare(db.Tensor.from_nhwc(np.stack([pixels] * batch)))))
+    compiled = db.compile(lambda x: network(network.prepare(x)), freeze=True)
+    logits = as_float64(compiled(db.Tensor.from_nhwc(np.stack([pixels] * batch))))
     atol = TOLERANCE[dtype] * abs(expected).max()
     np.testing.assert_allclose(logits, expected.repeat(batch, 0), rtol=0, atol=atol)
     return logits
