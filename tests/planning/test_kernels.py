@@ -17,6 +17,7 @@ from dnnbind._core.elementwise.table import TABLE
 from dnnbind._core.options import Policy
 from dnnbind._core.problems.boxes import NmsProblem
 from dnnbind._core.problems.elementwise import ElementwiseProblem
+from dnnbind._core.problems.linear import GatedLinearProblem
 from dnnbind._core.problems.nonzero import ListNonzeroProblem
 from dnnbind._core.problems.rearrange import PAD_MODES
 from dnnbind._core.problems.reduce import ReduceProblem
@@ -206,10 +207,14 @@ def sample_resizings(dtype):
 
 
 def sample_direct_problems():
-    for dtype, rows in (("float16", 9), ("bfloat16", 99_999)):
-        x, w, y = (db.TensorSpec(shape, dtype) for shape in ((rows, 64), (8, 64), (rows, 8)))
-        bias = db.TensorSpec((8,), "float32")
-        yield problem_of(db.linear, x, w, bias=bias, residual=y, activation="gelu")
+    for dtype, rows in (("float16", 9), ("float16", 2048), ("bfloat16", 99_999)):
+        for depth, columns in ((64, 8), (10, 7), (2048, 512)):
+            shapes = (rows, depth), (columns, depth), (rows, columns)
+            x, w, y = (db.TensorSpec(shape, dtype) for shape in shapes)
+            bias = db.TensorSpec((columns,), "float32")
+            yield problem_of(db.linear, x, w, bias=bias, residual=y, activation="gelu")
+        x, w, y = (spec(dtype, shape=shape) for shape in ((rows, 64), (64, 64), (rows, 64)))
+        yield GatedLinearProblem(x, w, None, None, y, "silu", gate=x)
     for dtype, layout, batch in (("float16", "NHWC", 1), ("bfloat16", "NCHW", 2**16)):
         shapes = (batch, 3, 64, 64), (64, 3, 7, 7), (batch, 64, 32, 32)
         x, w, y = (db.TensorSpec(shape, dtype, layout) for shape in shapes)

@@ -72,7 +72,7 @@ _CHOICES: dict[type[Problem], Callable[[Any, Search], Iterable[Candidate]]] = {
     ConvProblem: conv.candidates,
     ImageProblem: conv.candidates,
     LinearProblem: linear.candidates,
-    GatedLinearProblem: linear.gated_candidates,
+    GatedLinearProblem: linear.candidates,
     AttentionProblem: attention.candidates,
     AttentionGradientProblem: attention.candidates,
 }

@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import abc
 
+from dnnbind._backends.cuda.jit.codegen import Functor, functor
 from dnnbind._backends.cuda.ops.linear.staging import Operands
 from dnnbind._backends.cuda.planning.candidate import Built, Candidate
 from dnnbind._backends.cuda.planning.launch_list import LaunchList, named_slices
+from dnnbind._core.dtypes import FLOAT32
+from dnnbind._core.elementwise.activations import activate
+from dnnbind._core.elementwise.expression import Input
 from dnnbind._core.problems.linear import LinearProblem
+
+# The functors of epilogue.cuh.
+_ROUGH: dict[object, str] = {"silu": "RoughSilu", "hardswish": "RoughHardswish"}
 
 
 class LinearCandidate(Candidate):
@@ -22,3 +29,11 @@ class LinearCandidate(Candidate):
     @abc.abstractmethod
     def add(self, launches: LaunchList, given: Operands) -> Built | str:
         """Like `build`, for operands that lie in these slices."""
+
+    def _activation(self) -> Functor:
+        """Return the activation of a float32 sum that is then rounded to a half type."""
+        activation = self._problem.activation
+        if name := _ROUGH.get(activation):
+            return Functor(name, source="", scalars="")
+        row = "rough_gelu" if activation == "gelu" else activation
+        return functor(activate(row, Input(0, FLOAT32)), inputs=1)

@@ -1,93 +1,115 @@
-"""A dense layer's candidates: our own kernel, cuBLASLt, and cuBLAS with an epilogue kernel."""
+"""A dense layer's candidates, ranked by their estimated times: our two kernels, and libraries."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
+from dnnbind._backends.cuda.cards import MEASURED_SM
 from dnnbind._backends.cuda.jit.compile import WORTH_COMPILING
-from dnnbind._backends.cuda.jit.launch import ceil_div
-from dnnbind._backends.cuda.ops.linear import gemm
+from dnnbind._backends.cuda.ops.linear import costs, gemm, mma
 from dnnbind._backends.cuda.ops.linear.base import LinearCandidate
-from dnnbind._backends.cuda.ops.linear.staging import Operands, Staging, as_matrix, transposed
-from dnnbind._backends.cuda.ops.matmul import MAX_WORKSPACE, add_product
+from dnnbind._backends.cuda.ops.linear.libraries import CublasLt, Unfused, fused_activation
+from dnnbind._backends.cuda.ops.linear.staging import Operands
+from dnnbind._backends.cuda.ops.linear.tiles import TILES
 from dnnbind._backends.cuda.planning.candidate import Built, Candidate, OnlyCandidate
 from dnnbind._backends.cuda.planning.launch_list import LaunchList, named_slices
 from dnnbind._backends.cuda.planning.select import Search
-from dnnbind._core.dtypes import UINT8, accumulator_dtype, is_half
-from dnnbind._core.elementwise.activations import activate
-from dnnbind._core.elementwise.expression import apply, inputs_for, total
-from dnnbind._core.problems.base import Scalars
+from dnnbind._core.elementwise.expression import apply, inputs_for
 from dnnbind._core.problems.linear import GatedLinearProblem, LinearProblem
 from dnnbind._core.spec import packed_spec
-from dnnbind.bindings.cublaslt._linear import Linear
-from dnnbind.errors import NotSupportedError, OutOfMemoryError
-
-# cuBLASLt counts in 32 bits in places, so larger tensors go to cuBLAS's 64-bit functions.
-_LARGEST_FOR_CUBLASLT = 2**31 - 1
-# Measured on an H200, in the time that an SM takes for 64 rows of a tile and one step of the depth:
-# the share by which such low tiles are slower, an activation's pass over a tile, and its launch.
-_LOW_TILE_PENALTY, _PASS_COST, _LAUNCH_COST = 0.12, 400, 300
 
 
-def candidates(problem: LinearProblem, search: Search) -> Iterator[Candidate]:
-    """Yield the candidates. The own kernel comes first where it saves a pass over the result."""
+class Offer(NamedTuple):
+    """A candidate, and what decides its rank."""
+
+    candidate: LinearCandidate
+    microseconds: float
+    #: Whether it comes after the others however fast it is, so that only tuning picks it.
+    is_held_back: bool
+
+
+def candidates(problem: LinearProblem, search: Search) -> list[Candidate]:
+    """Return the candidates of a layer with or without a gate."""
     problem = problem.in_memory_order()
     if not (problem.result.size and problem.terms):
-        yield _only(problem)
+        given = named_slices(problem.operands)
+        return [OnlyCandidate(functools.partial(Unfused(problem).add, given=given))]
+    return [offer.candidate for offer in offers(problem, search)]
+
+
+def offers(problem: LinearProblem, search: Search) -> list[Offer]:
+    """Return the offers for a problem that is in memory order and not empty, best first."""
+    found = list(_mma_offers(problem, search))
+    if isinstance(problem, GatedLinearProblem):
+        found += _gate_first_offers(problem, search)
     else:
-        yield from _plain(problem, search)
+        found += *_wgmma_offers(problem, search), *_library_offers(problem, search)
+    return sorted(found, key=lambda offer: (offer.is_held_back, offer.microseconds))
 
 
-def gated_candidates(problem: GatedLinearProblem, search: Search) -> Iterator[Candidate]:
-    """Yield the candidates of a gated layer."""
-    problem = problem.in_memory_order()
-    if not (problem.result.size and problem.terms):
-        yield _only(problem)
-        return
-    product = packed_spec(problem.x.shape, problem.x.dtype, None)
-    for plain in _plain(problem.ungated(product), search):
-        yield _GateFirst(problem, plain)
-
-
-def _only(problem: LinearProblem) -> Candidate:
-    """Return the candidate of a problem that multiplies nothing."""
-    given = named_slices(problem.operands)
-    return OnlyCandidate(functools.partial(_Unfused(problem).add, given=given))
-
-
-def _plain(problem: LinearProblem, search: Search) -> Iterator[LinearCandidate]:
-    gpu, engine, own = search.gpu.properties, search.policy.engine, []
-    if reason := gemm.objection(problem, gpu):
-        search.report.refuse("direct", reason)
+def _mma_offers(problem: LinearProblem, search: Search) -> Iterator[Offer]:
+    """Where it saves no launch, the kernel must be worth compiling, and the estimates measured."""
+    gpu, engine = search.gpu.properties, search.policy.engine
+    if reason := mma.objection(problem, gpu):
+        search.report.refuse("direct mma kernel", reason)
     elif engine != "cudnn":
-        heights = sorted((2, 1), key=functools.partial(_own_cost, problem, gpu.multiprocessors))
-        own = [gemm.Gemm(problem, slabs) for slabs in heights]
-    libraries = [_CublasLt(problem), _Unfused(problem)]
-    is_first = engine == "direct" or (own and _own_wins(problem, gpu.multiprocessors))
-    yield from (*own, *libraries) if is_first else (*libraries, *own)
+        may_gain = _saves_launch(problem) or (_is_large(problem) and gpu.capability == MEASURED_SM)
+        product = mma.Product.of(problem)
+        for tile in TILES:
+            time = costs.mma_time(problem, product, tile, gpu.multiprocessors)
+            yield Offer(mma.Mma(problem, tile), time, engine != "direct" and not may_gain)
 
 
-def _own_wins(problem: LinearProblem, multiprocessors: int) -> bool:
-    has_wide_bias = problem.bias and problem.bias.dtype != problem.x.dtype
-    saves_pass = has_wide_bias or _fused_activation(problem) != problem.activation
-    is_large = problem.result.size * problem.terms >= WORTH_COMPILING
-    waves = gemm.tiles(problem, 1) / multiprocessors  # cuBLASLt has tiles to fill every wave
-    unfused = waves * (problem.terms + _PASS_COST) + _LAUNCH_COST
-    own = min(_own_cost(problem, multiprocessors, slabs) for slabs in (1, 2))
-    return bool(saves_pass and is_large and own < unfused)
+def _wgmma_offers(problem: LinearProblem, search: Search) -> Iterator[Offer]:
+    """The kernel's product is no faster than cuBLASLt's, so it must save a pass over the result."""
+    gpu, engine = search.gpu.properties, search.policy.engine
+    if reason := gemm.objection(problem, gpu):
+        search.report.refuse("direct wgmma kernel", reason)
+    elif engine != "cudnn":
+        may_gain = _saves_launch(problem) and _is_large(problem)
+        for slabs in (2, 1):
+            time = costs.wgmma_time(problem, slabs, gpu.multiprocessors)
+            yield Offer(gemm.Gemm(problem, slabs), time, engine != "direct" and not may_gain)
 
 
-def _own_cost(problem: LinearProblem, multiprocessors: int, slabs: int) -> float:
-    waves = ceil_div(gemm.tiles(problem, slabs), multiprocessors)
-    return waves * problem.terms * (slabs if slabs > 1 else 1 + _LOW_TILE_PENALTY)
+def _library_offers(problem: LinearProblem, search: Search) -> Iterator[Offer]:
+    product = costs.library_time(problem, search.gpu.properties.multiprocessors)
+    nbytes, is_held_back = problem.result.nbytes, search.policy.engine == "direct"
+    unfused = product + costs.pass_time(2 * nbytes)  # the sums are twice as wide
+    if _has_wide_bias(problem):
+        yield Offer(CublasLt(problem), unfused, is_held_back)  # which refuses, and says why
+    else:
+        epilogue = costs.pass_time(nbytes) if _saves_launch(problem) else 0
+        yield Offer(CublasLt(problem), product + epilogue, is_held_back)
+    yield Offer(Unfused(problem), unfused, is_held_back)
 
 
-def _fused_activation(problem: LinearProblem) -> str | None:
-    """Return the activation, if cuBLASLt has it. Its tanh is only as accurate as a half type."""
-    if problem.activation == "gelu_tanh" and is_half(problem.x.dtype):
-        return "gelu_tanh"
-    return "relu" if problem.activation == "relu" else None
+def _gate_first_offers(problem: GatedLinearProblem, search: Search) -> Iterator[Offer]:
+    """Yield the best of each family for what is left after the multiplication."""
+    best: dict[str, Offer] = {}
+    for offer in offers(
+        problem.ungated(packed_spec(problem.x.shape, problem.x.dtype, None)), search
+    ):
+        best.setdefault(offer.candidate.family, offer)
+    for plain, time, is_held_back in best.values():
+        total = costs.pass_time(problem.x.nbytes) + time
+        yield Offer(_GateFirst(problem, plain), total, is_held_back)
+
+
+def _saves_launch(problem: LinearProblem) -> bool:
+    """Tell whether cuBLASLt alone cannot compute a problem."""
+    is_gated = isinstance(problem, GatedLinearProblem)
+    return is_gated or _has_wide_bias(problem) or fused_activation(problem) != problem.activation
+
+
+def _has_wide_bias(problem: LinearProblem) -> bool:
+    return bool(problem.bias and problem.bias.dtype != problem.x.dtype)
+
+
+def _is_large(problem: LinearProblem) -> bool:
+    return problem.result.size * problem.terms >= WORTH_COMPILING
 
 
 class _GateFirst(LinearCandidate):
@@ -98,6 +120,10 @@ class _GateFirst(LinearCandidate):
     def __str__(self) -> str:
         return f"multiply, then {self._plain}"
 
+    @property
+    def family(self) -> str:
+        return self._plain.family
+
     def add(self, launches: LaunchList, given: Operands) -> Built | str:
         left, x = dict(given), given["x"]
         factors = x, left.pop("gate")
@@ -106,60 +132,3 @@ class _GateFirst(LinearCandidate):
         launches.elementwise(product, factors, left["x"])
         built = self._plain.add(launches, left)
         return built if isinstance(built, str) else built._replace(engine=str(self))
-
-
-class _CublasLt(LinearCandidate):
-    def __str__(self) -> str:
-        return "cublasLt"
-
-    def add(self, launches: LaunchList, given: Operands) -> Built | str:
-        problem, policy, context = self._problem, launches.policy, launches.gpu.context
-        if problem.bias and problem.bias.dtype != problem.x.dtype:
-            return "takes a bias only in the dtype of x"
-        spans = (max(s.size, s.reach[1] // s.dtype.itemsize) for s in problem.operands.values())
-        if max(spans) > _LARGEST_FOR_CUBLASLT:
-            return "a tensor spans 2**31 elements or more"
-        x, w, bias, residual, y = staging = Staging.of(launches, given, aligned=False)
-        fused = _fused_activation(problem)
-        room = min(max(policy.workspace_limit - launches.workspace_bytes, 0), MAX_WORKSPACE)
-        matrices = x.spec, w.spec, residual and residual.spec, y.spec
-        try:
-            handle = launches.gpu.cublas().ptr
-            product = Linear(
-                handle, matrices, bool(bias), fused, tf32=policy.tf32, workspace_limit=room
-            )
-        except NotSupportedError:
-            return "offers no algorithm"
-
-        def run(pointers: tuple[int, ...], stream: int, scalars: Scalars) -> None:
-            try:
-                context.call(product.run, pointers, stream)
-            except OutOfMemoryError as error:  # no memory to load a kernel's code
-                context.make_room_or_raise(error)
-                run(pointers, stream, scalars)
-
-        slices = list(filter(None, staging))
-        if product.workspace_bytes:
-            slices.append(launches.scratch(packed_spec((product.workspace_bytes,), UINT8, None)))
-        launches.add(run, *slices)
-        return staging.finish(launches, given, str(self), None if fused else problem.activation)
-
-
-class _Unfused(LinearCandidate):
-    def __str__(self) -> str:
-        return "cublas"
-
-    def add(self, launches: LaunchList, given: Operands) -> Built:
-        problem = self._problem
-        terms = [given[name] for name in ("bias", "residual") if name in given]
-        result, dtype = given["result"], accumulator_dtype(problem.x.dtype)
-        launches.engine = str(self)
-        if result.spec.size and problem.terms:
-            x, w = (as_matrix(launches, name, given[name], aligned=False) for name in "xw")
-            sums = launches.scratch(packed_spec((x.spec.shape[0], w.spec.shape[0]), dtype, None))
-            add_product(launches, (x, w.seen_as(transposed(w.spec)), sums), alpha=1, beta=0)
-            terms.insert(0, sums.seen_as(packed_spec(result.spec.shape, dtype, None)))
-        if result.spec.size:
-            value = total(inputs_for(*(term.spec for term in terms)), dtype)
-            launches.elementwise(activate(problem.activation, value), terms, result)
-        return Built.counted(launches)

@@ -1,16 +1,13 @@
-"""dnnbind's own kernel for a dense layer, which fuses any activation. It needs Hopper."""
+"""dnnbind's own kernel for large dense layers, which fuses any activation. It needs Hopper."""
 
 from __future__ import annotations
 
-from dnnbind._backends.cuda.jit.codegen import functor
 from dnnbind._backends.cuda.jit.launch import KernelLaunch, ceil_div, template
 from dnnbind._backends.cuda.ops.linear.base import LinearCandidate
 from dnnbind._backends.cuda.ops.linear.staging import Operands, Staging
 from dnnbind._backends.cuda.planning.candidate import Built
 from dnnbind._backends.cuda.planning.launch_list import LaunchList
-from dnnbind._core.dtypes import FLOAT32, is_half
-from dnnbind._core.elementwise.activations import activate
-from dnnbind._core.elementwise.expression import Input
+from dnnbind._core.dtypes import is_half
 from dnnbind._core.problems.base import Scalars
 from dnnbind._core.problems.linear import LinearProblem
 from dnnbind.bindings.cuda._driver import DeviceProperties
@@ -56,8 +53,7 @@ class Gemm(LinearCandidate):
         problem, height, gpu = self._problem, self._slabs * _SLAB, launches.gpu
         x, w, bias, residual, y = staging = Staging.of(launches, given, aligned=True)
         (rows, depth), columns = x.spec.shape, w.spec.shape[0]
-        row = "rough_gelu" if problem.activation == "gelu" else problem.activation
-        activation = functor(activate(row, Input(0, FLOAT32)), inputs=1)
+        activation = self._activation()
         stages = _STAGES_BYTES // ((height + _COLUMNS) * _ROW_BYTES)
         epilogue = (bias or y).spec.dtype, bool(bias), bool(residual), activation.name
         name = template("linear", x.spec.dtype, *epilogue, self._slabs, stages)

@@ -87,16 +87,6 @@ __device__ void store_pair(float* shared, float first, float second) {
                : "memory");
 }
 
-template <class T> __device__ uint32 pack(float low, float high) {
-  uint32 pair;
-  if constexpr (is_same<T, float16>) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
-}
-
 // ---- The kernel.
 
 // A position in the ring of stages.
@@ -177,6 +167,7 @@ __global__ void __launch_bounds__((CONSUMERS + 1) * WARPGROUP, 1)
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
   __syncthreads();
+  wait_for_prior_grid();
 
   Ring<STAGES> ring;
   if (role == CONSUMERS) {

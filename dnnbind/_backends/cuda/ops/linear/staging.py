@@ -18,7 +18,7 @@ Operands = Mapping[str, BufferSlice]
 
 
 class Staging(NamedTuple):
-    """Each is a matrix with contiguous rows, but for a `w` that need not be `aligned`."""
+    """Each is a matrix with contiguous rows, but for a `w` that is `transposable`."""
 
     x: BufferSlice
     w: BufferSlice
@@ -27,9 +27,15 @@ class Staging(NamedTuple):
     y: BufferSlice
 
     @classmethod
-    def of(cls, launches: LaunchList, given: Operands, *, aligned: bool) -> Staging:
+    def of(
+        cls, launches: LaunchList, given: Operands, *, aligned: bool, transposable: bool = False
+    ) -> Staging:
         """Append the copies of the inputs. With `aligned`, every row starts at 16 bytes."""
-        staged = {name: as_matrix(launches, name, given[name], aligned=aligned) for name in given}
+        staged = {
+            name: as_matrix(launches, name, each, aligned=aligned, transposable=transposable)
+            for name, each in given.items()
+            if name != "gate"
+        }
         optional = staged.get("bias"), staged.get("residual")
         return cls(staged["x"], staged["w"], *optional, staged["result"])
 
@@ -48,19 +54,35 @@ class Staging(NamedTuple):
         return Built.counted(launches)
 
 
-def as_matrix(launches: LaunchList, name: str, given: BufferSlice, *, aligned: bool) -> BufferSlice:
+def as_matrix(
+    launches: LaunchList,
+    name: str,
+    given: BufferSlice,
+    *,
+    aligned: bool,
+    transposable: bool = False,
+) -> BufferSlice:
     """Return the operand of that name as `Staging` has it, and append any copy of an input."""
     matrix = _as_rows(given.spec, aligned or name == "bias")
-    if name == "w" and not (matrix or aligned):
+    if name == "w" and transposable and not matrix:
         columns = _as_rows(transposed(given.spec), aligned)
         matrix = columns and transposed(columns)
     if matrix:
         return given.seen_as(matrix)
-    shape, dtype = given.spec.shape, given.spec.dtype
-    room = launches.scratch(packed_spec(shape, dtype, None))
+    room = launches.scratch(packed_spec(given.spec.shape, given.spec.dtype, None))
     if name != "result":
         launches.copy(room, given)
-    return room.seen_as(packed_spec((math.prod(shape[:-1]), shape[-1]), dtype, None))
+    return room.seen_as(_packed_rows(given.spec))
+
+
+def row_matrix(spec: Spec) -> Spec:
+    """Return the spec that `as_matrix` gives an operand that is neither aligned nor transposed."""
+    return _as_rows(spec, aligned=False) or _packed_rows(spec)
+
+
+def _packed_rows(spec: Spec) -> Spec:
+    shape = math.prod(spec.shape[:-1]), spec.shape[-1]
+    return packed_spec(shape, spec.dtype, None).restrided(shape, (shape[1], 1))
 
 
 def _as_rows(spec: Spec, aligned: bool) -> Spec | None:
