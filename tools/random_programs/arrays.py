@@ -232,9 +232,8 @@ def constant(b: Builder) -> None:
 
 def repetition(b: Builder) -> None:
     """Compute an earlier expression again, perhaps after a write."""
-    if not b.expressions:
-        arithmetic(b)
-        return
+    while not b.expressions:
+        _arithmetic(b, b.floats())
     first, expression, exact = b.choose(*b.expressions[-3:])
     if b.chance(0.3):
         write(b)
@@ -327,7 +326,7 @@ STEPS = {
     allocation: 5,
     arithmetic: 6,
     constant: 3,
-    repetition: 5,
+    repetition: 7,
     reduction: 4,
     rearrangement: 3,
     cast: 3,

@@ -115,6 +115,11 @@ class Builder:
         chosen = [name for name in makers if self.chance(probability)]
         return "".join(f", {name}={makers[name]()}" for name in chosen)
 
+    def prefer(self, dtype: str, channels_last: bool) -> None:
+        """Most often take the dtype and layout that a pass needs, unless it is too late."""
+        if not self.arrays and self.chance(0.8):
+            self.dtype, self.channels_last = dtype, channels_last
+
     # Operands
 
     def declare(self, role: str, shape: Shape, dtype: str, **details: Any) -> Value:

@@ -5,68 +5,9 @@ from __future__ import annotations
 import math
 
 from tools.random_programs.activations import activate, activation_name, decomposed_activation, same
+from tools.random_programs.arrays import rearrangement, reduction, views, write
 from tools.random_programs.builder import Builder, Value
-
-
-def vector(b: Builder, x: Value, shape: tuple[int, ...], **details: str) -> str:
-    """Return a bias or a norm's parameter, which may be float32 for half data."""
-    return b.weight(
-        shape, "float32" if x.dtype == "float16" and b.chance(0.3) else x.dtype, **details
-    )
-
-
-# What follows a convolution or a product
-
-
-def _per_channel(b: Builder, x: Value, axis: int) -> str:
-    """Return a parameter that varies along `axis`, or as a near miss along another."""
-    axis = b.usually(axis, *range(x.ndim)) % x.ndim
-    shape = (x.shape[axis], *[1] * (x.ndim - 1 - axis))
-    if len(shape) > 1 and b.chance(0.3):
-        return f"{b.declare('weight', shape[:1], x.dtype, numpy=b.chance(0.2))}.reshape{shape}"
-    return b.weight(b.choose(shape, (1,) * axis + shape), x.dtype)
-
-
-def _batch_norm(b: Builder, x: Value) -> Value:
-    shape = x.shape[1:2]
-    mean, var = vector(b, x, shape), vector(b, x, shape, values="positive")
-    rest = b.options(0.8, scale=lambda: vector(b, x, shape), bias=lambda: vector(b, x, shape))
-    return b.let(f"db.batch_norm({x}, mean={mean}, var={var}{rest}{b.choose('', ', eps=0.1')})")
-
-
-def _rescale(b: Builder, x: Value, axis: int) -> Value:
-    """Apply a batch norm, or a scale or a shift for each channel."""
-    if x.ndim > 1 and b.chance(0.55 if axis == 1 else 0.1):
-        return _batch_norm(b, x)
-    for symbol in b.choose("*", "+", "+", "*+", "+*", "-", "/"):
-        if symbol == "/" or b.chance(0.15):
-            x = b.binary(x, symbol, b.choose(0.5, 3))
-        elif symbol == "-" and b.chance(0.5):
-            x = b.binary(_per_channel(b, x, axis), "-", x)
-        else:
-            x = b.binary(x, symbol, _per_channel(b, x, axis))
-    return x
-
-
-def _add_residual(b: Builder, x: Value) -> Value:
-    larger = (2, *x.shape[1:]) if x.shape[0] == 1 else x.shape
-    shape = b.usually(x.shape, (1, *x.shape[1:]), (*x.shape[:-1], 1), larger)
-    other = b.like(shape, x.dtype, x)
-    if shape == x.shape and b.chance(0.25):
-        target, source = b.choose((x, other), (other, x))
-        if b.is_writable(target):
-            return b.write(target, f"{target} += {source}")
-    return b.binary(x, b.usually("+", "-", "*"), other)
-
-
-def _epilogue(b: Builder, x: Value, axis: int) -> Value:
-    """Rescale, add a residual and activate: each perhaps, and seldom in another order."""
-    steps = [(0.6, lambda b, x: _rescale(b, x, axis)), (0.4, _add_residual), (0.6, activate)]
-    for probability, step in b.usually(steps, steps[::-1], b.rng.sample(steps, 3)):
-        if b.chance(probability):
-            x = step(b, x)
-    return x
-
+from tools.random_programs.epilogues import add_residual, epilogue, per_channel, rescale, vector
 
 # Convolutions
 
@@ -113,14 +54,40 @@ def convolution(b: Builder) -> None:
         mode = b.usually("", ", value=1", ", mode='edge'")
         x, kind = b.let(f"db.pad({x}, {widths}{mode})", exact=True), b.choose("unpadded", "3x3")
     elif b.chance(0.1):
-        x = _rescale(b, x, 1)
-    _epilogue(b, _convolve(b, x, kind), 1)
+        x = rescale(b, x, 1)
+    epilogue(b, _convolve(b, x, kind), 1)
+
+
+def convolution_chain(b: Builder) -> None:
+    """Add two convolutions, whose layout may be changed, and other work on what lies between."""
+    b.prefer("float16", channels_last=False)
+    x = _convolve(b, _image(b), b.choose("1x1", "3x3", "patchify"), 8)
+    if b.chance(0.25):
+        x = b.let(b.choose(f"{x}.contiguous()", *[f"{x}.to(layout='NHWC')"] * 3))
+    elif b.chance(0.75):
+        b.choose(views, views, write, reduction, rearrangement, resampling, group_norm)(b)
+        x = _image(b)
+    y = _convolve(b, x, b.choose("1x1", "1x1", "3x3", "transposed"), 8)
+    b.choose(views, views, reduction, lambda b: epilogue(b, y, 1))(b)
+
+
+def patch_embedding(b: Builder) -> None:
+    """Add a convolution of few channels and large disjoint windows, and make tokens of it."""
+    x = b.argument((2, 3, 16, b.usually(16, 19)))
+    w = b.weight((8, 3, 8, 8), x.dtype, scale=0.07)
+    bias = b.options(0.6, bias=lambda: vector(b, x, (8,)))
+    y = b.let(f"db.conv2d({x}, {w}, stride={b.usually(8, 4)}{bias})")
+    if b.chance(0.5):
+        epilogue(b, b.let(f"{y}.reshape(2, 8, -1).permute(0, 2, 1)"), -1)
+    else:
+        epilogue(b, y, 1)
 
 
 def squeeze_and_excite(b: Builder) -> None:
     """Gate the channels of an image, and convolve it."""
+    b.prefer("float16", channels_last=True)
     x = _image(b)
-    if b.chance(0.5):
+    if b.chance(0.6):
         gate = b.argument(b.usually((*x.shape[:2], 1, 1), (x.shape[0], 1, *x.shape[2:])), x.dtype)
     else:
         forms = f"db.mean({x}, (2, 3), keepdims=True)", f"db.adaptive_avg_pool({x}, 1)"
@@ -128,7 +95,7 @@ def squeeze_and_excite(b: Builder) -> None:
         gate = b.let(f"db.activation({gate}, {b.choose('sigmoid', 'hardsigmoid')!r})")
     y = _convolve(b, b.binary(x, b.usually("*", "+"), gate), b.usually("1x1", "3x3"))
     if b.chance(0.5):
-        _epilogue(b, y, 1)
+        epilogue(b, y, 1)
 
 
 def concatenation(b: Builder) -> None:
@@ -150,7 +117,7 @@ def concatenation(b: Builder) -> None:
     if b.chance(0.2):
         b.let(f"db.concat([{y}, {b.choose(*producers)()}], {axis})", exact=True)
     elif b.chance(0.3):
-        _epilogue(b, y, axis)
+        epilogue(b, y, axis)
 
 
 def resampling(b: Builder) -> None:
@@ -166,16 +133,18 @@ def resampling(b: Builder) -> None:
         )
         y = b.let(b.choose(*forms))
     if b.chance(0.4):
-        _epilogue(b, y, 1)
+        epilogue(b, y, 1)
 
 
 # Products
 
 
-def _project(b: Builder, x: Value, outputs: int) -> Value:
+def _project(b: Builder, x: Value, outputs: int, has_bias: bool | None = None) -> Value:
     inputs = x.shape[-1]
     spread = round(inputs**-0.5, 2)
-    bias = b.options(0.5, bias=lambda: b.weight((outputs,), x.dtype))
+    bias = b.options(
+        0.5 if has_bias is None else has_bias, bias=lambda: b.weight((outputs,), x.dtype)
+    )
     if b.chance(0.6):
         w = b.weight((outputs, inputs), x.dtype, scale=spread)
         shape = (*x.shape[:-1], outputs)
@@ -197,21 +166,26 @@ def _rows(b: Builder) -> Value:
 
 def linear(b: Builder) -> None:
     """Add a linear layer and its epilogue."""
-    _epilogue(b, _project(b, _rows(b), b.choose(8, 16)), -1)
+    epilogue(b, _project(b, _rows(b), b.choose(8, 16)), -1)
 
 
 def siblings(b: Builder) -> None:
     """Add several linear layers or convolutions of one input."""
-    is_image = b.chance(0.2)
+    b.freeze |= b.chance(0.7)  # only constant weights are joined
+    is_image, has_bias = b.chance(0.15), b.chance(0.5)
     x = _image(b) if is_image else _rows(b)
-    ys = [
-        _convolve(b, x, b.usually("1x1", "3x3")) if is_image else _project(b, x, b.usually(16, 8))
-        for _ in range(b.choose(2, 3))
-    ]
-    if ys[0].shape == ys[1].shape and b.chance(0.4):
-        b.binary(activate(b, ys[0]), "*", ys[1])
-    else:
-        b.results += ys
+    ys = []
+    for _ in range(b.choose(2, 2, 3)):
+        if is_image:
+            ys.append(_convolve(b, x, b.usually("1x1", "3x3")))
+        else:
+            ys.append(_project(b, x, b.usually(16, 8, 5), b.usually(has_bias, not has_bias)))
+    if ys[0].shape == ys[1].shape and b.chance(0.6):
+        b.binary(activate(b, ys[0]) if b.chance(0.4) else ys[0], "*", ys[1])
+        ys = ys[2:]
+    for y in ys:
+        reader = b.choose("db.softmax({})", "db.sin({})", "{}[..., ::2] * 2", "{}.reshape(-1) + 1")
+        b.results.append(b.let(reader.format(y)) if b.chance(0.8) else y)
 
 
 def gated_linear(b: Builder) -> None:
@@ -231,7 +205,7 @@ def accumulation(b: Builder) -> None:
     w = b.weight((x.shape[-1], 16), x.dtype, scale=0.25)
     b.write(out, f"db.matmul({x}, {w}, beta={b.choose(1, 1, 0.5, 0)}, out={out})")
     if b.chance(0.5):
-        _epilogue(b, out, -1)
+        epilogue(b, out, -1)
 
 
 def attention(b: Builder) -> None:
@@ -281,7 +255,7 @@ def norm(b: Builder) -> None:
     """Add a layer norm or an RMS norm, most often of a sum."""
     x = _rows(b)
     if b.chance(0.75):
-        x = _add_residual(b, x)
+        x = add_residual(b, x)
         if b.chance(0.5):
             b.results.append(x)
     axes = b.choose((x.ndim - 1,), (x.ndim - 1,), (1,), b.usually((1,), (x.ndim - 2, x.ndim - 1)))
@@ -291,7 +265,7 @@ def norm(b: Builder) -> None:
     rest += b.options(0.7 * (name == "layer_norm"), bias=lambda: vector(b, x, shape))
     y = b.let(f"db.{name}({x}, axis={axes}{rest})")
     if b.chance(0.25):
-        _epilogue(b, y, axes[-1])
+        epilogue(b, y, axes[-1])
 
 
 def group_norm(b: Builder) -> None:
@@ -301,14 +275,14 @@ def group_norm(b: Builder) -> None:
     rest = b.options(0.7, scale=lambda: vector(b, x, shape), bias=lambda: vector(b, x, shape))
     rest += b.options(0.1, activation=lambda: activation_name(b))
     y = b.let(f"db.group_norm({x}, {b.choose(math.gcd(4, *shape), *shape)}{rest})")
-    activate(b, y) if b.chance(0.7) else _epilogue(b, y, 1)
+    activate(b, y) if b.chance(0.7) else epilogue(b, y, 1)
 
 
 def decomposed_norm(b: Builder) -> None:
     """Write out a layer norm or an RMS norm."""
     x = _rows(b)
     if b.chance(0.2):
-        x = _add_residual(b, x)
+        x = add_residual(b, x)
     axis = b.choose(-1, -1, -1, 1)
 
     def mean(value: Value) -> Value:
@@ -326,16 +300,18 @@ def decomposed_norm(b: Builder) -> None:
     symbol, root = b.choose(*forms)
     y = b.binary(same(b, centred), symbol, b.let(root))
     for symbol in b.choose("", "*", "*+", "*+", "+*"):
-        y = b.binary(y, symbol, _per_channel(b, y, axis))
+        y = b.binary(y, symbol, per_channel(b, y, axis))
 
 
 STEPS = {
-    convolution: 14,
+    convolution: 13,
+    convolution_chain: 6,
+    patch_embedding: 2,
     linear: 8,
-    squeeze_and_excite: 3,
+    squeeze_and_excite: 4,
     concatenation: 5,
     resampling: 3,
-    siblings: 4,
+    siblings: 6,
     gated_linear: 2,
     accumulation: 2,
     attention: 5,
