@@ -81,8 +81,8 @@ class Constants:
         self.pool = pool
         #: The memory that this graph has added to the pool.
         self.new_bytes = 0
+        self.frozen: dict[Value, Constant] = {}
         self._backend, self._stream = backend, stream
-        self._frozen: dict[Value, Constant] = {}
 
     def freeze(self, block: Block) -> None:
         """Copy a block's arrays, unless an earlier trace has done so."""
@@ -95,11 +95,11 @@ class Constants:
                 self._copy_in(room, each, block.base)
             self.pool.known[key] = constant
             self.new_bytes += block.value.nbytes
-        self._frozen[block.value] = constant
+        self.frozen[block.value] = constant
 
     def resolve(self, graph: Graph, values: Sequence[Value]) -> list[Constant]:
         """Return the constants that these values of a graph are."""
-        found, needed, pending = dict(self._frozen), set(), list(values)
+        found, needed, pending = dict(self.frozen), set(), list(values)
         while pending:
             if (node := graph.producer(pending.pop())) and node not in needed:
                 needed.add(node)
@@ -131,7 +131,7 @@ class Constants:
 
     def read(self, graph: Graph, ref: Ref) -> Array:
         """Return the values in a view of a constant. The first time, that waits for the device."""
-        constant = self._frozen.get(ref.value) or self.resolve(graph, [ref.value])[0]
+        constant = self.frozen.get(ref.value) or self.resolve(graph, [ref.value])[0]
         if constant.on_host is None:
             problems, allocator = problems_for([constant]), current_options().allocator
             self.compute([constant], {p: self._backend.prepare(*p, allocator) for p in problems})

@@ -42,8 +42,10 @@ class Program:
         cuda_graph: bool,
     ) -> None:
         self.backend = backend
-        self._constants = list(constants.values())  # which keeps them in the pool
-        self._constant_views = [each.view for each in self._constants if each.view]
+        # Holding them keeps them in the pool, also those that became scalars.
+        frozen = translation.graph.constants.frozen if translation.graph.constants else {}
+        self._constants = [*constants.values(), *frozen.values()]
+        self._constant_views = [each.view for each in constants.values() if each.view]
         self.constant_bytes = sum(value.nbytes for value in constants)
         self._results = [ref.spec for ref in translation.results]
 

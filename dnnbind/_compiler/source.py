@@ -8,8 +8,8 @@ import traceback
 from collections.abc import Iterable
 from types import FrameType
 
-# NumPy may stand between the two, as in ``np.sum(tensor)``.
-_LIBRARIES = "dnnbind", "numpy"
+# An array library may stand between the two, as in ``np.sum(tensor)``.
+_LIBRARIES = "dnnbind", "numpy", "torch", "cupy", "jax"
 
 
 def calling_line() -> str:

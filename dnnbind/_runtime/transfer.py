@@ -74,7 +74,8 @@ def copy(dst: View, src: View, stream: DeviceStream) -> None:
     if dst.spec.on_gpu != stream.on_gpu:
         stream = HOST.default_stream
     if dst.overlaps(src):
-        if dst.coincides(src):  # as at the end of ``t[0] += 1``
+        # As at the end of ``t[0] += 1``. But a traced argument may lie elsewhere in the next call.
+        if dst.coincides(src) and (not trace or dst.buffer is src.buffer):
             return
         src = repack(src, src.spec.packed(src.spec.device), stream)
     backend = backend_for(dst.spec.device)

@@ -44,7 +44,8 @@ def recognize_activations(graph: Graph) -> None:
     """Replace each such formula by its activation, which an epilogue can then take."""
     for node in graph.nodes(backwards=True):
         operation = operation_of(node)
-        if not (operation and (operation.activation or operation.name in _NEVER_LAST)):
+        is_plain = operation and (operation.activation or operation.name in _NEVER_LAST)
+        if not (is_plain or node.is_copy):
             _recognize(graph, node)
 
 

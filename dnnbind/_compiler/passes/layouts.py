@@ -25,17 +25,19 @@ def choose_layouts(graph: Graph) -> None:
     moved: set[Value] = set()
     copies: dict[Ref, Ref] = {}
     for traced in graph.nodes():
-        node, position = traced, graph.position(traced)
+        node = traced
         if _wants_channels_last(node):
             node = _read_channels_last(graph, node, copies)
             order: Spec | None = _channels_last(node.output.spec)
-        else:
-            order = _following(node, moved)
+        elif order := _following(node, moved):  # a residual may have been copied already
+            graph.replace(
+                node, node := node.on([*map(copies.get, node.inputs, node.inputs), *node.outputs])
+            )
         result = node.output
         if order is None or order is result.spec or result.value.role is not Role.TEMPORARY:
             continue
         if graph.producer(result.value):
-            users = [graph.at(position) or node, *graph.readers(result.value)]
+            users = [node, *graph.readers(result.value)]
             new = Ref.new(order)
             graph.update(graph.rebased(users, result, new) or {})
             moved.add(new.value)

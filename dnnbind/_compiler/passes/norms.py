@@ -29,7 +29,8 @@ def recognize_norms(graph: Graph) -> None:
     """Replace each such formula by a norm. Its scale and bias join it as an epilogue."""
     if any(type(node.problem) is ReduceProblem for node in graph.nodes()):
         for node in graph.nodes(backwards=True):
-            _recognize(graph, node)
+            if not node.is_copy:
+                _recognize(graph, node)
 
 
 def _recognize(graph: Graph, node: Node) -> None:

@@ -37,7 +37,7 @@ class Polynomial:
         sums: dict[Monomial, float] = {}
         for monomial, coefficient in terms:
             # Terms that cancel, or a factor of 0, would hide a rounding or a NaN.
-            if monomial and (not coefficient or sums.get(monomial, 0) * coefficient < 0):
+            if (monomial and not coefficient) or sums.get(monomial, 0) * coefficient < 0:
                 raise UnmatchedError
             sums[monomial] = sums.get(monomial, 0) + coefficient
         self.terms = sorted(term for term in sums.items() if term[1])

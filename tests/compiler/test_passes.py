@@ -1,0 +1,279 @@
+"""What each pass makes of a function, and what it leaves alone."""
+
+import math
+
+import numpy as np
+import pytest
+
+import dnnbind as db
+from tests.compiler.checks import assert_alike, maker, steps_of
+
+pytestmark = pytest.mark.usefixtures("device")
+
+
+def relu(x):
+    return db.activation(x, "relu")
+
+
+def tanh(x):
+    return db.activation(x, "tanh")
+
+
+def batch_norm_of(make, channels):
+    vectors = {name: make(channels) for name in ("mean", "scale", "bias")}
+    var = abs(make(channels)) + 0.5
+    return lambda x: db.batch_norm(x, var=var, **vectors)
+
+
+def test_dead_repeated_and_constant_work_goes():
+    make = maker()
+    w = make(4, 4)
+
+    def fn(x):
+        db.softmax(x)
+        return db.cumsum(x, 1) * db.cumsum(x, 1) + db.softmax(w @ w)
+
+    assert steps_of(fn, make(4, 4)) == ["cumsum", "multiply + add"]
+
+
+def test_a_chain_of_elementwise_work_keeps_its_roundings():
+    def fn(x):
+        return db.floor(
+            (x * 3.1 + 0.2).to(dtype="bfloat16").to(dtype="float32") * 100
+        ), x * 9e4 / 9e4
+
+    x = maker("float16")(1000)
+    assert len(steps_of(fn, x)) == 2
+    for result, expected in zip(db.compile(fn)(x), fn(x), strict=True):
+        np.testing.assert_array_equal(result.numpy(), expected.numpy())
+
+
+def test_elementwise_work_is_fused_through_views():
+    def fn(x):
+        return tanh((x + 1).permute(1, 0, 2)[::-1, 1:].reshape(3, -1)) * 2
+
+    assert len(steps_of(fn, maker()(4, 3, 5))) <= 2
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_a_residual_block_takes_one_step_for_each_layer(dtype, layout):
+    make = maker(dtype)
+    w1, w2, norm = (
+        make(8, 8, 3, 3, spread=0.1),
+        make(8, 8, 3, 3, spread=0.1),
+        batch_norm_of(make, 8),
+    )
+
+    def block(x):
+        y = relu(norm(db.conv2d(x, w1, padding=1)))
+        y = norm(db.conv2d(y, w2, padding=1))
+        y += x
+        return relu(y)
+
+    steps = steps_of(block, make(2, 8, 6, 6, layout=layout))
+    layers = [step for step in steps if step not in ("to NHWC", "copy")]
+    assert layers == ["conv2d + batch_norm + activation", "conv2d + batch_norm + add + activation"]
+    assert len(steps) == (4 if (dtype, layout) == ("float16", "NCHW") else 2)
+
+
+def test_scales_fold_into_each_kind_of_layer():
+    make = maker()
+    w, grouped, matrix, gamma = make(4, 6, 2, 2), make(6, 1, 3, 3), make(5, 6), make(5)
+    norm = batch_norm_of(make, 6)
+
+    def fn(x):
+        x = norm(db.conv2d(norm(db.conv_transpose(x, w, stride=2)), grouped, groups=6))
+        return (1 - db.linear(x.nhwc(), matrix) * gamma) / 3
+
+    assert steps_of(fn, make(2, 4, 3, 3)) == [
+        "conv_transpose + batch_norm",
+        "conv2d + batch_norm",
+        "linear + multiply + subtract + divide",
+    ]
+
+
+@pytest.mark.parametrize("scale", [3e4, 1e-6])
+def test_a_scale_that_float16_weights_cannot_hold_is_not_folded(scale):
+    make = maker("float16")
+    w, x = make(8, 8, spread=3), make(4, 8, spread=0.01 if scale > 1 else 1000)
+    fast = db.compile(lambda x: db.linear(x, w) * scale, freeze=True)
+    assert_alike(fast(x), db.linear(x, w) * scale)
+    assert "might leave the range of float16" in fast.explain(x)
+
+
+def test_explain_says_why_a_fusion_was_refused():
+    make = maker()
+    w, norm, x = make(4, 4, 3, 3), batch_norm_of(make, 4), make(1, 4, 5, 5)
+    assert "freeze=True would fold" in db.compile(lambda x: norm(db.conv2d(x, w))).explain(x)
+    shared = db.compile(lambda x: (y := db.conv2d(x, w), relu(y))).explain(x)
+    assert "2 operations read the result between them" in shared
+    assert "test_passes.py:" in shared
+
+
+SPELLINGS = [
+    ("relu", lambda x: db.maximum(0, x)),
+    ("relu6", lambda x: db.clip(x, 0, 6)),
+    ("leaky_relu", lambda x: db.where(x > 0, x, 0.2 * x)),
+    ("sigmoid", lambda x: 1 / (1 + db.exp(-x))),
+    ("silu", lambda x: db.activation(x, "sigmoid") * x),
+    ("silu", lambda x: x / (db.exp(-x) + 1)),
+    ("hardsigmoid", lambda x: db.clip(x * (1 / 6) + 0.5, 0, 1)),
+    ("hardswish", lambda x: x * db.activation(x + 3, "relu6") / 6),
+    ("hardswish", lambda x: x * db.activation(x, "hardsigmoid")),
+    ("gelu", lambda x: x * 0.5 * (1 + db.erf(x / math.sqrt(2)))),
+    ("gelu", lambda x: (db.erf(x * np.array(0.5**0.5, x.dtype)) + 1) * x * [0.5]),
+    ("gelu_tanh", lambda x: 0.5 * x * (1 + tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3)))),
+    ("mish", lambda x: x * tanh(db.activation(x, "softplus"))),
+]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(("name", "spelling"), SPELLINGS)
+def test_a_spelled_out_activation_joins_the_layer(name, spelling, dtype):
+    make = maker(dtype)
+    w, bias = make(8, 8), make(8)
+    assert steps_of(lambda x: spelling(x @ w + bias), make(5, 8)) == [f"matmul + add + {name}"]
+
+
+@pytest.mark.parametrize(
+    "near_miss",
+    [
+        lambda x: x * 0.5 * (1 + db.erf(x / 1.41)),
+        lambda x: x * db.activation(1.702 * x, "sigmoid"),
+        lambda x: x * db.activation(x[::-1], "sigmoid"),
+        lambda x: db.clip(x, 0, 5.99),
+        lambda x: db.maximum((x + 2.0**23) - 2.0**23, 0),
+        lambda x: db.maximum(x.to(dtype="int8").to(dtype="float32"), 0),
+    ],
+)
+def test_a_near_miss_is_not_taken_for_an_activation(near_miss):
+    x = maker()(64, spread=4)
+    np.testing.assert_allclose(db.compile(near_miss)(x).numpy(), near_miss(x).numpy(), 1e-5, 1e-6)
+
+
+def _mean(x):
+    return db.mean(x, -1, keepdims=True)
+
+
+NORMS = [
+    ("layer_norm", lambda x: (d := x - _mean(x)) / db.sqrt(_mean(d**2) + 1e-2)),
+    ("layer_norm", lambda x: (x - _mean(x)) * db.rsqrt(db.var(x, -1)[..., None] + 1e-2)),
+    ("layer_norm", lambda x: (x - _mean(x)) * (_mean(x * x) - _mean(x) ** 2) ** -0.5),
+    ("rms_norm", lambda x: x * db.rsqrt(db.sum(x * x, -1, keepdims=True) / 8 + 1e-2)),
+    ("rms_norm", lambda x: ((y := x.to(dtype="float64")) / db.sqrt(_mean(y**2))).to(dtype=x.dtype)),
+]
+
+
+@pytest.mark.parametrize(("name", "spelling"), NORMS)
+def test_a_spelled_out_norm_is_one_step(name, spelling):
+    make = maker()
+    scale, bias = make(8), make(8)
+    steps = steps_of(lambda x: spelling(x) * scale + bias, make(3, 8, 8))
+    assert steps == [f"{name} + multiply + add"]
+
+
+def test_a_mean_of_other_slices_is_no_norm():
+    def fn(x):
+        return x * db.rsqrt(db.mean(x * x, -1) + 1e-2)
+
+    assert "mean" in steps_of(fn, maker()(8, 8))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("masking", ["none", "add", "keep", "hide"])
+def test_spelled_out_attention_is_one_step(dtype, masking):
+    make, keep = maker(dtype), db.asarray(np.tri(16, dtype=bool))
+    mask, hide = make(2, 1, 1, 16), ~keep
+
+    def fn(q, k, v):
+        scores = ((q * 0.5).reshape(6, 16, 8) @ k.reshape(6, 16, 8).permute(0, 2, 1)) / 2
+        scores = scores.reshape(2, 3, 16, 16)
+        masked = {
+            "none": lambda: scores,
+            "add": lambda: mask + scores,
+            "keep": lambda: db.where(keep, scores, -math.inf),
+            "hide": lambda: db.where(hide, -math.inf, scores),
+        }[masking]()
+        return db.softmax(masked.to(dtype="float32")).to(dtype=dtype) @ v
+
+    assert steps_of(fn, *(make(2, 3, 16, 8) for _ in range(3))) == ["attention"]
+
+
+def test_attention_whose_weights_are_returned_stays():
+    def fn(x):
+        weights = db.softmax(x @ x.T)
+        return weights @ x, weights
+
+    assert "softmax" in steps_of(fn, maker()(4, 8))
+
+
+def test_sibling_layers_are_one_product():
+    make = maker("float16")
+    layers = [(make(n, 16), make(n)) for n in (8, 16, 8)]
+
+    def fn(x):
+        a, b, c = (db.linear(x, w, bias=bias) for w, bias in layers)
+        return a * c + b[..., ::2]
+
+    assert steps_of(fn, make(2, 5, 16)) == ["3 x linear", "multiply + add"]
+
+
+def test_a_gate_joins_the_layer_after_it():
+    make = maker("float16")
+    w = make(24, 16, 1, 1)
+    steps = steps_of(
+        lambda x, gate: db.conv2d(x * gate, w), make(3, 16, 5, 5, layout="NHWC"), make(3, 16, 1, 1)
+    )
+    assert steps == ["multiply + conv2d"]
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_large_patches_become_a_product(layout):
+    make = maker()
+    w, bias = make(16, 3, 8, 8), make(16)
+    x = make(2, 3, 17, 26, layout=layout)
+    assert steps_of(lambda x: db.conv2d(x, w, stride=8, bias=bias), x)[0] == "gather patches"
+
+
+@pytest.mark.parametrize("keeps_sum", [False, True])
+def test_a_residual_joins_the_norm_after_it(keeps_sum):
+    def fn(x, y):
+        total = x + y
+        return db.layer_norm(total), total if keeps_sum else None
+
+    make = maker("float16")
+    assert steps_of(fn, make(6, 32), make(6, 32)) == ["add + layer_norm"]
+
+
+def test_producers_write_into_a_concatenation():
+    make = maker()
+    w = make(4, 4, 3, 3)
+
+    def fn(x):
+        inner = db.concat([db.conv2d(x, w, padding=1), db.max_pool(x, 1)], 1)
+        return db.concat([inner, db.exp(x)], 1)
+
+    assert steps_of(fn, make(2, 4, 5, 5, layout="NHWC")) == ["conv2d", "max_pool", "exp"]
+
+
+def test_no_read_moves_past_a_write():
+    def fn(x):
+        y = db.exp(x)
+        x[0] = 0
+        return y + x
+
+    values = np.arange(4, dtype="float32")
+    result = db.compile(fn)(db.asarray(values, copy=True))
+    np.testing.assert_allclose(result.numpy(), np.exp(values) + values, 1e-6)
+
+
+def test_temporaries_share_the_arena():
+    def fn(x):
+        for _ in range(20):
+            x = db.softmax(x)
+        return x
+
+    x = db.zeros((64, 64))
+    assert db.compile(fn).memory_bytes(x) == 2 * x.nbytes
+    assert db.compile(db.exp).memory_bytes(x) == 0
