@@ -19,6 +19,7 @@ from dnnbind._core.problems.boxes import NmsProblem
 from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.problems.linear import GatedLinearProblem
 from dnnbind._core.problems.nonzero import ListNonzeroProblem
+from dnnbind._core.problems.norm import AddNormProblem
 from dnnbind._core.problems.rearrange import PAD_MODES
 from dnnbind._core.problems.reduce import ReduceProblem
 from dnnbind._core.spec import make_spec, packed_spec
@@ -195,6 +196,9 @@ def sample_norms(dtype):
         yield problem_of(db.layer_norm_backward, x, x, axis=1, scale=vector)
         yield problem_of(db.batch_norm_training_backward, x, x, bias=vector, activation="relu")
         yield problem_of(db.rms_norm, x, axis=(2, 3))
+        plain = problem_of(db.layer_norm, x, axis=1, scale=vector)
+        total = plain.result if layout == "NHWC" else None
+        yield AddNormProblem(plain.norm, plain.x, plain.scale, None, plain.result, plain.x, total)
 
 
 def sample_resizings(dtype):

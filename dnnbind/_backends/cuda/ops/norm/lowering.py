@@ -50,6 +50,8 @@ def norm(launches: LaunchList, problem: NormProblem) -> None:
             launches.elementwise(nan, [], given[name])
         return
     if "residual" in given:
+        if resident.add_norm(launches, norm, given):
+            return
         given = _add_residual(launches, given)
     if not resident.add_norm(launches, norm, given):
         planes, inputs = _add_statistics(launches, norm, given), _Inputs()
@@ -78,7 +80,8 @@ def _add_residual(launches: LaunchList, given: _Given) -> dict[str, BufferSlice]
     """Append the sum of `x` and the residual, and return the operands of the norm that is left."""
     left, inputs = dict(given), _Inputs()
     value = apply("add", inputs.read(left["x"]), inputs.read(left.pop("residual")))
-    left["x"] = left.pop("total", None) or launches.scratch(given["x"].spec.packed(None))
+    room = given["x"].spec.packed(None)
+    left["x"] = left.pop("total") if "total" in left else launches.scratch(room)
     launches.elementwise(value, inputs, left["x"])
     return left
 

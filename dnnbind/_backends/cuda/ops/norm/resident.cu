@@ -81,6 +81,19 @@ struct Slices {
   __device__ Real normalized(int i, int j) const {
     return statistics[j % SLICES].normalized(x[i][j]);
   }
+  // Reads the scale and the bias from operands 1 and 2, and writes operand 3.
+  template <class Epilogue, class Scale, class Bias> __device__ void write_normalized() const {
+    EACH_ITEM(i) {
+      const auto scale = parameter<Scale>(1, offset(1, i));
+      const auto bias = parameter<Bias>(2, offset(2, i));
+      Chunk<T, WIDTH> y;
+      UNROLL(j, WIDTH) {
+        y.at[j] = convert<T>(
+            Epilogue::apply(nullptr, normalized(i, j), widen(scale.at[j]), widen(bias.at[j])));
+      }
+      write_chunk(address(3, i), y);
+    }
+  }
 };
 
 // Without the second bound, a large block would take so many registers that only one fitted an SM.
@@ -94,22 +107,33 @@ __global__ void BOUNDS norm(const Launch<KEPT, SLICED, 6, 6> launch) {
   Slices<CENTERED, T, Index, Group, KEPT, SLICED, 6> own(launch);
   const int chunks = own.chunks;
   Chunk<T, Group::WIDTH> items[Group::ITEMS];
+  wait_for_prior_grid();
   own.read(0, items);
   own.measure(items);
   UNROLL(s, Group::SLICES) {
     own.template store<Statistic>(4, s, own.centers.at[s] + own.statistics[s].excess);
     own.template store<Statistic>(5, s, own.statistics[s].variance);
   }
-  EACH_ITEM(i) {
-    const auto scale = own.template parameter<Scale>(1, own.offset(1, i));
-    const auto bias = own.template parameter<Bias>(2, own.offset(2, i));
-    Chunk<T, Group::WIDTH> y;
-    UNROLL(j, Group::WIDTH) {
-      const auto value = own.normalized(i, j);
-      y.at[j] = convert<T>(Epilogue::apply(nullptr, value, widen(scale.at[j]), widen(bias.at[j])));
-    }
-    write_chunk(own.address(3, i), y);
+  own.template write_normalized<Epilogue, Scale, Bias>();
+}
+
+// The same of x plus a residual, rounded to T. The operands are x, the scale, the bias, y, the
+// residual and that sum, which is written only with TOTAL.
+template <class Epilogue, bool CENTERED, bool TOTAL, class Residual, class T, class Scale,
+          class Bias, class Index, class Group, int KEPT, int SLICED>
+__global__ void BOUNDS add_norm(const Launch<KEPT, SLICED, 6, 6> launch) {
+  Slices<CENTERED, T, Index, Group, KEPT, SLICED, 6> own(launch);
+  const int chunks = own.chunks;
+  Chunk<T, Group::WIDTH> items[Group::ITEMS], residuals[Group::ITEMS] = {};
+  wait_for_prior_grid();
+  own.read(0, items);
+  EACH_ITEM(i) residuals[i] = own.template parameter<Residual>(4, own.offset(4, i));
+  UNROLL(i, Group::ITEMS) UNROLL(j, Group::WIDTH) {
+    items[i].at[j] = convert<T>(widen(items[i].at[j]) + widen(residuals[i].at[j]));
   }
+  if constexpr (TOTAL) EACH_ITEM(i) write_chunk(own.address(5, i), items[i]);
+  own.measure(items);
+  own.template write_normalized<Epilogue, Scale, Bias>();
 }
 
 // The operands are dy, x, the scale, the bias, dx, dscale and dbias; a missing result is void.
@@ -123,6 +147,7 @@ __global__ void BOUNDS batch_norm_gradient(const Launch<KEPT, SLICED, 7, 7> laun
   Slices<true, T, Index, Group, KEPT, SLICED, 7> own(launch);
   const int chunks = own.chunks;
   Chunk<T, WIDTH> dy[ITEMS], items[ITEMS];
+  wait_for_prior_grid();
   own.read(1, items), own.read(0, dy);
   const auto scale = own.template parameter<Scale>(2, own.start.of[2]);
   const auto bias = own.template parameter<Bias>(3, own.start.of[3]);
@@ -190,6 +215,7 @@ __global__ void __launch_bounds__(Group::THREADS, Group::THREADS < 512 ? 512 / G
   };
   constexpr bool KEEPS_SCALES = ITEMS * WIDTH * sizeof(Real) <= 32;
   Chunk<typename Scale::Element, WIDTH> scales[ITEMS] = {};
+  wait_for_prior_grid();
   if (const int chunks = int(launch.sliced.size); KEEPS_SCALES)
     EACH_ITEM(i) scales[i] = read_scale(i);
 

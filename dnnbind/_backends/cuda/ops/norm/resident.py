@@ -24,6 +24,8 @@ from dnnbind._core.problems.norm import Norm
 from dnnbind._core.spec import packed_spec
 
 _FILE = "ops/norm/resident.cu"
+# These are read or written in whole chunks. The others may have any strides.
+_STREAMED = ("dy", "x", "result", "total")
 # A thread of the gradient holds x, dy and two sums, in 128 registers.
 _GRADIENT_WORDS, _GRADIENT_THREADS_PER_SM = 24, 512
 
@@ -44,7 +46,7 @@ class _Operands:
         self.slices = [given.get(name, absent) for name in names]
         self.specs = specs = [each.spec.broadcast(norm.shape) for each in self.slices]
         self.kept, self.sliced = Axes.of(specs, norm.kept_axes), Axes.of(specs, norm.axes)
-        streamed = [i for i, name in enumerate(names) if name in ("dy", "x", "result")]
+        streamed = [i for i, name in enumerate(names) if name in _STREAMED and name in given]
         kept, sliced = (
             Axes(axes.shape, tuple(axes.strides[i] for i in streamed))
             for axes in (self.kept, self.sliced)
@@ -93,16 +95,21 @@ class _Operands:
 
 
 def add_norm(launches: LaunchList, norm: Norm, given: Mapping[str, BufferSlice]) -> bool:
-    """Append the forward kernel; or return false if the slices do not suit it."""
-    operands = _Operands(norm, given, ("x", "scale", "bias", "result", "mean", "var"), full=True)
+    """Append the forward kernel, which adds any residual; or return false if it does not suit."""
+    last = ("residual", "total") if "residual" in given else ("mean", "var")
+    operands = _Operands(norm, given, ("x", "scale", "bias", "result", *last), full=True)
     if not operands.suit_registers:
         return False
     dtype = given["x"].spec.dtype
     value, scale, bias = (Input(position, accumulator_dtype(dtype)) for position in range(3))
     epilogue = functor(activate(norm.activation, _affine(given, value, scale, bias)), inputs=3)
-    kind = epilogue.name, norm.centered, type_of(given.get("mean"))
-    types = dtype, operands.operand(1), operands.operand(2)
-    operands.add(launches, template("norm", *kind, *types, *operands.indexing), epilogue.source)
+    common = dtype, operands.operand(1), operands.operand(2), *operands.indexing
+    if "residual" in given:
+        kind = "total" in given, operands.operand(4)
+        name = template("add_norm", epilogue.name, norm.centered, *kind, *common)
+    else:
+        name = template("norm", epilogue.name, norm.centered, type_of(given.get("mean")), *common)
+    operands.add(launches, name, epilogue.source)
     return True
 
 
