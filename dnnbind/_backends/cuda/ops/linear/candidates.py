@@ -130,5 +130,7 @@ class _GateFirst(LinearCandidate):
         left["x"] = launches.scratch(packed_spec(x.spec.shape, x.spec.dtype, None))
         product = apply("multiply", *inputs_for(*(each.spec for each in factors)))
         launches.elementwise(product, factors, left["x"])
-        built = self._plain.add(launches, left)
-        return built if isinstance(built, str) else built._replace(engine=str(self))
+        if isinstance(refusal := self._plain.add(launches, left), str):
+            return refusal
+        launches.engine = str(self)
+        return Built.counted(launches)
