@@ -217,7 +217,7 @@ class Builder:
         self.lines.append(Line(text, target if is_float and not is_exact else None))
 
     def let(self, expression: str, *, exact: bool = False, hidden: bool = False) -> Value:
-        """Assign an expression to a new variable.
+        """Assign an expression to a new variable. Returns that, or now and then a view of it.
 
         Args:
             expression: Its text.
@@ -241,10 +241,14 @@ class Builder:
                 self.expressions.append((value, expression, exact))
             if self.chance(self._interference):
                 self._interfere(self.choose(value, value, *operands))
+            elif value.ndim and self.chance(self._interference / 2):
+                return self._shuffled(value)
         return value
 
     def write(self, value: Value, text: str, *, index: str = "", exact: bool = False) -> Value:
         """Add a statement that writes `value`, or its part `index`."""
+        if not self.is_writable(value):
+            raise UnsuitableError(f"a write to a broadcast view: {text}")
         operands = self._run(text)
         self._record(text, f"{value}{index}", exact and all(map(self.is_exact, operands)), True)
         if eval(f"{value}{index}", self._names).size:
@@ -272,3 +276,17 @@ class Builder:
             self.write(value, f"{value}[..., :1] = 0.75", index="[..., :1]", exact=True)
         else:
             self.write(value, f"{value} {self.choose('*= 0.5', '+= 0.25')}")
+
+    def _shuffled(self, value: Value) -> Value:
+        """Return a view of the same shape, whose elements are in other places."""
+        first, second = (self.rng.randrange(value.ndim) for _ in range(2))
+        if first != second and value.shape[first] == value.shape[second]:
+            axes = list(range(value.ndim))
+            axes[first], axes[second] = second, first
+            return self.let(f"{value}.permute{tuple(axes)}")
+        part = f"{value}[{':, ' * first}{{}}]"
+        if self.chance(0.2):
+            return self.let(f"db.broadcast_to({part.format(':1')}, {value.shape})")
+        if self.chance(0.3):
+            return self.let(f"{value}.reshape({value.shape[::-1]}).T", exact=True)
+        return self.let(part.format("::-1"))

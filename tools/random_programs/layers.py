@@ -142,9 +142,8 @@ def resampling(b: Builder) -> None:
 def _project(b: Builder, x: Value, outputs: int, has_bias: bool | None = None) -> Value:
     inputs = x.shape[-1]
     spread = round(inputs**-0.5, 2)
-    bias = b.options(
-        0.5 if has_bias is None else has_bias, bias=lambda: b.weight((outputs,), x.dtype)
-    )
+    has_bias = b.chance(0.5) if has_bias is None else has_bias
+    bias = f", bias={b.weight((outputs,), x.dtype)}" if has_bias else ""
     if b.chance(0.6):
         w = b.weight((outputs, inputs), x.dtype, scale=spread)
         shape = (*x.shape[:-1], outputs)
@@ -156,6 +155,8 @@ def _project(b: Builder, x: Value, outputs: int, has_bias: bool | None = None) -
         w = b.weight((outputs, inputs), x.dtype, scale=spread) + ".T"
     else:
         w = b.weight((inputs, outputs), x.dtype, scale=spread)
+    if has_bias and b.chance(0.1):  # that of a product may vary by row too
+        bias = f", bias={b.weight((x.shape[-2], b.choose(1, outputs)), x.dtype)}"
     rest = bias + b.options(0.15, alpha=lambda: 0.5)
     return b.let(f"db.matmul({x}, {w}{rest})" if rest else f"{x} @ {w}")
 
@@ -173,7 +174,7 @@ def siblings(b: Builder) -> None:
     """Add several linear layers or convolutions of one input."""
     b.freeze |= b.chance(0.7)  # only constant weights are joined
     is_image, has_bias = b.chance(0.15), b.chance(0.5)
-    x = _image(b) if is_image else _rows(b)
+    x = _image(b) if is_image else b.floats(2, 3, suits=lambda value: value.shape[-1] in (8, 16))
     ys = []
     for _ in range(b.choose(2, 2, 3)):
         if is_image:
@@ -217,11 +218,12 @@ def attention(b: Builder) -> None:
         q = b.floats(3, 4, 4, 4, suits=lambda value: value.shape[-1] in (8, 16))
         shape = (*q.shape[:-2], b.choose(q.shape[-2], 8), q.shape[-1])
         shape = b.usually(shape, (1, *shape[1:]))
-        k, v = b.like(shape, q.dtype, q), b.like(shape, q.dtype, q)
+        k = b.like(shape, q.dtype, q)
+        v = b.like(b.usually(shape, shape[-2:], (2, *shape)), q.dtype, q)
     rows = (q.shape[-2], k.shape[-2])
     shape = b.choose(rows, (q.shape[0], *[1] * (q.ndim - 2), rows[1]))
     role = b.choose("argument", "weight")
-    if q.ndim == 4 and q.shape[0] == k.shape[0] and b.chance(0.15):
+    if q.ndim == v.ndim == 4 and q.shape[0] == k.shape[0] and b.chance(0.15):
         mask = b.options(0.4, mask=lambda: b.declare(role, shape, "bool", values="mask"))
         b.let(f"db.attention({q}, {k}, {v}{mask or b.choose('', ', causal=True')})")
         return
@@ -242,10 +244,17 @@ def attention(b: Builder) -> None:
         keep = b.declare(role, shape, "bool", values="mask")
         forms = f"{keep}, {scores}, float('{low}')", f"~{keep}, float('{low}'), {scores}"
         scores = b.let(f"db.where({b.choose(*forms)})", hidden=True)
+    if b.chance(0.07):  # a scale after the mask scales that too
+        scores = b.binary(scores, "*", 0.5, hidden=True)
     if b.chance(0.05):
         b.results.append(scores)
     near_miss = b.usually("", ", -2", ", log=True") if scores in b.pool else ""
-    b.binary(b.let(f"db.softmax({scores}{near_miss})"), "@", v)
+    if b.chance(0.15):
+        wide = b.let(f"db.softmax({scores}.to(dtype='float32'){near_miss})")
+        weights = b.let(f"{wide}.to(dtype={q.dtype!r})")
+    else:
+        weights = b.let(f"db.softmax({scores}{near_miss})")
+    b.binary(weights, "@", v)
 
 
 # Norms
@@ -253,7 +262,7 @@ def attention(b: Builder) -> None:
 
 def norm(b: Builder) -> None:
     """Add a layer norm or an RMS norm, most often of a sum."""
-    x = _rows(b)
+    x = term = _rows(b)
     if b.chance(0.75):
         x = add_residual(b, x)
         if b.chance(0.5):
@@ -263,7 +272,10 @@ def norm(b: Builder) -> None:
     name = b.choose("layer_norm", "layer_norm", "rms_norm")
     rest = b.options(0.7, scale=lambda: vector(b, x, shape))
     rest += b.options(0.7 * (name == "layer_norm"), bias=lambda: vector(b, x, shape))
-    y = b.let(f"db.{name}({x}, axis={axes}{rest})")
+    if term.shape == x.shape and b.is_writable(term) and b.chance(0.15):
+        y = b.write(term, f"db.{name}({x}, axis={axes}{rest}, out={term})")
+    else:
+        y = b.let(f"db.{name}({x}, axis={axes}{rest})")
     if b.chance(0.25):
         epilogue(b, y, axes[-1])
 
@@ -308,10 +320,10 @@ STEPS = {
     convolution_chain: 6,
     patch_embedding: 2,
     linear: 8,
-    squeeze_and_excite: 4,
+    squeeze_and_excite: 5,
     concatenation: 5,
     resampling: 3,
-    siblings: 6,
+    siblings: 7,
     gated_linear: 2,
     accumulation: 2,
     attention: 5,
