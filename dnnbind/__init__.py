@@ -115,7 +115,7 @@ from dnnbind.image import Mat, filter2d
 __version__ = _VERSION
 
 #: These are public too. ``from dnnbind import *`` leaves them out, as they would hide Python's.
-_LIKE_BUILTINS = ("abs", "max", "min", "round")
+_LIKE_BUILTINS = ("abs", "compile", "max", "min", "round")
 
 __all__ = [
     "Compiled",

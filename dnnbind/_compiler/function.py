@@ -20,8 +20,7 @@ from dnnbind._compiler.passes import PASSES
 from dnnbind._compiler.structure import Skeleton
 from dnnbind._core.arguments import flag
 from dnnbind._core.bounded_cache import BoundedCache
-from dnnbind._core.capture import OtherDeviceError
-from dnnbind._core.device import Device
+from dnnbind._core.device import Device, devices_in
 from dnnbind._core.options import current_options
 from dnnbind._core.spec import FULL_ALIGNMENT
 from dnnbind._core.stream import DeviceStream
@@ -33,6 +32,7 @@ from dnnbind._tensor.foreign import Imported
 from dnnbind._tensor.pytorch import note_write
 from dnnbind._tensor.tensor import Tensor, as_operand
 from dnnbind.bindings._owner import release_dropped
+from dnnbind.errors import NotSupportedError
 
 # A ResNet-50's program holds about 3 MiB, most of it in cuDNN.
 _MAX_PROGRAMS, _MAX_BYTES = 512, 1 << 30
@@ -205,10 +205,11 @@ class Compiled:
             backend = backend_for((device := common_device(specs)) or default_device())
             try:
                 traced = trace(self._settings, backend, call.skeleton, call.views)
-            except OtherDeviceError as error:
-                if device:
+            except (ValueError, NotSupportedError) as error:
+                # Host arrays follow the tensors that the function closes over.
+                if device or len(others := set(devices_in(error)) - {backend.device}) != 1:
                     raise
-                backend = backend_for(error.device)  # host arrays follow those that it closes over
+                backend = backend_for(others.pop())
                 traced = trace(self._settings, backend, call.skeleton, call.views)
             stream = _stream_for(backend, call)
             compilation = build(

@@ -9,7 +9,6 @@ from typing import Any
 
 from dnnbind._core import ordering
 from dnnbind._core.buffer import Buffer
-from dnnbind._core.device import Device
 from dnnbind._core.options import Allocator, current_options
 from dnnbind._core.problems.base import Scalars
 from dnnbind._core.spec import Spec
@@ -63,12 +62,6 @@ class Trace(Capture):
     @abc.abstractmethod
     def check_later(self, number: View, check: Callable[[Any], None]) -> None:
         """Have each call read a number when its work is done, and give that to `check`."""
-
-
-class OtherDeviceError(NotSupportedError):
-    """Work for `device` was given to a capture on another."""
-
-    device: Device
 
 
 def not_capturable(what: str) -> NotSupportedError:

@@ -67,3 +67,14 @@ CPU = Device("cpu")
 def gpu(index: int) -> Device:
     """Return the GPU of that number."""
     return Device(f"cuda:{index}")
+
+
+def naming_devices(error: Exception, *devices: Device) -> Exception:
+    """Return an error about work that spans these devices, which `devices_in` then gives."""
+    vars(error)["devices"] = devices
+    return error
+
+
+def devices_in(error: Exception) -> tuple[Device, ...]:
+    """Return the devices that an error is about, if it came from `naming_devices`."""
+    return tuple(vars(error).get("devices", ()))

@@ -11,7 +11,7 @@ import numpy as np
 from dnnbind._backends import HOST
 from dnnbind._core.arguments import Shape, integers
 from dnnbind._core.buffer import Buffer
-from dnnbind._core.device import CPU, Device
+from dnnbind._core.device import CPU, Device, naming_devices
 from dnnbind._core.dtypes import BOOL, FLOAT32, DType, accumulator_dtype, as_dtype, is_float8
 from dnnbind._core.layout import Layout, is_channels_last
 from dnnbind._core.spec import Spec, packed_spec
@@ -154,7 +154,8 @@ def common_device(specs: Mapping[str, Spec]) -> Device | None:
     places = {name: spec.device for name, spec in specs.items() if spec.device}
     if len(set(places.values())) > 1:
         listed = ", ".join(f"{name} is on {device}" for name, device in places.items())
-        raise ValueError(f"operands must be on one device, but {listed}; move them with .to()")
+        error = ValueError(f"operands must be on one device, but {listed}; move them with .to()")
+        raise naming_devices(error, *places.values())
     return next(iter(places.values()), None)
 
 

@@ -137,7 +137,8 @@ def _check_indices(
     if not (problem.wraps and picks.spec.size):
         return
     if trace := current_options().trace:
-        trace.check_later(farthest_index(Tensor(picks), stream)._open(), check)
+        resident = Tensor(converted(Imported(picks), problem.a.device, None))
+        trace.check_later(farthest_index(resident, stream)._open(), check)
     else:
         resident = Tensor(picks) if picks.spec.device else asarray(picks.numpy(), device="cpu")
         check(farthest_index(resident, stream).item())

@@ -15,7 +15,8 @@ from dnnbind._backends import HOST
 from dnnbind._backends.base import Backend, Executable
 from dnnbind._core.arguments import stream_handle
 from dnnbind._core.buffer import Buffer, PooledBuffer
-from dnnbind._core.capture import Capture, OtherDeviceError, not_capturable
+from dnnbind._core.capture import Capture, not_capturable
+from dnnbind._core.device import naming_devices
 from dnnbind._core.options import Allocator, Options, current_options
 from dnnbind._core.ordering import epoch, order_after, order_before
 from dnnbind._core.problems.base import Scalars
@@ -83,9 +84,7 @@ def as_device_stream(backend: Backend, stream: Any) -> DeviceStream:
     device = stream._backend.device
     if current_options().capturing:
         refusal = not_capturable(f"work on {backend.device}, in a graph for {device},")
-        elsewhere = OtherDeviceError(*refusal.args)
-        elsewhere.device = backend.device
-        raise elsewhere
+        raise naming_devices(refusal, backend.device, device)
     if backend is HOST:
         return HOST.default_stream
     error = OtherGpuError if stream._stream.on_gpu else ValueError

@@ -234,7 +234,7 @@ def test_an_index_out_of_range_is_an_error_at_any_call():
 )
 def test_what_cannot_be_traced_names_its_line(misuse):
     line = misuse.__code__.co_firstlineno
-    with pytest.raises(db.NotSupportedError, match=rf"(?s)cannot be compiled.*\.py:\d+") as caught:
+    with pytest.raises(db.NotSupportedError, match=r"(?s)cannot be compiled.*\.py:\d+") as caught:
         db.compile(misuse)(db.zeros(3))
     assert f"test_calls.py:{line} " in str(caught.value)
 

@@ -83,11 +83,12 @@ def test_a_thousand_sizes_leave_memory_bounded(monkeypatch):
     def fast(x):
         return db.softmax(x @ w * scale + np.full((len(x), 1), 1, "float32")) @ w
 
+    arena = 0
     for rows in range(1, 1001):
-        result = fast(inputs[:rows])
+        result, arena = fast(inputs[:rows]), max(arena, fast.memory_bytes(inputs[:rows]))
     assert_alike(result, fast.__wrapped__(inputs))
     assert len(fast._compilations) <= 64
-    limit = 4 * w.nbytes + 1.3 * fast.memory_bytes(inputs) + result.nbytes + 64 * 4096
+    limit = 4 * w.nbytes + 1.3 * arena + result.nbytes + 64 * 4096
     assert used_bytes() - before < limit
     del fast, result
     assert used_bytes() == before

@@ -14,7 +14,12 @@ def random_view(rng, t):
             t = t.permute(rng.permutation(t.ndim).tolist())
         elif kind == 1:
             steps = rng.choice([1, 1, 2, -1, -3], t.ndim).tolist()
-            t = t[tuple(slice(rng.choice([None, n // 2]), None, s) for n, s in zip(t.shape, steps))]
+            t = t[
+                tuple(
+                    slice(rng.choice([None, n // 2]), None, s)
+                    for n, s in zip(t.shape, steps, strict=True)
+                )
+            ]
         elif kind == 2:
             first = rng.choice([n for n in range(1, t.size + 1) if t.size % n == 0])
             regrouped = t._view.reshape((int(first), t.size // int(first)))

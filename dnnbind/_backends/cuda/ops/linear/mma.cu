@@ -219,8 +219,8 @@ __global__ void __launch_bounds__(Shape::THREADS, Shape::BLOCKS) linear_mma(cons
   const auto count_of = [&](int line, int group) {
     return row + 8 * line < x.height ? columns - column - group * GROUP : 0;
   };
-  const auto run_of = [&](auto* matrix, uint32 pitch, int line, int group) {
-    auto* corner = matrix + uint64(uint32(first_row)) * pitch;
+  const auto run_of = [&](const void* matrix, uint32 pitch, int line, int group) {
+    T* corner = (T*)matrix + uint64(uint32(first_row)) * pitch;
     return corner + ((row + 8 * line) * pitch + column) + group * GROUP;
   };
 
@@ -241,8 +241,7 @@ __global__ void __launch_bounds__(Shape::THREADS, Shape::BLOCKS) linear_mma(cons
     const int at = column + group * GROUP;
     if (BIAS) biases[group].read(static_cast<const Bias*>(launch.bias) + at, columns - at);
     if (RESIDUAL) UNROLL(line, LINES) {
-      const T* all = static_cast<const T*>(launch.residual);
-      residuals[line][group].read(run_of(all, launch.residual_pitch, line, group),
+      residuals[line][group].read(run_of(launch.residual, launch.residual_pitch, line, group),
                                   count_of(line, group));
     }
   }
@@ -311,7 +310,7 @@ __global__ void __launch_bounds__(Shape::THREADS, Shape::BLOCKS) linear_mma(cons
   }
 
   const auto finish = [&](int line, int group, const float (&run)[RUN]) {
-    T* first = run_of(static_cast<T*>(launch.result), launch.result_pitch, line, group);
+    T* first = run_of(launch.result, launch.result_pitch, line, group);
     write_run<VECTORS, Activation>(first, count_of(line, group), run);
   };
   if constexpr (SPLITS == 1) {
