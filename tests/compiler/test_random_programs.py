@@ -12,7 +12,7 @@ CHUNKS = 10
 
 @pytest.mark.parametrize("chunk", range(CHUNKS))
 def test_compiled_programs_equal_eager_ones(device, chunk):
-    count = 50 if device == "cpu" else 10  # as a GPU compiles kernels for most
+    count = 80 if device == "cpu" else 10  # as a GPU compiles kernels for most
     reports = [compare.check(seed, device) for seed in range(chunk * count, (chunk + 1) * count)]
     if any(reports):
         pytest.fail("\n".join(filter(None, reports)), pytrace=False)

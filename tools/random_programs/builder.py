@@ -249,9 +249,10 @@ class Builder:
         """Add a statement that writes `value`, or its part `index`."""
         if not self.is_writable(value):
             raise UnsuitableError(f"a write to a broadcast view: {text}")
+        before = value.sample.numpy().tobytes()
         operands = self._run(text)
         self._record(text, f"{value}{index}", exact and all(map(self.is_exact, operands)), True)
-        if eval(f"{value}{index}", self._names).size:
+        if value.sample.numpy().tobytes() != before:  # a copy onto itself is no write
             self.written.add(value.buffer)
         value.is_read = False
         return value

@@ -299,7 +299,8 @@ def decomposed_norm(b: Builder) -> None:
 
     def mean(value: Value) -> Value:
         name = b.usually("mean", "sum") if value is not x else "mean"
-        return b.let(f"db.{name}({value}, {b.usually(axis, -2)}, keepdims=True)")
+        other = axis if value.ndim == 2 and not value.shape[0] else -2  # an empty axis has no mean
+        return b.let(f"db.{name}({value}, {b.usually(axis, other)}, keepdims=True)")
 
     centred = b.binary(x, "-", mean(x)) if b.chance(0.6) else x
     if b.chance(0.15):
@@ -329,6 +330,6 @@ STEPS = {
     attention: 5,
     norm: 5,
     group_norm: 3,
-    decomposed_norm: 4,
+    decomposed_norm: 6,
     decomposed_activation: 4,
 }
