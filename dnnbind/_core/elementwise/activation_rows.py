@@ -73,6 +73,12 @@ ACTIVATION_ROWS: dict[str, Row] = {
     "gelu": _unary("{0} * normal_cdf({0})", lambda x: x * _normal_cdf(x)),
     # For float32 that is then rounded to a half type.
     "rough_gelu": _unary("{0} * rough_normal_cdf({0})", lambda x: x * _normal_cdf(x)),
+    "rough_silu": _unary(
+        "quick_divide({0}, 1 + quick_exp2(-1.44269504f * {0}))", lambda x: x * _sigmoid(x)
+    ),
+    "rough_hardswish": _unary(
+        "{0} * __saturatef(fmaf({0}, 1.0f / 6, 0.5f))", lambda x: x * (np.clip(x + 3, 0, 6) / 6)
+    ),
     "gelu_tanh": _unary(
         "{0} * sigmoid(tanh_gelu_exponent({0}))", lambda x: x * _sigmoid(_tanh_gelu_exponent(x))
     ),

@@ -6,6 +6,7 @@ import math
 from typing import Any, TypeAlias
 
 from dnnbind._core.arguments import choice, real
+from dnnbind._core.dtypes import DType, is_half
 from dnnbind._core.elementwise.expression import Constant, Expression, apply
 
 #: A name, or a name and a parameter that is not its default.
@@ -16,6 +17,8 @@ ACTIVATIONS = (
     *("relu", "relu6", "leaky_relu", "elu", "sigmoid", "hardsigmoid", "tanh", "softplus"),
     *("silu", "hardswish", "gelu", "gelu_tanh", "mish"),
 )
+#: These have a row with ``rough_`` before their name, for float32 that is rounded to a half type.
+_ROUGH = "gelu", "silu", "hardswish"
 _DEFAULT_PARAMETERS = {"leaky_relu": 0.01, "elu": 1.0}
 
 
@@ -36,6 +39,12 @@ def as_activation(argument: str, value: Any) -> Activation:
 def activate(activation: Activation | None, x: Expression) -> Expression:
     """Return the activation of `x`; without one, `x`."""
     return x if activation is None else _row(activation, "", x)
+
+
+def activate_for(dtype: DType, activation: Activation | None, x: Expression) -> Expression:
+    """Like `activate`, but only as accurate as a result of `dtype` needs, where that is quicker."""
+    is_rough = is_half(dtype) and activation in _ROUGH
+    return activate(f"rough_{activation}" if is_rough else activation, x)
 
 
 def activation_gradient(activation: Activation | None, dy: Expression, x: Expression) -> Expression:

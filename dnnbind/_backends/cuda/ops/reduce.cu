@@ -136,7 +136,6 @@ template <int KEPT, int REDUCED> struct Launch {
 
 template <class State, class In, class Index, class Group, bool PARTIAL, int KEPT, int REDUCED>
 __global__ void __launch_bounds__(Group::THREADS) reduce(const Launch<KEPT, REDUCED> launch) {
-  wait_for_prior_grid();
   constexpr int WIDTH = Group::WIDTH, SLICES = Group::SLICES;
   const Index parts = PARTIAL ? Index(launch.parts) : 1, part = Index(blockIdx.x) % parts;
   const Index first = Index(blockIdx.x) / parts * Group::PER_BLOCK, slot = first + Group::group();
@@ -144,6 +143,7 @@ __global__ void __launch_bounds__(Group::THREADS) reduce(const Launch<KEPT, REDU
   const auto offsets = launch.kept.locate(active ? slot : first);
   const Index chunks = Index(launch.reduced.size);
   const In* in = static_cast<const In*>(launch.in) + offsets.of[0];
+  wait_for_prior_grid();
   if constexpr (Group::IS_STAGED) {
     __shared__ alignas(16) In rows[Group::STAGE_ELEMENTS];
     const int length = chunks * WIDTH;

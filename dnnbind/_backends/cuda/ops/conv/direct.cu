@@ -327,10 +327,10 @@ struct Correlation {
 template <class Launch, class Index, class Rows, class Columns, class Chan, bool ZEROS, class X,
           class W, class Bias, class Residual, class Y, class Activation, int BLOCK, int MIN_BLOCKS>
 __global__ __launch_bounds__(BLOCK, MIN_BLOCKS) void direct(const __grid_constant__ Launch launch) {
-  wait_for_prior_grid();
   using Work = Correlation<Launch, Index, Rows, Columns, Chan, ZEROS, X, W>;
   using Real = typename Work::Real;
   Work work(launch);
+  wait_for_prior_grid();
   LOOP(slice, Chan::deep ? work.depth->taps : 1, 1)
   LOOP(input, Chan::deep ? launch.group_inputs : 1, Chan::inputs)
   LOOP(row, Rows::loops ? work.rows->taps : 1, Rows::taps)

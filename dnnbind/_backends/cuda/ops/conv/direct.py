@@ -16,7 +16,7 @@ from dnnbind._backends.cuda.ops.conv.tiles import Tile, tiles
 from dnnbind._backends.cuda.planning.candidate import Built, Candidate
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, named_slices
 from dnnbind._core.dtypes import FLOAT32, accumulator_dtype
-from dnnbind._core.elementwise.activations import activate
+from dnnbind._core.elementwise.activations import activate_for
 from dnnbind._core.elementwise.expression import Input
 from dnnbind._core.problems.conv import BORDERS, ConvProblem, Direction, ImageProblem
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec
@@ -145,7 +145,7 @@ def addresses(work: Correlation) -> tuple[BufferSlice, ...]:
 def activation(problem: ConvProblem) -> Functor:
     """Return the epilogue functor, which a kernel applies to each finished sum."""
     total = Input(0, accumulator_dtype(problem.x.dtype))
-    return functor(activate(problem.activation, total), inputs=1)
+    return functor(activate_for(problem.result.dtype, problem.activation, total), inputs=1)
 
 
 def _name(work: Correlation, tile: Tile, max_sets: int, min_blocks: int) -> str:

@@ -9,12 +9,9 @@ from dnnbind._backends.cuda.ops.linear.staging import Operands
 from dnnbind._backends.cuda.planning.candidate import Built, Candidate
 from dnnbind._backends.cuda.planning.launch_list import LaunchList, named_slices
 from dnnbind._core.dtypes import FLOAT32
-from dnnbind._core.elementwise.activations import activate
+from dnnbind._core.elementwise.activations import activate_for
 from dnnbind._core.elementwise.expression import Input
 from dnnbind._core.problems.linear import LinearProblem
-
-# The functors of epilogue.cuh.
-_ROUGH: dict[object, str] = {"silu": "RoughSilu", "hardswish": "RoughHardswish"}
 
 
 class LinearCandidate(Candidate):
@@ -32,8 +29,5 @@ class LinearCandidate(Candidate):
 
     def _activation(self) -> Functor:
         """Return the activation of a float32 sum that is then rounded to a half type."""
-        activation = self._problem.activation
-        if name := _ROUGH.get(activation):
-            return Functor(name, source="", scalars="")
-        row = "rough_gelu" if activation == "gelu" else activation
-        return functor(activate(row, Input(0, FLOAT32)), inputs=1)
+        problem = self._problem
+        return functor(activate_for(problem.x.dtype, problem.activation, Input(0, FLOAT32)), 1)

@@ -14,7 +14,7 @@ from dnnbind._backends.cuda.ops.norm.moments import (
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, named_slices
 from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import FLOAT32, compute_dtype
-from dnnbind._core.elementwise.activations import activate, activation_gradient
+from dnnbind._core.elementwise.activations import activate_for, activation_gradient
 from dnnbind._core.elementwise.expression import Constant, Expression, Input, apply
 from dnnbind._core.problems.norm import Norm, NormGradientProblem, NormProblem
 
@@ -59,7 +59,9 @@ def norm(launches: LaunchList, problem: NormProblem) -> None:
         if norm.is_layer_norm:
             y = inputs.with_parameter("multiply", y, given.get("scale"))
             y = inputs.with_parameter("add", y, given.get("bias"))
-        launches.elementwise(activate(norm.activation, y), inputs, given["result"])
+        launches.elementwise(
+            activate_for(problem.result.dtype, norm.activation, y), inputs, given["result"]
+        )
 
 
 def norm_gradient(launches: LaunchList, problem: NormGradientProblem) -> None:

@@ -18,7 +18,7 @@ from dnnbind._backends.cuda.jit.thread_groups import form_thread_groups, groups_
 from dnnbind._backends.cuda.ops.norm.moments import add_parameter_sums, type_of
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList
 from dnnbind._core.dtypes import accumulator_dtype
-from dnnbind._core.elementwise.activations import activate, activation_gradient
+from dnnbind._core.elementwise.activations import activate_for, activation_gradient
 from dnnbind._core.elementwise.expression import Expression, Input, apply
 from dnnbind._core.problems.norm import Norm
 from dnnbind._core.spec import packed_spec
@@ -102,7 +102,9 @@ def add_norm(launches: LaunchList, norm: Norm, given: Mapping[str, BufferSlice])
         return False
     dtype = given["x"].spec.dtype
     value, scale, bias = (Input(position, accumulator_dtype(dtype)) for position in range(3))
-    epilogue = functor(activate(norm.activation, _affine(given, value, scale, bias)), inputs=3)
+    epilogue = functor(
+        activate_for(dtype, norm.activation, _affine(given, value, scale, bias)), inputs=3
+    )
     common = dtype, operands.operand(1), operands.operand(2), *operands.indexing
     if "residual" in given:
         kind = "total" in given, operands.operand(4)
