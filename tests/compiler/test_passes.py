@@ -173,10 +173,14 @@ def test_a_spelled_out_norm_is_one_step(name, spelling):
     assert steps == [f"{name} + multiply + add"]
 
 
-def test_a_mean_of_other_slices_is_no_norm():
-    def fn(x):
-        return x * db.rsqrt(db.mean(x * x, -1) + 1e-2)
-
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x * db.rsqrt(db.mean(x * x, -1) + 1e-2),
+        lambda x: (d := x - _mean(x)) * db.rsqrt(db.mean(d * d, 0, keepdims=True) + 1e-2),
+    ],
+)
+def test_a_mean_of_other_slices_is_no_norm(fn):
     assert "mean" in steps_of(fn, maker()(8, 8))
 
 

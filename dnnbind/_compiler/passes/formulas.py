@@ -142,7 +142,8 @@ class Formula:
         axes = tuple(sorted(problem.axes))
         if self.axes not in (None, axes) or problem.ddof:
             raise UnmatchedError
-        self.axes, terms = axes, self._of_ref(node.inputs[0], depth + 1)
+        self.axes = axes
+        terms = self._of_ref(node.inputs[0], depth + 1)
         if problem.operation == "sum":
             return function("mean", terms) * math.prod(ref.shape[axis] for axis in axes)
         return function(problem.operation, terms)
