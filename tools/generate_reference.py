@@ -36,7 +36,7 @@ TOPICS = (
     (
         "Plans and graphs",
         "guide.md#plans",
-        "_ops.plan _dispatch.plan _dispatch.operands _ops.capture",
+        "_ops.plan _dispatch.plan _dispatch.operands _ops.capture _compiler.function",
     ),
     (
         "Layers",
@@ -73,7 +73,12 @@ NOTES = {
     "`dnnbind.image`": "`Mat` and `filter2d` are in `dnnbind` too.",
 }
 #: The classes that only a function makes.
-MADE_ELSEWHERE = ("dnnbind.Plan", "dnnbind.Graph", "dnnbind.bindings.cuda.Memory")
+MADE_ELSEWHERE = (
+    "dnnbind.Plan",
+    "dnnbind.Graph",
+    "dnnbind.Compiled",
+    "dnnbind.bindings.cuda.Memory",
+)
 
 
 def parameters(function: Any) -> str:

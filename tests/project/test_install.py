@@ -22,7 +22,7 @@ LOAD_FROM = """
 def test_public_names():
     """The generated reference lists them, so a new one shows there."""
     public = {name for name in vars(db) if not name.startswith("_")}
-    assert public - {"integrations"} == {*db.__all__, "abs", "max", "min", "round"}
+    assert public - {"integrations"} == {*db.__all__, "abs", "compile", "max", "min", "round"}
 
 
 def test_a_star_import_hides_no_builtin_but_sum():
