@@ -8,26 +8,26 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dnnbind._backends.base import Backend
-from dnnbind._compiler import externals, source, structure
+from dnnbind._compiler import externals
 from dnnbind._compiler.constants import ConstantPool, Constants, problems_for
 from dnnbind._compiler.explain import Origin, explanation
 from dnnbind._compiler.externals import Aliasing, External
 from dnnbind._compiler.graph import Graph
-from dnnbind._compiler.program import Program
+from dnnbind._compiler.program import Checks, Program
 from dnnbind._compiler.progress import Progress
 from dnnbind._compiler.structure import Skeleton
-from dnnbind._compiler.trace import Tracer
+from dnnbind._compiler.tracer import Tracer
 from dnnbind._compiler.translate import Translation, translate
 from dnnbind._compiler.values import Role
-from dnnbind._core.options import call_in_capture, current_options
+from dnnbind._core.options import current_options
 from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
-from dnnbind._runtime.streams import Stream
-from dnnbind._tensor.tensor import Tensor, as_operand
-from dnnbind.errors import NotSupportedError
 
 Pass = Callable[[Graph], None]
-Checks = dict[int, Callable[[Any], None]]
+
+# A program's new constants count towards its size only so far: they may be the weights, which all
+# later programs share.
+_MAX_COUNTED_BYTES = 128 << 20
 
 
 class Settings(NamedTuple):
@@ -54,11 +54,8 @@ class Compilation:
     #: What the function returns, and the position among the results of its first array.
     returned: Skeleton
     first_returned: int
-    #: By position among the results.
-    checks: Checks
-    #: The memory that no other program shares, on the host and the device.
+    #: The memory that it has added, on the host and the device.
     nbytes: int
-    has_thawed: bool
     explain: Callable[[], str]
 
     def sources(self, views: Sequence[View]) -> list[View]:
@@ -68,55 +65,6 @@ class Compilation:
 
 def _sources(used: Sequence[External], views: Sequence[View]) -> list[View]:
     return [each.view or views[each.argument or 0] for each in used]
-
-
-def trace(
-    settings: Settings, backend: Backend, skeleton: Skeleton, views: Sequence[View]
-) -> tuple[Tracer, Skeleton]:
-    """Run the function on stand-ins for these arrays. Returns the trace, and what was returned.
-
-    A function that keeps one of the trace's tensors runs twice. If it uses that tensor again, it
-    has state that a program would not update, and the second run raises.
-    """
-    for _ in range(2):
-        tracer = Tracer(backend)
-        try:
-            stream = Stream._of(backend, tracer.stream)
-            record = lambda: _record(settings.fn, tracer, skeleton, views)  # noqa: B023, E731
-            returned = call_in_capture(record, stream, backend.device, tracer)
-        except NotSupportedError as error:
-            if line := source.raising_line(error):
-                error.args = (f"{error}\n  at {line}",)
-            raise
-        finally:
-            tracer.finish()
-        if not tracer.has_leaked():
-            break
-        _check_returned(returned)
-    externals.check_unchanged(tracer.externals)
-    externals.find_private(tracer.externals, settings.freeze)
-    return tracer, returned
-
-
-def _record(
-    fn: Callable[..., Any], tracer: Tracer, skeleton: Skeleton, views: Sequence[View]
-) -> Skeleton:
-    tensors = [Tensor(tracer.argument(view)) for view in views]
-    args, kwargs = structure.unflatten(skeleton, iter(tensors))
-    arrays: list[Any] = []
-    returned = structure.flatten(fn(*args, **kwargs), arrays)
-    for array in arrays:
-        tracer.result(as_operand(array).view)
-    return returned
-
-
-def _check_returned(returned: Skeleton) -> None:
-    for obj in structure.other_objects(returned):
-        if not isinstance(obj, int | str | None):
-            raise NotSupportedError(
-                f"the function returns a {type(obj).__name__}, in which compile cannot replace "
-                "tensors; return them in tuples, named tuples, lists or dicts"
-            )
 
 
 def build(
@@ -130,28 +78,24 @@ def build(
     """Return the program for a trace. Inside a capture nothing can run, so nothing is folded."""
     tracer, returned = traced
     constants = None if stream.capture() else Constants(pool, backend, stream)
-    used, is_first = tracer.externals, not pool.known
-    pattern = externals.aliasing(used, _sources(used, views))
-    externals.check_staging(used, pattern)
+    used = tracer.externals
+    externals.check_staging(used, _sources(used, views))
     with contextlib.closing(Progress(settings.title)) as progress:
         translation = translate(tracer, constants, settings.freeze)
         for rewrite in settings.passes:
             rewrite(translation.graph)
         checks = _remaining_checks(translation, tracer.checks)
-        program, origins = _plan(settings, backend, translation, used, progress)
+        program, origins = _plan(settings, backend, translation, used, checks, progress)
 
     may_alias = any(m.is_written for m in used) and any(m.argument is not None for m in used)
     refusals, count = list(translation.graph.refusals), len(tracer.calls) - len(tracer.results)
     return Compilation(
         program,
         used,
-        pattern if may_alias else None,
+        externals.aliasing(used, _sources(used, views)) if may_alias else None,
         returned,
         len(tracer.checks),
-        checks,
-        # The first program's constants are the weights, which all others share.
-        program.host_bytes + (constants.new_bytes if constants and not is_first else 0),
-        translation.has_thawed,
+        program.host_bytes + min(constants.new_bytes if constants else 0, _MAX_COUNTED_BYTES),
         lambda: explanation(program, origins, refusals, count),
     )
 
@@ -174,6 +118,7 @@ def _plan(
     backend: Backend,
     translation: Translation,
     used: Sequence[External],
+    checks: Checks,
     progress: Progress,
 ) -> tuple[Program, list[Origin]]:
     """Prepare every problem that is left, and compute the constants that the program reads."""
@@ -192,5 +137,5 @@ def _plan(
 
     by_node = {node: executables[node.problem, node.policy] for node in nodes}
     constants = dict(zip(values, wanted, strict=True))
-    program = Program(backend, translation, used, by_node, constants, settings.cuda_graph)
+    program = Program(backend, translation, used, by_node, constants, checks, settings.cuda_graph)
     return program, list(map(Origin.of, nodes))

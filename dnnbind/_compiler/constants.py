@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from dnnbind._compiler.externals import Block, External, as_bytes, span_of
 from dnnbind._compiler.graph import Graph
 from dnnbind._compiler.values import Ref, Value
 from dnnbind._core.device import CPU
-from dnnbind._core.dtypes import UINT8, Array
+from dnnbind._core.dtypes import UINT8, Array, bits_dtype
 from dnnbind._core.options import Policy, current_options
 from dnnbind._core.problems.base import Problem, Scalars
 from dnnbind._core.spec import Spec, packed_spec
@@ -43,7 +43,8 @@ class Constant:
         self.recipe = recipe
         #: ``None`` for a recipe that no program reads itself.
         self.view: View | None = None
-        self.on_host: Array | None = None
+        #: What `Constants.read` and `magnitudes` have learnt, by their arguments.
+        self.on_host: dict[Hashable, Array] = {}
 
 
 class ConstantPool:
@@ -51,21 +52,28 @@ class ConstantPool:
 
     def __init__(self) -> None:
         self.known: weakref.WeakValueDictionary[Hashable, Constant] = weakref.WeakValueDictionary()
-        #: The arrays that some program writes. No program may freeze those.
-        self.written: weakref.WeakSet[External] = weakref.WeakSet()
+        #: The arrays that some trace has written, by their first byte. None may be frozen.
+        self._written: dict[int, View] = {}
+        self._kept: list[Constant] = []
 
-    def thaw(self, externals: Sequence[External]) -> bool:
-        """Note that these arrays are written. Returns whether any had been frozen."""
-        self.written.update(externals)
-        spans = [span_of(each.view) for each in externals if each.view]
-        known = list(self.known.items()) if spans else []
-        stale = [key for key, each in known if any(_meets(view, spans) for view in each.sources)]
-        for key in stale:
-            del self.known[key]
-        return bool(stale)
+    def thaw(self, written: Sequence[View], drop_programs: Callable[[], None]) -> None:
+        """Note that these arrays are written. If one was frozen, all programs must go."""
+        for view in written:
+            own, known = span_of(view), self._written.get(span_of(view).start)
+            if not (known and own.stop <= span_of(known).stop):
+                self._written[own.start] = view
+        spans = list(map(span_of, written))
+        frozen = {key: each for key, each in self.known.items() if each.sources} if spans else {}
+        if stale := {
+            k for k, each in frozen.items() if any(_meets(v, spans) for v in each.sources)
+        }:
+            self._kept = [each for key, each in frozen.items() if key not in stale]
+            drop_programs()
+            for key in stale:
+                del self.known[key]
 
     def is_written(self, block: Block) -> bool:
-        spans = [span_of(each.view) for each in self.written if each.view]
+        spans = list(map(span_of, self._written.values()))
         return any(each.view and _meets(each.view, spans) for each in block.members)
 
 
@@ -131,16 +139,33 @@ class Constants:
 
     def read(self, graph: Graph, ref: Ref) -> Array:
         """Return the values in a view of a constant. The first time, that waits for the device."""
+        return self._learn(graph, ref, None, np.array)
+
+    def magnitudes(self, graph: Graph, ref: Ref, axis: int) -> Array:
+        """Like `read`, for the largest magnitude of floats at each position along an axis."""
+
+        def largest(values: Array) -> Array:
+            # The bits of floats are in the order of their magnitudes, and NumPy is quicker on them.
+            bits = values.view(bits_dtype(values.dtype))
+            others = tuple(each for each in range(values.ndim) if each != axis)
+            return np.asarray((bits & np.iinfo(bits.dtype).max // 2).max(others)).view(values.dtype)
+
+        return self._learn(graph, ref, axis, largest)
+
+    def _learn(
+        self, graph: Graph, ref: Ref, topic: Hashable, summary: Callable[[Array], Array]
+    ) -> Array:
         constant = self.frozen.get(ref.value) or self.resolve(graph, [ref.value])[0]
-        if constant.on_host is None:
+        if (key := (topic, ref.offset, ref.spec)) not in constant.on_host:
             problems, allocator = problems_for([constant]), current_options().allocator
             self.compute([constant], {p: self._backend.prepare(*p, allocator) for p in problems})
             assert constant.view
-            whole = constant.view.seen_as(self._bytes(ref.value.nbytes))
-            constant.on_host = transfer.repack(whole, whole.spec.on(CPU), self._stream).numpy()
-        spec = ref.spec
-        strides = [stride * spec.dtype.itemsize for stride in spec.strides]
-        return np.ndarray(spec.shape, spec.dtype, constant.on_host, ref.offset, strides)
+            view = constant.view.seen_as(ref.spec, ref.offset)
+            span = span_of(view)
+            block = as_bytes(view, span)  # which needs no kernel to download
+            block = transfer.repack(block, block.spec.packed(CPU), self._stream)
+            constant.on_host[key] = summary(block.seen_as(ref.spec, view.ptr - span.start).numpy())
+        return constant.on_host[key]
 
     def _bytes(self, nbytes: int) -> Spec:
         return packed_spec((nbytes,), UINT8, self._backend.device)

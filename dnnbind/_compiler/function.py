@@ -7,17 +7,19 @@ import inspect
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from types import MethodType
-from typing import Any, NamedTuple, NoReturn, overload
+from typing import Any, NamedTuple, overload
 
 from dnnbind._backends import backend_for
 from dnnbind._backends.base import Backend
 from dnnbind._compiler import structure
 from dnnbind._compiler.arenas import Arenas
-from dnnbind._compiler.build import Compilation, Pass, Settings, build, trace
+from dnnbind._compiler.build import Compilation, Pass, Settings, build
 from dnnbind._compiler.constants import ConstantPool
-from dnnbind._compiler.externals import aliasing
+from dnnbind._compiler.externals import aliasing, written_state
 from dnnbind._compiler.passes import PASSES
 from dnnbind._compiler.structure import Skeleton
+from dnnbind._compiler.trace import inline, trace
+from dnnbind._compiler.tracer import Tracer
 from dnnbind._core.arguments import flag
 from dnnbind._core.bounded_cache import BoundedCache
 from dnnbind._core.device import Device, devices_in
@@ -114,11 +116,10 @@ class Compiled:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Run the program for such arguments, which is compiled first if there is none."""
         options = current_options()
-        if options.trace:  # the outer function's program takes this one's work in
-            if not self._takes_stream:
-                kwargs.pop("stream", None)
-            return self._settings.fn(*args, **kwargs)
-        compilation, sources = self._find(call := self._take_apart(args, kwargs))
+        call = self._take_apart(args, kwargs)
+        if options.trace:
+            return inline(options.trace, self._settings.fn, call.skeleton, call.views)
+        compilation, sources = self._find(call)
         program = compilation.program
         stream, arenas = _stream_for(program.backend, call), self._arenas[program.backend.device]
         written = [each.argument for each in compilation.externals if each.is_written]
@@ -131,8 +132,6 @@ class Compiled:
         for position in written_arguments:
             call.imported[position].write_back(stream)
             note_write(call.arrays[position])
-        for position, check in compilation.checks.items():
-            check(Tensor(results[position]).item())
         tensors = map(Tensor, results[compilation.first_returned :])
         return structure.unflatten(compilation.returned, tensors)
 
@@ -150,13 +149,22 @@ class Compiled:
         return self._find(self._take_apart(args, kwargs))[0].program.memory_bytes
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else _Method(self, instance)
+        """Each object gets its own programs for a method, which go when the object does."""
+        if instance is None:
+            return self
+        fn, freeze, cuda_graph, passes = self._settings
+        method = vars(instance).get(name := f"_compiled_{self._settings.title}_{id(self)}")
+        if getattr(method and method.__wrapped__, "__self__", None) is not instance:  # or a copy's
+            method = _compiled(MethodType(fn, instance), freeze, cuda_graph, passes)
+            vars(instance)[name] = method
+        return method
 
     def __repr__(self) -> str:
         return f"<Compiled {self._settings.title}, with {len(self._compilations)} programs>"
 
-    def __reduce__(self) -> NoReturn:
-        raise TypeError("a compiled function cannot be copied; compile again in each process")
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has no programs yet."""
+        return _compiled, tuple(self._settings[:3])
 
     @functools.cached_property
     def _takes_stream(self) -> bool:
@@ -176,13 +184,8 @@ class Compiled:
         """Return the compilation for a call, and its sources."""
         # The alignment of a slice depends on more of the address than a spec holds.
         specs = tuple([(view.spec, view.ptr % FULL_ALIGNMENT) for view in call.views])
-        is_placed = any(view.spec.device for view in call.views)
-        key: Hashable = (
-            call.skeleton,
-            specs,
-            current_options().policy,
-            is_placed or default_device(),
-        )
+        home = None if any(view.spec.device for view in call.views) else default_device()
+        key: Hashable = call.skeleton, specs, current_options().policy, home
         while True:
             try:
                 compilation = self._compilations.get(key)
@@ -195,48 +198,41 @@ class Compiled:
                 return compilation, sources
             if (pattern := aliasing(compilation.externals, sources)) == compilation.aliasing:
                 return compilation, sources
-            key = key, pattern
+            key = key, pattern  # written arrays overlap otherwise than in that trace
 
     def _compile(self, key: Hashable, call: _Call) -> Compilation:
         with self._compiling:
             if known := self._compilations.get(key):  # another thread was quicker
                 return known
-            specs = {f"array {i}": view.spec for i, view in enumerate(call.views)}
-            backend = backend_for((device := common_device(specs)) or default_device())
-            try:
-                traced = trace(self._settings, backend, call.skeleton, call.views)
-            except (ValueError, NotSupportedError) as error:
-                # Host arrays follow the tensors that the function closes over.
-                if device or len(others := set(devices_in(error)) - {backend.device}) != 1:
-                    raise
-                backend = backend_for(others.pop())
-                traced = trace(self._settings, backend, call.skeleton, call.views)
-            stream = _stream_for(backend, call)
-            compilation = build(
-                self._settings, backend, traced, call.views, stream, self._constants
-            )
+            backend, traced = self._trace(call)
+            if self._settings.freeze:
+                self._constants.thaw(written_state(traced[0].externals), self._compilations.clear)
+            stream, settings = _stream_for(backend, call), self._settings
+            compilation = build(settings, backend, traced, call.views, stream, self._constants)
             self._arenas.setdefault(backend.device, Arenas(backend.device))
-            if compilation.has_thawed:
-                self._compilations.clear()
             if not stream.capture():
                 self._compilations.add(key, compilation)
             release_dropped()  # what was evicted
             return compilation
 
+    def _trace(self, call: _Call) -> tuple[Backend, tuple[Tracer, Skeleton]]:
+        """Host arrays go to the default device, unless the function's own tensors are elsewhere."""
+        device = common_device({f"array {i}": view.spec for i, view in enumerate(call.views)})
+        backend = backend_for(device or default_device())
+        try:
+            return backend, trace(self._settings.fn, backend, call.skeleton, call.views)
+        except (ValueError, NotSupportedError) as error:
+            if device or len(others := set(devices_in(error)) - {backend.device}) != 1:
+                raise
+        backend = backend_for(others.pop())
+        return backend, trace(self._settings.fn, backend, call.skeleton, call.views)
 
-class _Method(NamedTuple):
-    """A compiled method of one object."""
 
-    function: Compiled
-    instance: Any
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.function(self.instance, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        attribute = getattr(self.function, name)
-        is_method = name in ("explain", "launches", "memory_bytes")
-        return MethodType(attribute, self.instance) if is_method else attribute
+def _compiled(
+    fn: Callable[..., Any], freeze: bool, cuda_graph: bool, passes: Sequence[Pass] = PASSES
+) -> Compiled:
+    """Pickles name this function."""
+    return Compiled(fn, freeze=freeze, cuda_graph=cuda_graph, passes=passes)
 
 
 def _stream_for(backend: Backend, call: _Call) -> DeviceStream:

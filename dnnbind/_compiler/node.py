@@ -39,6 +39,11 @@ class Node:
     def output(self) -> Ref:
         return self.outputs[0]
 
+    @property
+    def output_name(self) -> str:
+        """The name of that operand."""
+        return list(self.named)[len(self.inputs)]
+
     @functools.cached_property
     def reads(self) -> tuple[Value, ...]:
         read = self.refs if self.problem.accumulates else self.inputs

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from dnnbind._backends.base import Backend, Executable
+from dnnbind._backends.base import Backend, Executable, Run
 from dnnbind._compiler.arenas import MAX_IDLE, Arenas
 from dnnbind._compiler.constants import Constant
 from dnnbind._compiler.externals import External
@@ -24,9 +24,21 @@ from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
 from dnnbind._runtime import transfer
 from dnnbind._runtime.launch import allocate, launch
+from dnnbind._tensor.tensor import Tensor
+
+#: Each takes the number in a result, by that result's position, and may raise.
+Checks = Mapping[int, Callable[[Any], None]]
 
 # For a step and its node in a graph.
 _HOST_BYTES_PER_STEP = 8 << 10
+
+
+class _Phase(NamedTuple):
+    """The steps up to a check, which no later write may pass; or up to the end."""
+
+    plain: Executable
+    replayed: Executable
+    checked_result: int | None
 
 
 class Program:
@@ -39,6 +51,7 @@ class Program:
         externals: Sequence[External],
         executables: Mapping[Node, Executable],
         constants: Mapping[Value, Constant],
+        checks: Checks,
         cuda_graph: bool,
     ) -> None:
         self.backend = backend
@@ -66,12 +79,17 @@ class Program:
         distinct = {step.executable for step in self.steps}
         self.host_bytes = _HOST_BYTES_PER_STEP * len(self.steps)
         self.host_bytes += sum(each.host_bytes for each in distinct)
-        self._plain = self._replayed = self._executable(functools.partial(run_steps, self.steps))
-        if cuda_graph and backend.default_stream.on_gpu:
-            varying = [slots[each] for each in (*returned, *live) if _is_new_each_call(each)]
-            replays: BoundedCache[Replay] = BoundedCache(2 * MAX_IDLE)
-            new = functools.partial(Replay, backend, self.steps, varying)
-            self._replayed = self._executable(functools.partial(_replay, replays, new))
+        varying = [slots[each] for each in (*returned, *live) if _is_new_each_call(each)]
+        uses_graphs = cuda_graph and backend.default_stream.on_gpu
+        self._checks, self._phases, start = checks, list[_Phase](), 0
+        checked = {returned[position]: position for position in checks}
+        for stop, node in enumerate(executables, 1):
+            if node.output.value in checked or stop == len(self.steps):
+                steps, start = self.steps[start:stop], stop
+                plain = self._executable(functools.partial(run_steps, steps))
+                replayed = self._executable(_replaying(backend, steps, varying))
+                position = checked.get(node.output.value)
+                self._phases.append(_Phase(plain, replayed if uses_graphs else plain, position))
 
     def run(
         self, sources: list[View], stream: DeviceStream, allocator: Allocator | None, arenas: Arenas
@@ -83,18 +101,21 @@ class Program:
         reads = [sources[i] for i in self._reads] + self._constant_views
         results = [allocate(backend, spec, stream, capture, allocator) for spec in self._results]
         writes = [sources[i] for i in self._writes] + results
-        if capture:  # which gives its own memory, and is a graph already
-            launch(backend, self._plain, stream, reads, writes, (), allocator)
-        else:
-            arena = arenas.take(self.memory_bytes, stream)
-            launch(backend, self._replayed, stream, reads, writes, (), allocator, arena)
+        # A capture gives its own memory, and is a graph already.
+        arena = None if capture else arenas.take(self.memory_bytes, stream)
+        for plain, replayed, position in self._phases:
+            executable = plain if capture else replayed
+            launch(backend, executable, stream, reads, writes, (), allocator, arena)
+            if position is not None:
+                self._checks[position](Tensor(results[position]).item())
+        if arena:
             arenas.give_back(arena)
         for i, _ in self._uploads:
             if i in self._writes:
                 transfer.copy(given[i], sources[i], stream)
         return results
 
-    def _executable(self, run: Callable[..., None]) -> Executable:
+    def _executable(self, run: Run) -> Executable:
         executable = Executable(run, "program", ())
         executable.workspace_bytes = nbytes = max(self.memory_bytes, 1)
         executable.workspace = packed_spec((nbytes,), UINT8, self.backend.device)
@@ -105,15 +126,16 @@ def _is_new_each_call(memory: Any) -> bool:
     return isinstance(memory, Value) or bool(memory.staged)
 
 
-def _replay(
-    replays: BoundedCache[Replay],
-    new: Callable[[], Replay],
-    pointers: tuple[int, ...],
-    stream: int,
-    scalars: Scalars,
-) -> None:
+def _replaying(backend: Backend, steps: Sequence[Step], varying: Sequence[int]) -> Run:
     """Each arena, whose address comes last, has graphs of its own."""
-    (replays.get(pointers[-1]) or replays.add(pointers[-1], new())).run(pointers, stream)
+    replays: BoundedCache[Replay] = BoundedCache(2 * MAX_IDLE)
+
+    def run(pointers: tuple[int, ...], stream: int, scalars: Scalars) -> None:
+        if (replay := replays.get(pointers[-1])) is None:
+            replay = replays.add(pointers[-1], Replay(backend, steps, varying, pointers))
+        replay.run(pointers, stream)
+
+    return run
 
 
 def _steps(

@@ -48,33 +48,37 @@ class Replay:
     it. The second captures. An address that then changes counts as varying from there on.
     """
 
-    def __init__(self, backend: Backend, steps: Sequence[Step], varying: Iterable[int]) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        steps: Sequence[Step],
+        varying: Iterable[int],
+        pointers: tuple[int, ...],
+    ) -> None:
         self._backend, self._steps = backend, steps
         self._varying = set(varying)
-        self._runs: list[Run] = [step.run for step in steps]
-        #: Which of the call's addresses the graphs may hold, and what those were.
-        self._is_fixed: list[bool] = []
-        self._fixed: list[int] | None = None
         self._calls = 0
-        #: The call that tries to capture, if any does.
-        self._next_capture = 2
+        self._start_over(pointers)
 
     def run(self, pointers: tuple[int, ...], stream: int) -> None:
         self._calls += 1
-        if list(itertools.compress(pointers, self._is_fixed)) != self._fixed:
-            self._forget_graphs(pointers)
+        if self._pick_fixed(pointers) != self._fixed:
+            pairs = enumerate(zip(pointers, self._pointers, strict=True))
+            self._varying.update([slot for slot, (new, old) in pairs if new != old])
+            self._start_over(pointers)
         if self._next_capture and self._calls >= self._next_capture:
             self._capture(pointers)
         for run in self._runs:
             run(pointers, stream, ())
 
-    def _forget_graphs(self, pointers: tuple[int, ...]) -> None:
-        self._runs, self._next_capture = [step.run for step in self._steps], 2
-        slots = itertools.compress(itertools.count(), self._is_fixed)
-        before, self._fixed = zip(slots, self._fixed or (), strict=False), None
-        self._varying.update([slot for slot, ptr in before if pointers[slot] != ptr])
-        self._is_fixed = [slot not in self._varying for slot in range(len(pointers))]
-        self._fixed = list(itertools.compress(pointers, self._is_fixed))
+    def _start_over(self, pointers: tuple[int, ...]) -> None:
+        """Drop the graphs, and expect these addresses in all slots that have never changed."""
+        self._runs: list[Run] = [step.run for step in self._steps]
+        #: The call that tries to capture, if any does.
+        self._next_capture = 2
+        fixed_slots = (slot for slot in range(len(pointers)) if slot not in self._varying)
+        self._pointers, self._pick_fixed = pointers, operator.itemgetter(*fixed_slots)
+        self._fixed = self._pick_fixed(pointers)
 
     def _capture(self, pointers: tuple[int, ...]) -> None:
         """After a failure the steps stay as they are, and are tried again ever more seldom."""

@@ -8,8 +8,8 @@ import traceback
 from collections.abc import Iterable
 from types import FrameType
 
-# An array library may stand between the two, as in ``np.sum(tensor)``.
-_LIBRARIES = "dnnbind", "numpy", "torch", "cupy", "jax"
+# Another library may stand between the two, as in ``np.asarray(tensor)``.
+_LIBRARIES = "dnnbind", "numpy", "torch", "cupy", "jax", "copy", "pickle"
 
 
 def calling_line() -> str:

@@ -10,10 +10,10 @@ from dnnbind._compiler.constants import Constants
 from dnnbind._compiler.externals import Block, External, blocks_of
 from dnnbind._compiler.graph import Graph
 from dnnbind._compiler.node import Node
-from dnnbind._compiler.trace import Call, Tracer, Use
+from dnnbind._compiler.tracer import Call, Tracer, Use
 from dnnbind._compiler.values import Ref, Role, Value
 from dnnbind._core.dtypes import UINT8, bits_dtype, compute_dtype, is_float8, widen
-from dnnbind._core.elementwise.expression import Scalar
+from dnnbind._core.elementwise.expression import Apply, Scalar
 from dnnbind._core.options import Policy
 from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.spec import packed_spec
@@ -25,17 +25,11 @@ class Translation(NamedTuple):
     graph: Graph
     blocks: list[Block]
     results: list[Ref]
-    #: Whether it writes to an array that earlier programs took for a constant.
-    has_thawed: bool
 
 
 def translate(tracer: Tracer, constants: Constants | None, freeze: bool) -> Translation:
     """Return the graph of a finished trace."""
-    blocks, has_thawed = blocks_of(tracer.externals), False
-    if constants and freeze:
-        written = [each for block in blocks if _is_written(block) for each in block.members]
-        has_thawed = constants.pool.thaw([m for m in written if m.view and not m.is_private])
-
+    blocks = blocks_of(tracer.externals)
     nodes: list[Node] = []
     places: dict[External, tuple[Value, int]] = {}
     for block in blocks:
@@ -51,7 +45,7 @@ def translate(tracer: Tracer, constants: Constants | None, freeze: bool) -> Tran
 
     nodes += (_node(call, places) for call in tracer.calls)
     results = [Ref(*_place(use, places), use.spec) for use in tracer.results]
-    return Translation(Graph(nodes, constants), blocks, results, has_thawed)
+    return Translation(Graph(nodes, constants), blocks, results)
 
 
 def _is_written(block: Block) -> bool:
@@ -83,9 +77,11 @@ def _node(call: Call, places: dict[External, tuple[Value, int]]) -> Node:
     operands = zip(call.uses, work.problem.operands.values(), strict=True)
     refs = tuple(Ref(*_place(use, places), spec) for use, spec in operands)
     node = Node(work.problem, refs, call.scalars, work.policy, (work.name,), call.line)
-    if not (isinstance(work.problem, ElementwiseProblem) and work.problem.is_fill):
+    if not isinstance(work.problem, ElementwiseProblem):
         return node
-    if is_float8(dtype):
+    if work.name == "activation" and isinstance(work.problem.expression, Apply):
+        return node.called(work.problem.expression.name)
+    if not work.problem.is_fill or is_float8(dtype):
         return node
     # A fill moves bits. As a number it can be part of an expression.
     number = widen(np.array(call.scalars[0], bits_dtype(dtype)).view(dtype)).item()

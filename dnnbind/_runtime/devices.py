@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import cast
+import weakref
+from typing import Any, cast
 
 from dnnbind._backends import HOST, backend_for, started_gpus
 from dnnbind._backends.base import MemoryInfo
@@ -16,6 +17,9 @@ from dnnbind.bindings.cuda._context import likely_context, primary_context
 from dnnbind.bindings.cuda._driver import probe, require_gpu
 
 _FIRST_GPU = Device("cuda:0")
+
+#: Each has a method ``clear``, which lets go of memory that it could allocate again.
+holders_of_spare_memory: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def cuda_available() -> bool:
@@ -84,5 +88,7 @@ def memory_info(device: DeviceLike | None = None) -> MemoryInfo:
 def release_memory() -> None:
     """Hand the memory that no tensor holds back to the driver. Waits for the GPUs in use."""
     refuse_in_capture("release_memory")
+    for holder in list(holders_of_spare_memory):
+        holder.clear()
     for backend in (HOST, *started_gpus()):
         backend.release_memory()

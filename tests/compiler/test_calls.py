@@ -3,8 +3,10 @@
 import collections
 import copy
 import dataclasses
+import gc
 import io
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -20,10 +22,12 @@ pytestmark = pytest.mark.usefixtures("device")
 Pair = collections.namedtuple("Pair", "first second")
 
 
-def counting(fn):
+def counting(fn, **settings):
     """Return `fn` compiled, and a list with an entry for each time that it was traced."""
     traces = []
-    return db.compile(lambda *args, **kw: (traces.append(1), fn(*args, **kw))[1]), traces
+    return db.compile(
+        lambda *args, **kw: (traces.append(1), fn(*args, **kw))[1], **settings
+    ), traces
 
 
 def test_every_operation_is_traced():
@@ -209,12 +213,13 @@ def test_a_compiled_function_can_be_captured(warm):
 
 
 def test_an_index_out_of_range_is_an_error_at_any_call():
-    table = db.asarray([10.0, 20.0])
-    fast = db.compile(lambda picks: db.take(table, picks) + 1)
-    for _ in range(3):
-        assert fast(db.asarray([1, -2])).tolist() == [21, 11]
+    table, total = db.asarray([10.0, 20.0]), db.zeros(2)
+    fast = db.compile(lambda picks: db.add(total, db.take(table, picks), out=total))
+    for count in range(1, 4):
+        assert fast(db.asarray([1, -2])).tolist() == [20 * count, 10 * count]
     with pytest.raises(IndexError, match="index 2 is out of range"):
         fast(db.asarray([1, 2]))
+    assert total.tolist() == [60, 30]
     with pytest.raises(IndexError, match="index 5 is out of range"):
         db.compile(lambda x: db.take(x, [5]))(table)
 
@@ -259,9 +264,10 @@ def test_a_tensor_that_leaves_the_trace_has_no_values():
             use(kept[0])
 
 
-def test_numpy_must_not_change_an_array_that_was_used():
+@pytest.mark.parametrize("rows", [1, 1 << 18])
+def test_numpy_must_not_change_an_array_that_was_used(rows):
     def fn(x):
-        offset = np.zeros(2, "float32")
+        offset = np.zeros((rows, 2), "float32")
         y = x + offset
         offset += 1
         return y + offset
@@ -286,8 +292,61 @@ def test_bad_arguments_are_named():
         db.compile(lambda x: Box(x + 1))(x)
     with pytest.raises(ValueError, match="do not broadcast"):
         db.compile(db.add)(x, db.zeros(3))
-    with pytest.raises(TypeError, match="cannot be copied"):
-        copy.deepcopy(db.compile(db.exp))
+
+
+def test_each_object_has_its_own_programs_for_a_method():
+    @dataclasses.dataclass
+    class Model:
+        w: object
+
+        @db.compile(freeze=True)
+        def forward(self, x):
+            return x * self.w
+
+    model, x = Model(db.full(2, 2)), db.full(2, 3)
+    assert model.forward(x).tolist() == [6, 6]
+    for other in (copy.copy(model), copy.deepcopy(model)):
+        other.w = db.full(2, 5)
+        assert (other.forward(x).tolist(), model.forward(x).tolist()) == ([15, 15], [6, 6])
+    reference = weakref.ref(model)
+    del model, other
+    gc.collect()
+    assert reference() is None
+
+
+def test_an_inner_compiled_function_returns_new_tensors_too():
+    state = db.zeros(2)
+    tick = db.compile(lambda step: db.add(state, step.T, out=state))
+    outer = db.compile(lambda: tick(np.ones(2, "float32")) - tick(db.full(2, 3)))
+    assert outer().tolist() == [-3, -3]
+
+
+def test_a_framework_array_that_the_function_makes_must_not_be_written():
+    def fn(x):
+        total = torch.zeros(2)
+        return db.add(total, x, out=total)
+
+    with pytest.raises(db.NotSupportedError, match="makes with another library"):
+        db.compile(fn)(db.zeros(2))
+
+
+def test_state_that_was_frozen_thaws_once_even_if_that_call_fails():
+    first, second = db.zeros(2), db.zeros(2)
+
+    def fn(x, written):
+        if written is not None:
+            db.take(x, [written])
+            (first, second)[written % 2][...] += 1
+        return x + first + second
+
+    (fast, traces), x = counting(fn, freeze=True), db.zeros(2)
+    fast(x, None)
+    with pytest.raises(IndexError):
+        fast(x, 2)
+    for count in range(1, 20, 2):
+        for written, expected in ((0, count), (None, count), (1, count + 1), (None, count + 1)):
+            assert fast(x, written).tolist() == [expected] * 2
+    assert len(traces) < 10
 
 
 @pytest.mark.parametrize("is_terminal", [False, True])

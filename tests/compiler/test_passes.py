@@ -73,7 +73,7 @@ def test_a_residual_block_takes_one_step_for_each_layer(dtype, layout):
 
     steps = steps_of(block, make(2, 8, 6, 6, layout=layout))
     layers = [step for step in steps if step not in ("to NHWC", "copy")]
-    assert layers == ["conv2d + batch_norm + activation", "conv2d + batch_norm + add + activation"]
+    assert layers == ["conv2d + batch_norm + relu", "conv2d + batch_norm + add + relu"]
     assert len(steps) == (4 if (dtype, layout) == ("float16", "NCHW") else 2)
 
 
@@ -93,13 +93,54 @@ def test_scales_fold_into_each_kind_of_layer():
     ]
 
 
-@pytest.mark.parametrize("scale", [3e4, 1e-6])
-def test_a_scale_that_float16_weights_cannot_hold_is_not_folded(scale):
-    make = maker("float16")
-    w, x = make(8, 8, spread=3), make(4, 8, spread=0.01 if scale > 1 else 1000)
-    fast = db.compile(lambda x: db.linear(x, w) * scale, freeze=True)
-    assert_alike(fast(x), db.linear(x, w) * scale)
-    assert "might leave the range of float16" in fast.explain(x)
+@pytest.mark.parametrize(
+    ("dtype", "weight", "value", "after"),
+    [
+        ("float16", 100, 1e-3, lambda y: y * 1000),
+        ("float16", 1, 1e-3, lambda y: y * 300 * 300),
+        ("float16", 1e-3, 3e4, lambda y: y / 255 / 255),
+        ("float16", 1, 50.125, lambda y: (y - 400) * 300),
+        ("float32", 1, 1e-30, lambda y: y * 1e30 * 1e30),
+    ],
+)
+def test_a_scale_that_the_weights_cannot_hold_is_not_folded(dtype, weight, value, after):
+    w, x = db.full((8, 8), weight, dtype=dtype), db.full((4, 8), value, dtype=dtype)
+    fast = db.compile(lambda x: after(db.linear(x, w)), freeze=True)
+    assert_alike(fast(x), after(db.linear(x, w)))
+    assert f"would leave the range of {dtype}" in fast.explain(x)
+
+
+def test_updates_in_place_are_one_step():
+    def update(x, step):
+        x *= 2
+        x += step
+        x[...] = db.sqrt(x)
+
+    fast, x, step = db.compile(update), db.full(4, 4), db.full(4, 1)
+    fast(x, step)
+    assert (x.tolist(), fast.launches(x, step)) == ([3] * 4, 1)
+
+
+@pytest.mark.parametrize("value", [0, 1])
+def test_a_border_of_zeros_becomes_padding(value):
+    make = maker()
+    w = make(4, 4, 3, 3)
+
+    def fn(x):
+        return db.conv2d(
+            db.pad(x, ((0, 0), (0, 0), (0, 1), (2, 1)), value=value), w, stride=2, padding=1
+        )
+
+    assert steps_of(fn, make(2, 4, 6, 6)) == (["pad", "conv2d"] if value else ["pad + conv2d"])
+
+
+@pytest.mark.parametrize(("axis", "steps"), [(1, 1), (0, 4)])
+def test_a_spelled_out_softmax_is_one_step(axis, steps):
+    def fn(x):
+        powers = db.exp(x - db.max(x, 1, keepdims=True))
+        return powers / db.sum(powers, axis, keepdims=True)
+
+    assert len(steps_of(fn, maker()(6, 6))) == steps
 
 
 def test_explain_says_why_a_fusion_was_refused():

@@ -90,6 +90,8 @@ def test_a_thousand_sizes_leave_memory_bounded(monkeypatch):
     assert len(fast._compilations) <= 64
     limit = 4 * w.nbytes + 1.3 * arena + result.nbytes + 64 * 4096
     assert used_bytes() - before < limit
+    db.release_memory()
+    assert used_bytes() - before < limit - arena
     del fast, result
     assert used_bytes() == before
 

@@ -13,21 +13,27 @@ from dnnbind._compiler.passes.in_place import write_in_place
 from dnnbind._compiler.passes.layouts import choose_layouts
 from dnnbind._compiler.passes.linears import convolutions_as_linears, products_as_linears
 from dnnbind._compiler.passes.norms import recognize_norms
+from dnnbind._compiler.passes.overwrites import rename_overwritten
+from dnnbind._compiler.passes.padding import fold_padding
 from dnnbind._compiler.passes.scales import fold_scales
 from dnnbind._compiler.passes.siblings import merge_sibling_linears
+from dnnbind._compiler.passes.softmaxes import recognize_softmaxes
 from dnnbind._compiler.passes.subexpressions import merge_common_subexpressions
 from dnnbind._compiler.passes.weights import repack_weights
 
 #: In the order in which they run. Any of them may be left out.
 PASSES = (
     # Simplify.
+    rename_overwritten,
     remove_dead_code,
     fold_constants,
     merge_common_subexpressions,
     remove_copies,
     recognize_norms,
+    recognize_softmaxes,
     recognize_activations,
     recognize_attention,
+    fold_padding,
     # Choose layouts.
     choose_layouts,
     remove_copies,

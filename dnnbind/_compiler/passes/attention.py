@@ -101,7 +101,7 @@ def _step_back(node: Node, match: _Match) -> Ref | None:
         return None
     match operation:
         case ("add", (Ref() as scores, Ref() as mask)):
-            if scores.is_broadcast or (mask.value.role is Role.TEMPORARY is not scores.value.role):
+            if scores.is_broadcast or scores.value.role is not Role.TEMPORARY:
                 scores, mask = mask, scores
         case ("where", (Ref() as mask, Ref() as scores, float(fill))) if fill == -math.inf:
             pass

@@ -55,7 +55,7 @@ def _fuse(graph: Graph, layer: Node) -> Node | None:
         if changes:
             graph.refuse(layer, node, changes)
         return None
-    fused = layer.changed(**changes, **{next(reversed(layer.named)): consumer.output})
+    fused = layer.changed(**changes, **{layer.output_name: consumer.output})
     graph.replace(node, fused := fused.called(*layer.names, *node.names))
     return fused
 

@@ -20,7 +20,7 @@ from dnnbind._compiler.passes.polynomials import (
     as_polynomial,
     function,
 )
-from dnnbind._compiler.values import Ref
+from dnnbind._compiler.values import Ref, Value
 from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import DType
 from dnnbind._core.elementwise.expression import (
@@ -164,6 +164,16 @@ def formulas_of(graph: Graph, node: Node) -> Iterator[Formula]:
                 yield Formula(graph, node, x)
             except UnmatchedError:
                 continue
+
+
+def after_reductions(graph: Graph) -> Iterator[Node]:
+    """Yield, from the end, the nodes whose formulas could hold a reduction."""
+    reduced: set[Value] = set()
+    for node in graph.nodes():
+        is_derived = expression_of(node) and not reduced.isdisjoint(node.reads)
+        if is_derived or type(node.problem) is ReduceProblem:
+            reduced.update(node.writes)
+    return (n for n in graph.nodes(backwards=True) if n.output.value in reduced and not n.is_copy)
 
 
 def _is_test(node: Node) -> bool:

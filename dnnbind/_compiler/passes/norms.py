@@ -6,12 +6,9 @@ import functools
 
 from dnnbind._compiler.graph import Graph
 from dnnbind._compiler.node import Node
-from dnnbind._compiler.passes.formulas import formulas_of, tolerance
-from dnnbind._compiler.passes.matching import expression_of
+from dnnbind._compiler.passes.formulas import after_reductions, formulas_of, tolerance
 from dnnbind._compiler.passes.polynomials import ANY, Polynomial, X, function
-from dnnbind._compiler.values import Value
 from dnnbind._core.problems.norm import Norm, NormProblem
-from dnnbind._core.problems.reduce import ReduceProblem
 
 
 @functools.cache
@@ -29,14 +26,8 @@ def _patterns() -> list[tuple[bool, Polynomial]]:
 
 def recognize_norms(graph: Graph) -> None:
     """Replace each such formula by a norm. Its scale and bias join it as an epilogue."""
-    reduced: set[Value] = set()  # and what elementwise nodes have made of that
-    for node in graph.nodes():
-        is_derived = expression_of(node) and not reduced.isdisjoint(node.reads)
-        if is_derived or type(node.problem) is ReduceProblem:
-            reduced.update(node.writes)
-    for node in graph.nodes(backwards=True):
-        if node.output.value in reduced and not node.is_copy:
-            _recognize(graph, node)
+    for node in after_reductions(graph):
+        _recognize(graph, node)
 
 
 def _recognize(graph: Graph, node: Node) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 
 from dnnbind._backends.cpu.elementwise import evaluate
@@ -9,7 +11,7 @@ from dnnbind._compiler.graph import Graph
 from dnnbind._compiler.node import Node
 from dnnbind._compiler.passes.matching import Consumer, Inlined, consumer_of, expression_of
 from dnnbind._compiler.values import Ref, Role
-from dnnbind._core.dtypes import compute_dtype, widen
+from dnnbind._core.dtypes import Array, DType, compute_dtype, convert, widen
 from dnnbind._core.elementwise.expression import (
     Apply,
     Constant,
@@ -22,9 +24,15 @@ from dnnbind._core.problems.conv import ConvProblem, Direction
 from dnnbind._core.problems.linear import LinearProblem
 from dnnbind._core.spec import packed_spec
 
-# The largest of a layer's scales must lie between these, so that its weights stay well within the
-# range of float16.
-_SMALLEST_FLOAT16_SCALE, _LARGEST_FLOAT16_SCALE = 2.0**-8, 2.0**10
+# Scaling must leave a layer's largest weight this far above the subnormal numbers.
+_HEADROOM = 16
+
+
+class _Ranges(NamedTuple):
+    """For each channel of a layer: the largest magnitude of its weights, and its bias."""
+
+    weights: Array
+    bias: Array
 
 
 class _NotAffineError(Exception):
@@ -34,9 +42,11 @@ class _NotAffineError(Exception):
 def fold_scales(graph: Graph) -> None:
     """Fold into constant weights and their bias what is affine in each channel of the result."""
     for node in graph.nodes():
-        layer: Node | None = node
-        while layer and (axes := _channel_axes(layer)) and (consumer := consumer_of(graph, layer)):
-            layer = _fold(graph, layer, consumer, *axes)
+        layer, ranges = node, None
+        while (axes := _channel_axes(layer)) and (consumer := consumer_of(graph, layer)):
+            if (folded := _fold(graph, layer, ranges, consumer, *axes)) is None:
+                break
+            layer, ranges = folded
 
 
 def _channel_axes(node: Node) -> tuple[int, int] | None:
@@ -55,7 +65,9 @@ def _channel_axes(node: Node) -> tuple[int, int] | None:
     return None if problem.residual or problem.activation else axes
 
 
-def _fold(graph: Graph, layer: Node, consumer: Consumer, axis: int, w_axis: int) -> Node | None:
+def _fold(
+    graph: Graph, layer: Node, ranges: _Ranges | None, consumer: Consumer, axis: int, w_axis: int
+) -> tuple[Node, _Ranges] | None:
     """Return the layer that has taken the consumer's place, if any has."""
     y, w, bias, node = layer.output, layer.named["w"], layer.named.get("bias"), consumer.node
     vectors = [ref if ref.value is y.value else ref.vector((axis,)) for ref in consumer.inputs]
@@ -71,8 +83,9 @@ def _fold(graph: Graph, layer: Node, consumer: Consumer, axis: int, w_axis: int)
         if len(inputs) > 2:  # an epilogue takes a mere bias
             graph.refuse(layer, node, "the weights may change; freeze=True would fold them")
         return None
-    if slope is not None and not _is_moderate(graph, node, slope, inputs, y):
-        graph.refuse(layer, node, f"the scaled weights might leave the range of {y.spec.dtype}")
+    before = ranges or _ranges_of(graph, layer, w_axis)
+    if not _fits(before, after := _ranges_after(graph, layer, before, node, slope, inputs), layer):
+        graph.refuse(layer, node, f"the folded weights would leave the range of {y.spec.dtype}")
         return None
 
     if slope is not None:
@@ -91,10 +104,9 @@ def _fold(graph: Graph, layer: Node, consumer: Consumer, axis: int, w_axis: int)
     dtype = (bias or y).spec.dtype
     vector = Ref.new(packed_spec((y.shape[axis],), dtype, y.spec.device))
     bias = graph.derive(shifted.node(node, shifted.of(node, inputs, read), vector), before=node)
-    target = next(reversed(layer.named))
-    folded = layer.changed(w=w, bias=bias, **{target: consumer.output})
+    folded = layer.changed(w=w, bias=bias, **{layer.output_name: consumer.output})
     graph.replace(node, folded := folded.called(*layer.names, *node.names))
-    return folded
+    return folded, after
 
 
 def _slope(node: Node, positions: set[int]) -> Expression | None:
@@ -127,15 +139,40 @@ def _through(node: Apply, position: int, slope: Expression) -> Expression:
     raise _NotAffineError
 
 
-def _is_moderate(graph: Graph, node: Node, slope: Expression, inputs: list[Ref], y: Ref) -> bool:
+def _ranges_of(graph: Graph, layer: Node, w_axis: int) -> _Ranges:
     assert graph.constants
-    leaves = {each.position for each in evaluation_order(slope) if isinstance(each, Input)}
-    values = [
-        widen(graph.constants.read(graph, ref)) if i in leaves else np.zeros(())
-        for i, ref in enumerate(inputs)
-    ]
+    weights = widen(graph.constants.magnitudes(graph, layer.named["w"], w_axis))
+    bias = layer.named.get("bias")
+    return _Ranges(weights, widen(graph.constants.read(graph, bias)) if bias else 0 * weights)
+
+
+def _ranges_after(
+    graph: Graph,
+    layer: Node,
+    before: _Ranges,
+    node: Node,
+    slope: Expression | None,
+    inputs: list[Ref],
+) -> _Ranges:
+    """Work out on the host what folding an elementwise node on these vectors would give."""
+    assert graph.constants
+    root, result, read = expression_of(node), layer.output.value, graph.constants.read
+    assert root
+    values = [before.bias if ref.value is result else widen(read(graph, ref)) for ref in inputs]
     with np.errstate(all="ignore"):
-        largest = float(np.abs(evaluate(slope, values, node.scalars)).max())
-    if y.spec.dtype.name == "float16":
-        return _SMALLEST_FLOAT16_SCALE <= largest <= _LARGEST_FLOAT16_SCALE
-    return 0 < largest < np.inf
+        factor = 1 if slope is None else np.abs(evaluate(slope, values, node.scalars))
+        return _Ranges(before.weights * factor, evaluate(root, values, node.scalars))
+
+
+def _fits(before: _Ranges, after: _Ranges, layer: Node) -> bool:
+    """Tell whether the new weights and bias are finite, and not all too small to be precise."""
+    dtype = layer.output.spec.dtype
+    dtypes = dtype, layer.named.get("bias", layer.output).spec.dtype
+    stored = (widen(convert(values, each)) for values, each in zip(after, dtypes, strict=True))
+    least = min(_HEADROOM * _smallest_normal(dtype), before.weights.max())
+    return all(np.isfinite(each).all() for each in stored) and after.weights.max() >= least
+
+
+def _smallest_normal(dtype: DType) -> float:
+    """bfloat16 has the exponents of float32."""
+    return float(np.finfo(dtype if dtype.kind == "f" else compute_dtype(dtype)).smallest_normal)

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
+import struct
 from collections.abc import Callable, Container
-from typing import Any
+from typing import Any, NamedTuple
 
 from dnnbind.bindings.cuda._api import cu, driver, driver_error
 from dnnbind.bindings.cuda._driver import driver_version
@@ -18,8 +20,14 @@ _MIN_DRIVER, _MIN_SM = 12030, 90
 _KERNEL_NODE = 0
 # A CUgraphEdgeData as one number: the programmatic port, the default port, the programmatic type.
 _PROGRAMMATIC_EDGE = 0x01_00_01
-# Room for a CUDA_KERNEL_NODE_PARAMS, whose first field is the function.
-_KernelParameters = ctypes.c_uint64 * 16
+# Room for a CUDA_KERNEL_NODE_PARAMS, which begins with the function, the grid and the block.
+_PARAMETERS_BYTES = 128
+
+
+class _Kernel(NamedTuple):
+    function: int
+    blocks: int
+    threads: int
 
 
 class DependentLaunchGraph(Graph):
@@ -49,7 +57,7 @@ class DependentLaunchGraph(Graph):
         edges = [
             (earlier, later)
             for earlier, later, kind in zip(*columns, strict=True)
-            if not kind and _is_kernel(earlier) and self._may_start_early(later)
+            if not kind and self._may_overlap(_kernel_of(earlier), _kernel_of(later))
         ]
         if edges:
             column, size = ctypes.c_uint64 * len(edges), ctypes.c_size_t(len(edges))
@@ -58,16 +66,18 @@ class DependentLaunchGraph(Graph):
             _call("cuGraphRemoveDependencies_v2", graph, *ends, None, size)
             _call("cuGraphAddDependencies_v2", graph, *ends, kinds, size)
 
-    def _may_start_early(self, node: int) -> bool:
-        if not _is_kernel(node):
-            return False
-        parameters = _KernelParameters()
-        status = _bound("cuGraphKernelNodeGetParams_v2")(ctypes.c_void_p(node), parameters)
-        return not status and parameters[0] in self._functions
+    def _may_overlap(self, earlier: _Kernel | None, later: _Kernel | None) -> bool:
+        return bool(earlier and later and later.function in self._functions)
 
 
-def _is_kernel(node: int) -> bool:
-    return int(cu.cuGraphNodeGetType(node)) == _KERNEL_NODE
+def _kernel_of(node: int) -> _Kernel | None:
+    if int(cu.cuGraphNodeGetType(node)) != _KERNEL_NODE:
+        return None
+    parameters = ctypes.create_string_buffer(_PARAMETERS_BYTES)
+    if _bound("cuGraphKernelNodeGetParams_v2")(ctypes.c_void_p(node), parameters):
+        return None
+    function, *sizes = struct.unpack_from("Q6I", parameters)
+    return _Kernel(function, math.prod(sizes[:3]), math.prod(sizes[3:]))
 
 
 @functools.cache
