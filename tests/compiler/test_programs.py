@@ -1,6 +1,7 @@
 """Compiled functions at run time: threads, memory and CUDA graphs."""
 
 import gc
+import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import dnnbind as db
+from dnnbind._backends.cuda.jit.compile import kernel_files, kernel_source
 from dnnbind._compiler import function
 from dnnbind.bindings.cuda._api import cu
 from tests.compiler.checks import assert_alike, maker
@@ -203,3 +205,11 @@ def test_fusions_are_tuned_and_remembered(caplog):
         gc.collect()
         assert_alike(db.compile(fn, freeze=True)(x, gate), expected)
     assert sum(message.startswith("tuned gatedlinear") for message in caplog.messages) == 1
+
+
+@pytest.mark.parametrize("file", kernel_files())
+def test_every_kernel_waits_for_the_prior_grid(file):
+    """A graph lets any of them start early. A load through the read-only cache may be hoisted."""
+    source = kernel_source(file)
+    assert source.count("wait_for_prior_grid();") >= source.count("__global__") > 0
+    assert not re.search(r"__ldg|__restrict__|\.nc\b", source)
