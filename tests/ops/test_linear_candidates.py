@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import dnnbind as db
+from dnnbind._backends.cuda.ops.linear import candidates
 from dnnbind._backends.cuda.ops.linear.tiles import TILES
 from dnnbind._core.problems.linear import GatedLinearProblem, LinearProblem
 from tests.helpers.problems import candidates_of, forced, run_problem, specs_of, with_pitch
@@ -129,6 +130,16 @@ def test_each_tile(tile, case):
         arrays = random_layer(np.random.default_rng(0), *shape, dtype, words)
         with db.options(device="cuda"):
             check_candidates(arrays, activation, padding, name.__eq__)
+
+
+@pytest.mark.gpu
+def test_gathered_stores_and_cached_loads(monkeypatch):
+    monkeypatch.setattr(candidates, "TILES", [TILES[0]._replace(caches_w=True, gathers=True)])
+    (dtype, words, activation, padding), shapes = CASES["vectors"]
+    for shape in shapes:
+        arrays = random_layer(np.random.default_rng(0), *shape, dtype, words)
+        with db.options(device="cuda"):
+            check_candidates(arrays, activation, padding, lambda name: "direct mma" in name)
 
 
 @pytest.mark.gpu

@@ -1,11 +1,13 @@
-"""Estimates of each route's time for a dense layer, in microseconds on an H200.
+"""Estimates of each route's time for a dense layer, in microseconds on an H100.
 
-They only rank the routes. Times that partly overlap are combined by `math.hypot`, a soft maximum.
+They only rank the routes: the constants are fitted to measured times, for the least regret of the
+first choice. Times that partly overlap are combined by `math.hypot`, a soft maximum.
 """
 
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from dnnbind._backends.cuda.jit.launch import ceil_div
 from dnnbind._backends.cuda.ops.linear import gemm
@@ -13,70 +15,105 @@ from dnnbind._backends.cuda.ops.linear.mma import VECTOR, Product
 from dnnbind._backends.cuda.ops.linear.tiles import Tile
 from dnnbind._core.problems.linear import LinearProblem
 
-# ---- The GPU: bytes of memory traffic in a microsecond, and an SM's shared memory.
-_BANDWIDTH, _SHARED_BYTES_PER_SM = 3.5e6, 220 << 10
+# ---- The GPU: bytes of traffic in a microsecond, partly from L2, and an SM's shared memory.
+_BANDWIDTH, _SHARED_BYTES_PER_SM = 4.1e6, 220 << 10
 # What a further launch adds.
-_LAUNCH = 1.0
+_LAUNCH = 1.1
 
-# ---- mma.cu. Its start, a round trip to L2 or memory, and one step's barrier and dependent MMAs.
-_MMA_START, _LATENCY, _STEP = 1.2, 0.5, 0.04
-# What an SM does in a microsecond: bytes from L2, bytes of fragments from shared memory, sums
-# through the epilogue, and warps through their index arithmetic.
-_LOAD_RATE, _FRAGMENT_RATE, _EPILOGUE_RATE, _WARP_RATE = 60e3, 200e3, 25e3, 35
 
-# ---- wgmma, ours and cuBLASLt's. The start, with its barriers and tensor maps.
-_WGMMA_START = 2.6
-# One unit of the depth of a 64x128 tile, and the share by which ours is slower with such low tiles.
-_DEPTH_UNIT, _LOW_TILE_PENALTY = 0.0031, 0.12
+class MmaCosts(NamedTuple):
+    """The constants of mma.cu. A rate is what one SM does in a microsecond."""
+
+    start: float
+    #: A step's barrier.
+    step: float
+    #: Bytes into the stages, zeros included.
+    fill_rate: float
+    multiply_add_rate: float
+    #: Sums through the epilogue, and warps through their index arithmetic.
+    epilogue_rate: float
+    warp_rate: float
+
+
+_MMA = MmaCosts(1.4, 0.02, 91e3, 2.6e6, 7.9e3, 33)
+
+# ---- wgmma, ours and cuBLASLt's. The starts, with their barriers and tensor maps.
+_WGMMA_START, _LIBRARY_START = 2.6, 3.2
+# One unit of the depth of a 64x128 tile, and the factor by which ours is slower with such tiles.
+_DEPTH_UNIT, _LOW_TILE_FACTOR = 0.0029, 1.2
 # The depth that a tile's epilogue is worth.
-_EPILOGUE_DEPTH = 192
+_EPILOGUE_DEPTH = 370
 # cuBLASLt has tiles to fill every wave, down to this share of one. Without vectors it is slower.
 _LEAST_WAVE, _UNALIGNED_FACTOR = 0.5, 4
+# A residual costs cuBLASLt this share of its bytes again.
+_RESIDUAL_PENALTY = 0.5
 
 
 def mma_time(problem: LinearProblem, product: Product, tile: Tile, multiprocessors: int) -> float:
-    """Return the time of the busiest SM, whose resident blocks hide each other's waits."""
+    """Return the time of the mma kernel, with any repacking."""
+    kernel = tiled_time(product, tile, multiprocessors, _streamed_bytes(problem), _MMA)
+    return kernel + _repacking_time(problem)
+
+
+def tiled_time(
+    product: Product, tile: Tile, multiprocessors: int, nbytes: int, costs: MmaCosts
+) -> float:
+    """Return the time of mma.cu's busiest SM, for operands of so many bytes.
+
+    A lone block fills a stage and multiplies in turn. Resident blocks overlap the two.
+    """
     tile, steps = product.fitted(tile), ceil_div(product.depth, tile.depth)
-    rows, columns = min(tile.rows, product.rows), min(tile.columns, product.columns)
-    loaded = 2 * (rows + columns) * product.depth * VECTOR / product.load_width
-    x_reads = tile.rows * tile.across * (2 if product.repeats else 1)
-    fragments = 2 * (x_reads + tile.columns * tile.down) * steps * tile.depth
-    finished = tile.rows * columns * (tile.splits + VECTOR / product.store_width - 1)
-    main_loop = math.hypot(loaded / _LOAD_RATE, fragments / _FRAGMENT_RATE)
-    work = main_loop + finished / _EPILOGUE_RATE + tile.warps / _WARP_RATE
-    waits = max(steps / (tile.stages - 1), 1) * _LATENCY + steps * _STEP
+    columns = product.columns / ceil_div(product.columns, tile.columns)
+    depth, accesses = steps * tile.depth, VECTOR / product.load_width
+    staged_rows = tile.rows * (2 if product.repeats else 1) + tile.columns
+    filling = 2 * staged_rows * depth * accesses / costs.fill_rate
+    multiplying = tile.rows * tile.columns * depth / costs.multiply_add_rate
+    sums = tile.rows * columns * (tile.splits + VECTOR / product.store_width - 1)
+    ends = sums / costs.epilogue_rate + tile.warps / costs.warp_rate
+    alone = filling + multiplying + ends + steps * costs.step
+    shared = math.hypot(filling, multiplying, ends)
 
     blocks = ceil_div(product.blocks(tile), multiprocessors)
     resident = min(tile.blocks, _SHARED_BYTES_PER_SM // product.shared_bytes(tile))
-    busy = math.hypot(blocks * work, ceil_div(blocks, resident) * waits)
-    return _MMA_START + math.hypot(busy, _memory_time(problem)) + _repacking_time(problem)
+    busy = max(alone + (blocks - 1) * shared, blocks / resident * alone)
+    return costs.start + math.hypot(busy, memory_time(nbytes))
 
 
 def wgmma_time(problem: LinearProblem, slabs: int, multiprocessors: int) -> float:
     """Return the time of whole waves of tiles, whose epilogues run under the next products."""
     waves = ceil_div(gemm.tiles(problem, slabs), multiprocessors)
-    height = slabs if slabs > 1 else 1 + _LOW_TILE_PENALTY
+    height = slabs if slabs > 1 else _LOW_TILE_FACTOR
     busy = waves * height * math.hypot(problem.terms, _EPILOGUE_DEPTH) * _DEPTH_UNIT
-    return _WGMMA_START + math.hypot(busy, _memory_time(problem)) + _repacking_time(problem)
+    memory = memory_time(_streamed_bytes(problem))
+    return _WGMMA_START + math.hypot(busy, memory) + _repacking_time(problem)
 
 
 def library_time(problem: LinearProblem, multiprocessors: int) -> float:
     """Return the time of cuBLASLt's product, without any pass after it."""
-    waves = max(gemm.tiles(problem, 1) / multiprocessors, _LEAST_WAVE)
-    busy = waves * math.hypot(problem.terms, _EPILOGUE_DEPTH) * _DEPTH_UNIT
+    waves = gemm.tiles(problem, 1) / multiprocessors
+    depth = waves * math.hypot(problem.terms, _EPILOGUE_DEPTH)
+    busy = math.hypot(depth, _LEAST_WAVE * problem.terms) * _DEPTH_UNIT
     if any(size % VECTOR for size in problem.w.shape):
         busy *= _UNALIGNED_FACTOR
-    return _WGMMA_START + math.hypot(busy, _memory_time(problem))
+    nbytes = _streamed_bytes(problem)
+    if problem.residual:
+        nbytes += round(_RESIDUAL_PENALTY * problem.residual.nbytes)
+    return _LIBRARY_START + math.hypot(busy, memory_time(nbytes))
 
 
 def pass_time(nbytes: int) -> float:
     """Return the time of an elementwise kernel that reads and writes so many bytes."""
-    return _LAUNCH + 2 * nbytes / _BANDWIDTH
+    return _LAUNCH + memory_time(2 * nbytes)
 
 
-def _memory_time(problem: LinearProblem) -> float:
+def memory_time(nbytes: int) -> float:
+    """Return the time to read or write so many bytes."""
+    return nbytes / _BANDWIDTH
+
+
+def _streamed_bytes(problem: LinearProblem) -> int:
     streamed = problem.x, problem.w, problem.residual, problem.result
-    return sum(spec.nbytes for spec in streamed if spec) / _BANDWIDTH
+    return sum(spec.nbytes for spec in streamed if spec)
 
 
 def _repacking_time(problem: LinearProblem) -> float:

@@ -4,23 +4,29 @@
 // A block computes one tile. Its inputs come through a ring of stages in shared memory, filled by
 // cp.async. The sums start as the bias plus the residual, so that all global loads overlap. The
 // columns are permuted across the MMAs, so that a lane can store a vector from its registers.
+//
+// A forward convolution is the same product as an implicit GEMM: only the addresses of x differ.
 
 // ---- Compile-time parameters.
 
 // A block's warps form a grid of DOWN x ACROSS x SPLITS, of which the last axis divides the DEPTH
-// of a stage. BLOCKS of them must fit an SM's registers.
+// of a stage. BLOCKS of them must fit an SM's registers. CACHES_X and CACHES_W read that operand
+// through L1. With GATHERS, a warp's results pass through shared memory, so that it stores whole
+// rows.
 template <int ROWS_, int COLUMNS_, int DEPTH_, int DOWN_, int ACROSS_, int SPLITS_, int STAGES_,
-          int BLOCKS_>
+          int BLOCKS_, bool CACHES_X_, bool CACHES_W_, bool GATHERS_>
 struct Tile {
   static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, DEPTH = DEPTH_;
   static constexpr int DOWN = DOWN_, ACROSS = ACROSS_, SPLITS = SPLITS_;
   static constexpr int STAGES = STAGES_, BLOCKS = BLOCKS_, THREADS = 32 * DOWN * ACROSS * SPLITS;
+  static constexpr bool CACHES_X = CACHES_X_, CACHES_W = CACHES_W_, GATHERS = GATHERS_;
   static constexpr int WARP_ROWS = ROWS / DOWN, WARP_COLUMNS = COLUMNS / ACROSS;
   // A lane's sums come in *runs* of adjacent columns. Those of four lanes make a *group*.
   static constexpr int RUN = WARP_COLUMNS % 32 ? 4 : 8, GROUP = 4 * RUN;
   static constexpr int GROUPS = WARP_COLUMNS / GROUP, LINES = WARP_ROWS / 8;
   static_assert(WARP_ROWS % 16 == 0 && WARP_COLUMNS % GROUP == 0 && DEPTH % (16 * SPLITS) == 0);
   static_assert(DEPTH >= 32 && (DEPTH & (DEPTH - 1)) == 0 && STAGES >= 2);
+  static_assert(!GATHERS || (SPLITS == 1 && RUN == 8));
 };
 
 // The elements of 16 bytes and of a cache line, and how much of a row of w is prefetched.
@@ -40,6 +46,21 @@ struct Launch {
   Count repeats;  // how many consecutive rows of x share a row of the gate
 };
 
+// A spatial axis of a convolution. An output's tap reads the input at
+// `origin + output * stride + tap * dilation`. A flipped filter has a negative dilation.
+struct WindowAxis {
+  Count outputs;
+  int64 inputs, origin, stride, dilation, pitch;
+};
+
+// A row of the implicit matrix is an image and an output pixel, and a column a tap and a channel.
+// All offsets in x must fit 32 bits, and the padded sizes 30.
+struct ConvLaunch {
+  Launch product;  // whose x_pitch is that of the images
+  Count channels, taps_across;
+  WindowAxis down, across;
+};
+
 // ---- PTX. Shared memory is addressed by its 32-bit offsets.
 
 #if __CUDA_ARCH__ >= 800
@@ -49,10 +70,11 @@ struct Launch {
 #endif
 
 // Copies WIDTH elements, or writes zeros and reads nothing. Only a single element is synchronous.
-template <int WIDTH> __device__ void copy_async(uint32 target, const uint16* source, bool exists) {
+template <int WIDTH, bool CACHED>
+__device__ void copy_async(uint32 target, const uint16* source, bool exists) {
   if constexpr (WIDTH == 1) {
     AMPERE_ASM("st.shared.b16 [%0], %1;" ::"r"(target), "h"(uint16(exists ? *source : 0)));
-  } else if constexpr (WIDTH == CHUNK) {
+  } else if constexpr (WIDTH == CHUNK && !CACHED) {
     AMPERE_ASM("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(exists ? 16 : 0));
   } else {
@@ -103,7 +125,7 @@ template <class T> __device__ void scale_pair(uint32& pair, uint32 factors) {
 
 // ROWS rows of a matrix, on their way through the stages. One ldmatrix reads four pairs of rows
 // that are SPACING apart, and the swizzle puts those eight into different banks.
-template <class Shape, int ROWS, int SPACING, int WIDTH> struct Panel {
+template <class Shape, int ROWS, int SPACING, int WIDTH, bool CACHED> struct Panel {
   static constexpr int ROW_BYTES = 2 * Shape::DEPTH, BYTES = ROWS * ROW_BYTES;
   static constexpr int CHUNKS = Shape::DEPTH / CHUNK, ROW_STEP = Shape::THREADS / CHUNKS;
 
@@ -116,6 +138,12 @@ template <class Shape, int ROWS, int SPACING, int WIDTH> struct Panel {
     return row * ROW_BYTES + 16 * (chunk ^ key);
   }
 
+  // The offset of a thread's chunk in a later pass, a multiple of ROW_STEP rows down.
+  __device__ static uint32 offset(uint32 row, uint32 chunk, int down) {
+    return ROW_STEP % (4 * SPACING) ? offset(row + down, chunk)
+                                    : offset(row, chunk) + down * ROW_BYTES;
+  }
+
   __device__ Panel(const uint16* matrix, uint32 pitch, uint32 first_row, int rows)
       : corner(matrix + uint64(first_row) * pitch), pitch(pitch), height(rows - first_row) {}
 
@@ -126,13 +154,69 @@ template <class Shape, int ROWS, int SPACING, int WIDTH> struct Panel {
     UNROLL(pass, (ROWS + ROW_STEP - 1) / ROW_STEP) {
       const int down = pass * ROW_STEP;
       if (down + ROW_STEP > ROWS && row + down >= ROWS) continue;
-      const uint32 to = target + (ROW_STEP % (4 * SPACING) ? offset(row + down, chunk)
-                                                           : offset(row, chunk) + down * ROW_BYTES);
+      const uint32 to = target + offset(row, chunk, down);
       const uint16* from = corner + ((row + down) * pitch + column);
       UNROLL(piece, CHUNK / WIDTH) {
         const int i = piece * WIDTH;
-        copy_async<WIDTH>(to + 2 * i, from + i, down < rows_left && column + i < depth);
+        copy_async<WIDTH, CACHED>(to + 2 * i, from + i, down < rows_left && column + i < depth);
       }
+    }
+  }
+};
+
+// A tile's rows of a dense layer's x.
+template <class Shape, int WIDTH>
+struct MatrixPanel : Panel<Shape, Shape::ROWS, 2, WIDTH, Shape::CACHES_X> {
+  __device__ MatrixPanel(const Launch& launch, int first_row)
+      : MatrixPanel::Panel(launch.x, launch.x_pitch, first_row, int(launch.rows)) {}
+};
+
+// A tile's rows of a convolution's implicit matrix. A chunk lies within one tap. Positions are
+// unsigned, so that one comparison finds the padding on both sides.
+template <class Shape> struct WindowPanel {
+  using Layout = Panel<Shape, Shape::ROWS, 2, CHUNK, Shape::CACHES_X>;
+  static constexpr int BYTES = Layout::BYTES, PASSES = Shape::ROWS / Layout::ROW_STEP;
+  static constexpr uint32 OUTSIDE = 1u << 31;
+  static_assert(Shape::ROWS % Layout::ROW_STEP == 0);
+
+  const ConvLaunch& launch;
+  // The position and the offset of the first tap, for each of this thread's rows.
+  uint32 tops[PASSES], lefts[PASSES], corners[PASSES];
+
+  __device__ static uint32 offset(uint32 row, uint32 chunk) { return Layout::offset(row, chunk); }
+
+  __device__ WindowPanel(const ConvLaunch& launch, int first_row) : launch(launch) {
+    const WindowAxis &down = launch.down, &across = launch.across;
+    UNROLL(pass, PASSES) {
+      const int row = first_row + threadIdx.x / Layout::CHUNKS + pass * Layout::ROW_STEP;
+      int image = row;
+      const uint32 left = across.outputs.take(image) * across.stride + across.origin;
+      const uint32 top = down.outputs.take(image) * down.stride + down.origin;
+      tops[pass] = row < int(launch.product.rows) ? top : OUTSIDE;
+      lefts[pass] = left;
+      corners[pass] = image * uint32(launch.product.x_pitch) + distance(top, left);
+    }
+  }
+
+  __device__ uint32 distance(uint32 rows, uint32 columns) const {
+    return rows * uint32(launch.down.pitch) + columns * uint32(launch.across.pitch);
+  }
+
+  // Starts to copy the columns from `start` on. The padding becomes zeros.
+  __device__ void fetch(uint32 target, int start, int depth) const {
+    const uint32 row = threadIdx.x / Layout::CHUNKS, chunk = threadIdx.x % Layout::CHUNKS;
+    const int column = start + chunk * CHUNK;
+    int tap = column;
+    const uint32 channel = launch.channels.take(tap);
+    const uint32 right = launch.taps_across.take(tap) * uint32(launch.across.dilation);
+    const uint32 below = tap * uint32(launch.down.dilation);
+    const uint32 further = distance(below, right) + channel;
+    const uint32 height = column < depth ? launch.down.inputs : 0, width = launch.across.inputs;
+    UNROLL(pass, PASSES) {
+      const uint32 to = target + Layout::offset(row, chunk, pass * Layout::ROW_STEP);
+      const bool exists = (tops[pass] + below < height) & (lefts[pass] + right < width);
+      const uint16* from = launch.product.x + int32(corners[pass] + further);
+      copy_async<CHUNK, Shape::CACHES_X>(to, from, exists);
     }
   }
 };
@@ -159,41 +243,47 @@ template <class T, int RUN, bool VECTOR> struct Run {
   }
 };
 
+template <class Activation, class T, int RUN>
+__device__ Chunk<uint32, RUN / 2> packed_results(const float (&sums)[RUN]) {
+  const auto result = [&](int j) { return Activation::apply(nullptr, sums[j]); };
+  Chunk<uint32, RUN / 2> pairs;
+  UNROLL(j, RUN / 2) pairs.at[j] = pack<T>(result(2 * j), result(2 * j + 1));
+  return pairs;
+}
+
 template <bool VECTOR, class Activation, class T, int RUN>
 __device__ void write_run(T* first, int count, const float (&sums)[RUN]) {
-  const auto result = [&](int j) { return Activation::apply(nullptr, sums[j]); };
   if constexpr (VECTOR) {
-    Chunk<uint32, RUN / 2> pairs;
-    UNROLL(j, RUN / 2) pairs.at[j] = pack<T>(result(2 * j), result(2 * j + 1));
+    const Chunk<uint32, RUN / 2> pairs = packed_results<Activation, T>(sums);
     if (count > 0) write_chunk(reinterpret_cast<uint32*>(first), pairs);
   } else {
-    UNROLL(j, RUN) if (j < count) first[j] = convert<T>(result(j));
+    UNROLL(j, RUN) if (j < count) first[j] = convert<T>(Activation::apply(nullptr, sums[j]));
   }
 }
 
-// ---- The kernel.
+// ---- The kernels.
 
 // A stage holds GATE_ROWS rows of the gate, which must cover any tile's rows, or none. x, w and the
 // gate are read LOAD_WIDTH elements at a time. With VECTORS, the other operands have whole, aligned
 // chunks.
 //
-// The dynamic shared memory holds as many stages as the depth fills, and later the splits' sums.
+// The dynamic shared memory holds as many stages as the depth fills, and later the splits' sums or
+// the gathered results.
 template <class T, class Bias, bool BIAS, bool RESIDUAL, int GATE_ROWS, class Activation,
-          class Shape, int LOAD_WIDTH, bool VECTORS>
-__global__ void __launch_bounds__(Shape::THREADS, Shape::BLOCKS) linear_mma(const Launch launch) {
+          class Shape, int LOAD_WIDTH, bool VECTORS, class XPanel, class Source>
+__device__ __forceinline__ void compute_tile(const Launch& launch, const Source& source_of_x) {
   constexpr int RUN = Shape::RUN, GROUP = Shape::GROUP, GROUPS = Shape::GROUPS;
   constexpr int LINES = Shape::LINES, SPLITS = Shape::SPLITS, STAGES = Shape::STAGES;
-  using XPanel = Panel<Shape, Shape::ROWS, 2, LOAD_WIDTH>;
-  using WPanel = Panel<Shape, Shape::COLUMNS, RUN, LOAD_WIDTH>;
-  using GatePanel = Panel<Shape, GATE_ROWS, 2, LOAD_WIDTH>;
+  using WPanel = Panel<Shape, Shape::COLUMNS, RUN, LOAD_WIDTH, Shape::CACHES_W>;
+  using GatePanel = Panel<Shape, GATE_ROWS, 2, LOAD_WIDTH, false>;
   constexpr int W_START = XPanel::BYTES, GATE_START = W_START + WPanel::BYTES;
-  constexpr int STAGE_BYTES = GATE_START + GatePanel::BYTES, ROW_BYTES = XPanel::ROW_BYTES;
+  constexpr int STAGE_BYTES = GATE_START + GatePanel::BYTES, ROW_BYTES = WPanel::ROW_BYTES;
   extern __shared__ Chunk<float, 4> memory[];
 
   const int rows = int(launch.rows), columns = int(launch.columns), depth = int(launch.depth);
   int row_tile = blockIdx.x;
   const int first_column = launch.column_tiles.take(row_tile) * Shape::COLUMNS;
-  const int first_row = row_tile * Shape::ROWS;
+  const int first_row = row_tile * Shape::ROWS, height = rows - first_row;
   const uint32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const uint32 split = SPLITS == 1 ? 0 : warp / (Shape::DOWN * Shape::ACROSS);
   const uint32 top = warp % Shape::DOWN * Shape::WARP_ROWS;
@@ -203,7 +293,7 @@ __global__ void __launch_bounds__(Shape::THREADS, Shape::BLOCKS) linear_mma(cons
     return launch.repeats.divider.divide(min(row, rows - 1), 0);
   };
   const int first_gate_row = gate_row_of(first_row);
-  const XPanel x(launch.x, launch.x_pitch, first_row, rows);
+  const XPanel x(source_of_x, first_row);
   const WPanel w(launch.w, launch.w_pitch, first_column, columns);
   const GatePanel gate(launch.gate, launch.gate_pitch, first_gate_row, int(launch.gate_rows));
   const uint32 ring = uint32(__cvta_generic_to_shared(memory));
@@ -217,7 +307,7 @@ __global__ void __launch_bounds__(Shape::THREADS, Shape::BLOCKS) linear_mma(cons
   // The lane's first run. Its others are lines of 8 rows down, and groups across.
   const int row = top + lane / 4, column = first_column + left + lane % 4 * RUN;
   const auto count_of = [&](int line, int group) {
-    return row + 8 * line < x.height ? columns - column - group * GROUP : 0;
+    return row + 8 * line < height ? columns - column - group * GROUP : 0;
   };
   const auto run_of = [&](const void* matrix, uint32 pitch, int line, int group) {
     T* corner = (T*)matrix + uint64(uint32(first_row)) * pitch;
@@ -313,7 +403,33 @@ __global__ void __launch_bounds__(Shape::THREADS, Shape::BLOCKS) linear_mma(cons
     T* first = run_of(launch.result, launch.result_pitch, line, group);
     write_run<VECTORS, Activation>(first, count_of(line, group), run);
   };
-  if constexpr (SPLITS == 1) {
+  if constexpr (Shape::GATHERS && VECTORS) {
+    // Eight lanes write half a line of each of two rows, which must fall into different banks.
+    constexpr int CHUNKS = Shape::WARP_COLUMNS / CHUNK, SLOTS = Shape::WARP_ROWS * CHUNKS;
+    const auto slot = [&](uint32 down, uint32 chunk) -> Chunk<uint32, 4>& {
+      const uint32 swizzled = CHUNKS % 8 ? chunk : chunk ^ down % 2 * 4;
+      return reinterpret_cast<Chunk<uint32, 4>*>(memory)[warp * SLOTS + down * CHUNKS + swizzled];
+    };
+    const int width = columns - first_column - left;
+    __syncthreads();
+    UNROLL(group, GROUPS) {
+      if (group * GROUP >= width) break;
+      UNROLL(line, LINES) {
+        slot(lane / 4 + 8 * line, 4 * group + lane % 4) =
+            packed_results<Activation, T>(sums[line][group]);
+      }
+    }
+    __syncwarp();
+    const uint32 pitch = launch.result_pitch;
+    T* corner = (T*)launch.result + uint64(first_row + top) * pitch + (first_column + left);
+    UNROLL(turn, SLOTS / 32) {
+      const uint32 down = (32 * turn + lane) / CHUNKS, chunk = (32 * turn + lane) % CHUNKS;
+      if (int(top + down) < height && int(chunk * CHUNK) < width) {
+        write_chunk(reinterpret_cast<uint32*>(corner + (down * pitch + chunk * CHUNK)),
+                    slot(down, chunk));
+      }
+    }
+  } else if constexpr (SPLITS == 1) {
     UNROLL(group, GROUPS) {
       if (first_column + left + group * GROUP >= columns) break;
       UNROLL(line, LINES) finish(line, group, sums[line][group]);
@@ -341,4 +457,18 @@ __global__ void __launch_bounds__(Shape::THREADS, Shape::BLOCKS) linear_mma(cons
       finish(run / GROUPS, run % GROUPS, total);
     }
   }
+}
+
+template <class T, class Bias, bool BIAS, bool RESIDUAL, int GATE_ROWS, class Activation,
+          class Shape, int LOAD_WIDTH, bool VECTORS>
+__global__ void __launch_bounds__(Shape::THREADS, Shape::BLOCKS) linear_mma(const Launch launch) {
+  compute_tile<T, Bias, BIAS, RESIDUAL, GATE_ROWS, Activation, Shape, LOAD_WIDTH, VECTORS,
+               MatrixPanel<Shape, LOAD_WIDTH>>(launch, launch);
+}
+
+template <class T, class Bias, bool BIAS, bool RESIDUAL, class Activation, class Shape,
+          bool VECTORS>
+__global__ void __launch_bounds__(Shape::THREADS, Shape::BLOCKS) conv_mma(const ConvLaunch launch) {
+  compute_tile<T, Bias, BIAS, RESIDUAL, 0, Activation, Shape, CHUNK, VECTORS, WindowPanel<Shape>>(
+      launch.product, launch);
 }

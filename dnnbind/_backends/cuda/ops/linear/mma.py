@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from dnnbind._backends.cuda.jit.indexing import aligned_elements, coarse_width, divider
@@ -19,17 +20,18 @@ from dnnbind.bindings.cuda._driver import DeviceProperties
 
 #: The elements of 16 bytes.
 VECTOR = 8
-_AMPERE = 80
-_MAX_COUNT, _MAX_PITCH = 2**30, 2**24
+AMPERE = 80
+#: The most rows or tiles, and the longest pitch, that the kernel's 32-bit arithmetic takes.
+MAX_COUNT, MAX_PITCH = 2**30, 2**24
 
 
 def objection(problem: LinearProblem, gpu: DeviceProperties) -> str | None:
     """Return why the kernel cannot take a problem, if it cannot."""
-    if gpu.capability < _AMPERE or not is_half(problem.x.dtype):
+    if gpu.capability < AMPERE or not is_half(problem.x.dtype):
         return "takes only float16 and bfloat16, from Ampere on"
     product = Product.of(problem)
     pitches = (stride for spec in problem.operands.values() for stride in row_matrix(spec).strides)
-    if max(product.rows, *map(product.blocks, TILES)) > _MAX_COUNT or max(pitches) > _MAX_PITCH:
+    if max(product.rows, *map(product.blocks, TILES)) > MAX_COUNT or max(pitches) > MAX_PITCH:
         return "counts rows, tiles and the offsets within a tile in 32 bits"
     return None
 
@@ -53,9 +55,10 @@ class Product(NamedTuple):
             factors.append(gate := _distinct_rows(problem.gate))
             repeats = problem.gate.size // gate.size
         load_width = coarse_width(_widest(*factors), VECTOR, problem.x.dtype.itemsize)
-        has_vectors = _widest(problem.result, problem.residual or problem.result) == VECTOR
         rows = problem.result.size // columns
-        return cls(rows, depth, columns, repeats, load_width, VECTOR if has_vectors else 1)
+        return cls(
+            rows, depth, columns, repeats, load_width, store_width(problem.result, problem.residual)
+        )
 
     @property
     def is_aligned(self) -> bool:
@@ -74,6 +77,12 @@ class Product(NamedTuple):
 
     def shared_bytes(self, tile: Tile) -> int:
         return self.fitted(tile).shared_bytes(self.gate_rows(tile), self.depth)
+
+    def fields(self, tile: Tile, pitches: Iterable[int]) -> tuple[int, ...]:
+        """Return the numbers in `Launch`, given the pitches of x, w, residual, gate and result."""
+        across, repeats = ceil_div(self.columns, tile.columns), self.repeats or 1
+        sizes = self.rows, self.columns, self.depth, self.rows // repeats
+        return *sizes, *pitches, across, divider(across), repeats, divider(repeats)
 
 
 class Mma(LinearCandidate):
@@ -106,18 +115,21 @@ class Mma(LinearCandidate):
             product.load_width,
             product.store_width == VECTOR,
         )
-        sizes = product.rows, product.columns, product.depth, (gate or y).spec.shape[0]
         pitches = ((each or y).spec.strides[0] for each in (x, w, residual, gate, y))
-        across, repeats = ceil_div(product.columns, tile.columns), product.repeats or 1
         launch = KernelLaunch(
             launches.compiler("ops/linear/mma.cu", name, activation.source),
             product.blocks(tile),
-            (*sizes, *pitches, across, divider(across), repeats, divider(repeats)),
+            product.fields(tile, pitches),
             tile.threads,
             shared_bytes=product.shared_bytes(tile),
         )
         launches.add(launch, *(each or y for each in (x, w, bias, residual, gate, y)))
         return staging.finish(launches, given, str(self), None)
+
+
+def store_width(result: Spec, residual: Spec | None) -> int:
+    """Return the elements of an access to these operands, whose last axis is the columns."""
+    return VECTOR if _widest(result, residual or result) == VECTOR else 1
 
 
 def _distinct_rows(gate: Spec) -> Spec:

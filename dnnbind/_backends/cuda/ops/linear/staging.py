@@ -63,9 +63,9 @@ def as_matrix(
     transposable: bool = False,
 ) -> BufferSlice:
     """Return the operand of that name as `Staging` has it, and append any copy of an input."""
-    matrix = _as_rows(given.spec, aligned or name == "bias")
+    matrix = as_rows(given.spec, aligned or name == "bias")
     if name == "w" and transposable and not matrix:
-        columns = _as_rows(transposed(given.spec), aligned)
+        columns = as_rows(transposed(given.spec), aligned)
         matrix = columns and transposed(columns)
     if matrix:
         return given.seen_as(matrix)
@@ -77,7 +77,7 @@ def as_matrix(
 
 def row_matrix(spec: Spec) -> Spec:
     """Return the spec that `as_matrix` gives an operand that is neither aligned nor transposed."""
-    return _as_rows(spec, aligned=False) or _packed_rows(spec)
+    return as_rows(spec, aligned=False) or _packed_rows(spec)
 
 
 def _packed_rows(spec: Spec) -> Spec:
@@ -85,7 +85,7 @@ def _packed_rows(spec: Spec) -> Spec:
     return packed_spec(shape, spec.dtype, None).restrided(shape, (shape[1], 1))
 
 
-def _as_rows(spec: Spec, aligned: bool) -> Spec | None:
+def as_rows(spec: Spec, aligned: bool) -> Spec | None:
     """Merge the leading axes, if that gives contiguous rows that do not overlap."""
     shape = rows, length = math.prod(spec.shape[:-1]), spec.shape[-1]
     if not (strides := reshaped_strides(spec.shape, spec.strides, shape)):
