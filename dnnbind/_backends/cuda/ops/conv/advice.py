@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from dnnbind._backends.cuda.ops.conv.implicit_gemm import ENGINE as IMPLICIT_GEMM
 from dnnbind._backends.cuda.ops.conv.tiles import VECTOR, is_wide
 from dnnbind._core.dtypes import FLOAT32, is_half
 from dnnbind._core.options import Policy
@@ -16,6 +17,8 @@ _MANY_TAPS = 49
 
 def advice(problem: ConvProblem, policy: Policy, engine: str) -> Iterator[str]:
     """Return the changes to the call that would speed that engine up."""
+    if engine.startswith(IMPLICIT_GEMM):  # which takes only operands that lie well
+        return iter(())
     return _for_cudnn(problem, policy) if engine.startswith("cudnn") else _for_direct(problem)
 
 

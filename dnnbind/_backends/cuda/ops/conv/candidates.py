@@ -10,7 +10,13 @@ from dnnbind._backends.cuda.jit.compile import WORTH_COMPILING
 from dnnbind._backends.cuda.ops.conv import direct
 from dnnbind._backends.cuda.ops.conv.advice import advice
 from dnnbind._backends.cuda.ops.conv.costs import OwnKernel
-from dnnbind._backends.cuda.ops.conv.heuristics import direct_wins, own_kernels
+from dnnbind._backends.cuda.ops.conv.heuristics import (
+    direct_wins,
+    implicit_gemm_wins,
+    implicit_gemms,
+    own_kernels,
+)
+from dnnbind._backends.cuda.ops.conv.implicit_gemm import ENGINE as IMPLICIT_GEMM
 from dnnbind._backends.cuda.ops.conv.pieces import build_pieces, pieces_for
 from dnnbind._backends.cuda.ops.conv.split import fits_cudnn
 from dnnbind._backends.cuda.planning.candidate import Candidate, OnlyCandidate
@@ -18,7 +24,7 @@ from dnnbind._backends.cuda.planning.select import Search
 from dnnbind._core.problems.conv import ConvProblem, ImageProblem
 from dnnbind.errors import NotSupportedError
 
-#: Some of "direct" and "cudnn", the better first.
+#: Some of "direct", `IMPLICIT_GEMM` and "cudnn", the better first.
 Order = tuple[str, ...]
 
 
@@ -33,7 +39,7 @@ def candidates(problem: ConvProblem, search: Search) -> Iterator[Candidate]:
         try:
             pieces = pieces_for(problem, search)
         except NotSupportedError:
-            if "direct" not in order:
+            if not order[1:]:
                 raise
             pieces = []
         if pieces:
@@ -56,6 +62,8 @@ def in_order(
     for engine in order:
         if engine == "direct":
             yield from own
+        elif engine == IMPLICIT_GEMM:
+            yield from implicit_gemms(problem, search)
         elif fits_cudnn(problem, search.gpu.properties.capability):
             yield from search.gpu.cudnn().candidates(problem, search.report)
 
@@ -70,12 +78,27 @@ def _order(problem: ConvProblem, own: list[OwnKernel], search: Search) -> Order:
         if policy.engine == "cudnn" and not problem.is_plain:
             report.refuse("cudnn", "it takes only one float type, and a border of zeros")
             return ()
-    elif not own:
-        report.refuse("direct", str(direct.objection(problem)))
-        return () if policy.engine == "direct" else ("cudnn",)
     else:
-        usual = ("direct", "cudnn") if direct_wins(own[0], search) else ("cudnn", "direct")
+        usual = _usual_order(problem, own, search)
+    if usual == ("cudnn",):
+        return () if policy.engine == "direct" else usual
     report.note("order", f"for such a problem, engine='auto' tries {' before '.join(usual)}")
-    if policy.engine not in ("auto", usual[0]) and problem.multiply_adds >= WORTH_COMPILING:
+    if policy.engine == "auto":
+        return usual
+    allowed = ("cudnn",) if policy.engine == "cudnn" else ("direct", IMPLICIT_GEMM)
+    order = tuple(engine for engine in allowed if engine in usual or engine == "cudnn")
+    if order[0] != usual[0] and problem.multiply_adds >= WORTH_COMPILING:
         report.note("faster", f"engine='auto', instead of {policy.engine!r}")
-    return usual if policy.engine == "auto" else (policy.engine,)
+    return order
+
+
+def _usual_order(problem: ConvProblem, own: list[OwnKernel], search: Search) -> Order:
+    """Return the order of engine='auto', for anything but an image."""
+    rival = own[0] if own and direct_wins(own[0], search) else None
+    order: Order = ("direct", "cudnn") if rival else ("cudnn", "direct") if own else ("cudnn",)
+    if not own:
+        search.report.refuse("direct", str(direct.objection(problem)))
+    if not (gemms := implicit_gemms(problem, search)):
+        return order
+    wins = implicit_gemm_wins(gemms[0], rival, search)
+    return (IMPLICIT_GEMM, *order) if wins else (*order, IMPLICIT_GEMM)

@@ -7,9 +7,17 @@ from __future__ import annotations
 
 from dnnbind._backends.cuda import cards
 from dnnbind._backends.cuda.jit.compile import WORTH_COMPILING
-from dnnbind._backends.cuda.ops.conv import costs, direct, stem, wgrad
+from dnnbind._backends.cuda.ops.conv import (
+    costs,
+    direct,
+    implicit_costs,
+    implicit_gemm,
+    stem,
+    wgrad,
+)
 from dnnbind._backends.cuda.ops.conv.correlation import Correlation
 from dnnbind._backends.cuda.ops.conv.costs import OwnKernel
+from dnnbind._backends.cuda.ops.conv.implicit_gemm import ImplicitGemm
 from dnnbind._backends.cuda.planning.select import Search
 from dnnbind._core.problems.conv import ConvProblem, Direction, ImageProblem
 from dnnbind.bindings.cuda._driver import DeviceProperties
@@ -70,6 +78,34 @@ def direct_wins(best: OwnKernel, search: Search) -> bool:
     modelled = costs.of_kernel(best).microseconds < cudnn.microseconds
     try:
         return modelled if modelled == structural or search.gpu.cudnn().is_measured else structural
+    except LibraryNotFoundError:
+        return True
+
+
+def implicit_gemms(problem: ConvProblem, search: Search) -> list[ImplicitGemm]:
+    """Return the implicit GEMM's candidates, the most promising first; or note why it has none."""
+    gpu = search.gpu.properties
+    if not implicit_gemm.is_its_kind(problem, gpu):
+        return []
+    if reason := implicit_gemm.objection(problem):
+        search.report.refuse(implicit_gemm.ENGINE, reason)
+        return []
+    every = (ImplicitGemm(problem, tile) for tile in implicit_gemm.TILES)
+    return sorted(every, key=lambda each: implicit_costs.own_time(each, gpu.multiprocessors))
+
+
+def implicit_gemm_wins(best: ImplicitGemm, rival: OwnKernel | None, search: Search) -> bool:
+    """Tell whether the implicit GEMM goes before cuDNN, and any `rival` that beats cuDNN."""
+    problem, gpu = best.problem, search.gpu.properties
+    if gpu.capability != cards.MEASURED_SM or problem.multiply_adds < WORTH_COMPILING:
+        return False
+    other = implicit_costs.cudnn_time(problem, gpu.multiprocessors)
+    if rival:
+        other = min(other, costs.of_kernel(rival).microseconds)
+    if implicit_costs.own_time(best, gpu.multiprocessors) > implicit_costs.MARGIN * other:
+        return False
+    try:
+        return search.gpu.cudnn().is_measured
     except LibraryNotFoundError:
         return True
 
