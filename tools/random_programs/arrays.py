@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tools.random_programs.builder import Builder, Value
+from tools.random_programs.builder import Builder, UnsuitableError, Value
 from tools.random_programs.program import Shape
 
 FLOATS = ("float16", "float32", "float64")
@@ -149,6 +149,17 @@ def overlapping_write(b: Builder) -> None:
     b.write(x, b.choose(*forms[: 2 if keys[1] == ":1" else 3]), index=index)
 
 
+def updates(b: Builder) -> None:
+    """Write one view of an argument or of state several times, and read it in between."""
+    x = b.declare(b.choose("argument", "state"), b.shape(), b.dtype)
+    b.pool.append(x)
+    index = _index(b, x) if b.chance(0.3) else ""
+    for _ in range(b.choose(2, 2, 3)):
+        _assign(b, x, b.usually(index, _index(b, x)))
+        if b.chance(0.3):
+            b.results.append(b.let(f"{x}{b.usually(index, _index(b, x))} * 2"))
+
+
 def swap(b: Builder) -> None:
     """Exchange the contents of two values."""
     x = _target(b)
@@ -256,6 +267,18 @@ def reduction(b: Builder) -> None:
             b.binary(x, "-", y)
 
 
+def decomposed_softmax(b: Builder) -> None:
+    """Write out a softmax."""
+    x = b.floats(2, 3, 4)
+    if not x.shape[-2]:
+        raise UnsuitableError("an empty axis has no maximum")
+    axis = b.choose(-1, -1, 1, b.usually(-1, (-2, -1)))
+    largest = b.let(f"db.max({x}, {b.usually(axis, -2)}, keepdims=True)", exact=True)
+    powers = b.let(f"db.exp({b.binary(x, '-', largest)})")
+    total = f"db.{b.usually('sum', 'mean')}({powers}, {b.usually(axis, -2)}, keepdims=True)"
+    b.binary(powers, "/", b.let(total))
+
+
 def rearrangement(b: Builder) -> None:
     """Add a gather, a padding or a tiling."""
     x = b.find(lambda value: value.ndim and value.sample.size) or b.argument((4, 16))
@@ -321,6 +344,7 @@ STEPS = {
     views: 12,
     write: 9,
     overlapping_write: 4,
+    updates: 4,
     swap: 1,
     state: 6,
     allocation: 5,
@@ -328,6 +352,7 @@ STEPS = {
     constant: 3,
     repetition: 7,
     reduction: 4,
+    decomposed_softmax: 4,
     rearrangement: 3,
     cast: 3,
     selection: 3,

@@ -49,10 +49,10 @@ def convolution(b: Builder) -> None:
     x = b.floats(3) if b.chance(0.1) else _image(b)
     kinds = ("1x1", "3x3", "depthwise") * 2 + ("grouped", "strided", "patchify", "transposed")
     kind = b.choose(*kinds)
-    if b.chance(0.1):
-        widths = {axis: b.usually(1, (0, 1)) for axis in range(b.usually(2, 1), x.ndim)}
+    if b.chance(0.2):
+        widths = {axis: b.choose(1, 1, (0, 1)) for axis in range(b.usually(2, 1), x.ndim)}
         mode = b.usually("", ", value=1", ", mode='edge'")
-        x, kind = b.let(f"db.pad({x}, {widths}{mode})", exact=True), b.choose("unpadded", "3x3")
+        x, kind = b.let(f"db.pad({x}, {widths}{mode})", exact=True), b.choose("unpadded", kind)
     elif b.chance(0.1):
         x = rescale(b, x, 1)
     epilogue(b, _convolve(b, x, kind), 1)
