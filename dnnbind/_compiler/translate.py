@@ -15,6 +15,7 @@ from dnnbind._compiler.values import Ref, Role, Value
 from dnnbind._core.dtypes import UINT8, bits_dtype, compute_dtype, is_float8, widen
 from dnnbind._core.elementwise.expression import Apply, Scalar
 from dnnbind._core.options import Policy
+from dnnbind._core.problems.conv import ConvProblem
 from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.spec import packed_spec
 
@@ -77,6 +78,8 @@ def _node(call: Call, places: dict[External, tuple[Value, int]]) -> Node:
     operands = zip(call.uses, work.problem.operands.values(), strict=True)
     refs = tuple(Ref(*_place(use, places), spec) for use, spec in operands)
     node = Node(work.problem, refs, call.scalars, work.policy, (work.name,), call.line)
+    if isinstance(work.problem, ConvProblem):
+        return node.changed(is_compiled=True)
     if not isinstance(work.problem, ElementwiseProblem):
         return node
     if work.name == "activation" and isinstance(work.problem.expression, Apply):

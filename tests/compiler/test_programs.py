@@ -211,5 +211,11 @@ def test_fusions_are_tuned_and_remembered(caplog):
 def test_every_kernel_waits_for_the_prior_grid(file):
     """A graph lets any of them start early. A load through the read-only cache may be hoisted."""
     source = kernel_source(file)
-    assert source.count("wait_for_prior_grid();") >= source.count("__global__") > 0
+    waiting = set()
+    for head, body in re.findall(
+        r"^((?:template|__global__|__device__)[^{;]*)\{(.*?)^\}", source, re.M | re.S
+    ):
+        waits = any(re.search(rf"\b{name}[<(]", body) for name in {"wait_for_prior_grid", *waiting})
+        assert waits or "__global__" not in head, head
+        waiting.update(re.findall(r"void (\w+)\(", head) if waits else ())
     assert not re.search(r"__ldg|__restrict__|\.nc\b", source)

@@ -63,7 +63,8 @@ def check(tile, rng, x_shape, w_shape, geometry, case):
         tensors["residual"] = channels_last(addends["residual"], 16)[0]
     tensors["y"], base = channels_last(np.zeros(y_shape, x.dtype), 8)
     specs = specs_of(tensors)
-    problem = ConvProblem(Direction.FORWARD, **specs, geometry=geometry, activation=activation)
+    fields = {"geometry": geometry, "activation": activation, "is_compiled": True}
+    problem = ConvProblem(Direction.FORWARD, **specs, **fields)
     search = Search(backend_for(problem.y.device)._gpu, Policy())
     named = [each for each in implicit_gemms(problem, search) if each.tile == tile]
     executable, results = forced(problem, *named), []
@@ -100,15 +101,15 @@ def test_a_depth_that_goes_round_every_ring_and_tiles_that_span_images(tile):
     check(tile, np.random.default_rng(0), (3, 216, 7, 7), (24, 216, 3, 3), geometry, "vectors")
 
 
-def test_a_public_call_writes_into_a_slice_of_a_concatenation():
+def test_a_compiled_call_writes_into_a_slice_of_a_concatenation():
     rng = np.random.default_rng(0)
     x, w, bias = (random_array(rng, s, "float16") for s in ((2, 32, 9, 11), (24, 32, 3, 3), (24,)))
     joined = db.zeros((2, 40, 9, 11), dtype="float16", layout="NHWC")
     operands = [db.asarray(each).to(layout="NHWC") for each in (x, w)]
     keywords = {"padding": 1, "bias": bias, "activation": "silu"}
+    fast = db.compile(lambda x, w: db.conv2d(x, w, **keywords, out=joined[:, 16:]).ndim)
     with db.options(engine="direct"):
-        plan = db.plan(db.conv2d, *operands, **keywords, out=joined[:, 16:])
-        db.conv2d(*operands, **keywords, out=joined[:, 16:])
-    assert plan.engine.startswith(ENGINE)
+        fast(*operands)
+        assert ENGINE in fast.explain(*operands)
     assert_conv(joined[:, 16:], x, w, **keywords)
     assert not joined[:, :16].numpy().any()

@@ -60,7 +60,7 @@ def tuned(fast, wrong="nothing", platform="a GPU", fails=None, **options):
 
 
 @needs_cudnn
-@pytest.mark.usefixtures("empty_cache", "implicit_gemm_last")
+@pytest.mark.usefixtures("empty_cache")
 class TestTheChoice:
     @pytest.mark.parametrize("fast", ["direct", "NHWC fused", "NCHW"])
     def test_the_fastest_wins_and_is_remembered(self, fast, caplog):

@@ -7,7 +7,7 @@ import pytest
 
 import dnnbind as db
 from dnnbind._backends import backend_for
-from dnnbind._backends.cuda.ops.conv import direct, implicit_gemm
+from dnnbind._backends.cuda.ops.conv import direct
 from dnnbind._backends.cuda.ops.conv.correlation import Correlation
 from tests.helpers.random_calls import KINDS, random_call
 from tests.helpers.support import (
@@ -64,14 +64,13 @@ def test_the_phases_add_up_to_the_dgrad(seed):
 @pytest.mark.parametrize(
     ("kind", "seed"), [(k, s) for k in KINDS for s in range(2000, 2120 if k == "forward" else 2040)]
 )
-def test_the_direct_kernel_agrees_with_pytorch_and_cudnn(kind, seed, direct_engine, monkeypatch):
+def test_the_direct_kernel_agrees_with_pytorch_and_cudnn(kind, seed, direct_engine):
     call = random_call(kind, seed)
     arrays = {name: any_view(call.rng, array) for name, array in call.arrays.items()}
     out = any_out(call.rng, call.start.shape, call.start.dtype.name)
     if reason := direct.objection(
         problem_of(call.operation, **call.arrays, out=call.start, **call.keywords)
     ):
-        monkeypatch.setattr(implicit_gemm, "is_its_kind", lambda *_: False)
         with pytest.raises(db.NotSupportedError, match=reason):
             call.operation(**arrays, **call.keywords, out=out)
         return

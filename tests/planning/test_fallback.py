@@ -28,8 +28,7 @@ MOCK = """
     import sys, threading
     import dnnbind as db
     from tests.helpers import mock_driver
-    from dnnbind._backends.cuda.ops.conv import implicit_costs
-    mock, implicit_costs.MARGIN = mock_driver.install(), 0  # so that cuDNN goes first
+    mock = mock_driver.install()
     def empty(*shape, layout="NHWC"):
         return db.empty(shape, dtype="float16", layout=layout)
     def launches(call):
@@ -88,8 +87,6 @@ def test_if_cudnn_runs_nothing_our_kernel_does_or_the_error_lists_the_refusals()
     code = """
     mock.statuses += [3010] * 10000
     assert launches(lambda: db.conv2d(empty(1, 4, 9, 9), empty(4, 4, 3, 3))) == ["kernel"]
-    assert launches(convolve) == ["kernel"]
-    db.configure(engine="cudnn")
     for _ in range(2):
         assert isinstance(error := failure(convolve), db.NotSupportedError)
         assert "no route" in str(error) and "SHARED_MEMORY_INSUFFICIENT" in str(error)
@@ -185,9 +182,7 @@ def test_the_other_candidates_are_freed_by_the_first_run_or_with_the_plan(refusi
     refusing(lambda each: seen.add(each.engine), bind=lambda plan: lambda *_: None)
     gc.disable()
     try:
-        ran, unused = (
-            h100_executable(packed_layer("NHWC"), Policy(engine="cudnn")) for _ in range(2)
-        )
+        ran, unused = (h100_executable(packed_layer("NHWC")) for _ in range(2))
         ran.run((1, 2, 3, 4), 0, ())
         assert len(seen) == 1
         del unused

@@ -29,7 +29,8 @@ pytestmark = needs_cudnn
 def layer(batch, size, channels, filters, dtype="float16", layout="NHWC", groups=1, **keywords):
     shapes = (batch, channels, size, size), (filters, channels // groups, 3, 3)
     x, w = (db.TensorSpec(shape, dtype, layout) for shape in shapes)
-    return problem_of(db.conv2d, x, w, padding=1, groups=groups, **keywords)
+    problem = problem_of(db.conv2d, x, w, padding=1, groups=groups, **keywords)
+    return dataclasses.replace(problem, is_compiled=True)
 
 
 def offered(problem, engine="auto", card=H100):
@@ -76,6 +77,10 @@ def test_the_engine_option_counts_it_as_the_last_direct_kernel():
 def test_it_is_not_offered_for_other_layers(change):
     sizes = {"batch": 1, "size": 20, "channels": 64, "filters": 64}
     assert not any(offered(layer(**sizes | change)))
+
+
+def test_it_is_not_offered_to_a_plain_call():
+    assert not any(offered(dataclasses.replace(layer(1, 56, 64, 64), is_compiled=False)))
 
 
 def test_it_refuses_what_it_would_have_to_repack():

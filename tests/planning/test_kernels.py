@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import itertools
 import re
 
@@ -220,7 +221,8 @@ def sample_direct_problems():
         x, w, y = (spec(dtype, shape=shape) for shape in ((rows, 64), (64, 64), (rows, 64)))
         yield GatedLinearProblem(x, w, None, None, y, "silu", gate=x)
         x, w = (db.TensorSpec(s, dtype, "NHWC") for s in ((1, 32, rows, 9), (32, 32, 3, 3)))
-        yield problem_of(db.conv2d, x, w, padding=1, residual=x, activation="silu")
+        plain = problem_of(db.conv2d, x, w, padding=1, residual=x, activation="silu")
+        yield dataclasses.replace(plain, is_compiled=True)
     for dtype, layout, batch in (("float16", "NHWC", 1), ("bfloat16", "NCHW", 2**16)):
         shapes = (batch, 3, 64, 64), (64, 3, 7, 7), (batch, 64, 32, 32)
         x, w, y = (db.TensorSpec(shape, dtype, layout) for shape in shapes)

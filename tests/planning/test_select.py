@@ -26,7 +26,7 @@ from tests.helpers.support import (
     require_measured_cudnn,
 )
 
-pytestmark = [needs_cudnn, pytest.mark.usefixtures("implicit_gemm_last")]
+pytestmark = needs_cudnn
 
 
 def spec(shape, dtype="float16", layout="NHWC"):
@@ -242,7 +242,7 @@ def test_auto_takes_the_direct_kernel_only_where_it_wins(x, w, dtype, engine):
 
 def test_a_forced_engine_says_why_it_cannot():
     with pytest.raises(db.NotSupportedError, match=r"use 'auto'\n.*at most 16 channels"):
-        explain(spec(X, "float32"), spec(W, "float32"), {"engine": "direct"})
+        explain(spec(X), spec(W), {"engine": "direct"})
 
 
 def test_the_direct_kernel_spares_a_copy_that_is_over_the_limit():
@@ -319,7 +319,7 @@ def test_no_engine_lists_the_refusals(monkeypatch):
     with pytest.raises(
         db.NotSupportedError, match="declined with CUDNN_STATUS_NOT_SUPPORTED_SHAPE"
     ):
-        explain(spec(X), spec(W), {"engine": "cudnn"})
+        explain(spec(X), spec(W))
 
 
 def test_a_broken_library_is_not_taken_for_a_refusal(monkeypatch):

@@ -57,7 +57,6 @@ SIGNALLED = """
     import numpy as np
     import dnnbind as db
 
-    db.configure(engine="cudnn")
     rng, streams = random.Random(0), (db.Stream(), db.Stream())
     x = db.full((4, 32, 16, 16), 1, dtype="float16", layout="NHWC")
     w = db.full((32, 32, 1, 1), 1 / 32, dtype="float16", layout="NHWC")

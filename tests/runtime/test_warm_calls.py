@@ -86,7 +86,6 @@ WARM = """
     import dnnbind as db
     from tests.helpers import injection
     spy, _ = injection.start()
-    db.configure(engine="cudnn")
     x, w = (db.empty(s, dtype="float16", layout="NHWC") for s in ((1, 32, 8, 8), (32, 32, 3, 3)))
 """
 

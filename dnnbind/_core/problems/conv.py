@@ -54,6 +54,8 @@ class ConvProblem(Problem):
     is_gradient: bool = False
     #: The border mode. Only an `ImageProblem` pads with anything but zeros.
     border: str = "constant"
+    #: Whether it is a step of a compiled program. Only there does a small layer's time count.
+    is_compiled: bool = dataclasses.field(default=False, kw_only=True)
 
     def __str__(self) -> str:
         return f"{self.direction.target} among x {self.x}, w {self.w} and y {self.y}"

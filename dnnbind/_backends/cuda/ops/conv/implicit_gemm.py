@@ -35,9 +35,14 @@ _UNIT_AXIS = 1, divider(1), 1, 0, 1, 1, 0
 
 
 def is_its_kind(problem: ConvProblem, gpu: DeviceProperties) -> bool:
-    """Tell whether the kernel could take a problem, if its operands lay right."""
+    """Tell whether the kernel could take a problem, if its operands lay right.
+
+    It gains microseconds, on layers that take a plain call's host longer than that to launch. So
+    only a compiled program repays its compilation.
+    """
     return (
-        gpu.capability >= mma.AMPERE
+        problem.is_compiled
+        and gpu.capability >= mma.AMPERE
         and problem.direction is Direction.FORWARD
         and not isinstance(problem, ImageProblem)
         and is_half(problem.x.dtype)

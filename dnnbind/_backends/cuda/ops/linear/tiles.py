@@ -64,11 +64,12 @@ class Tile(NamedTuple):
         return 2 * (self.rows + self.columns + gate_rows) * self.depth
 
 
-#: A dense layer's. The first has shallow stages and many blocks to an SM, for thin products. The
-#: others get smaller and deeper, so that a small product has many blocks and all of its loads in
-#: flight. They are few, so that a new size seldom compiles: no fourth gained 2% overall.
+#: A dense layer's. The first two have shallow stages and many blocks to an SM, for thin products.
+#: The others get smaller and deeper, so that a small product has many blocks and all of its loads
+#: in flight. They are few, so that a new size seldom compiles.
 TILES = (
     Tile(128, 64, 32, down=4, across=1, splits=1, stages=4, blocks=4),
+    Tile(128, 32, 32, down=4, across=1, splits=1, stages=4, blocks=7),
     Tile(64, 32, 64, down=4, across=1, splits=1, stages=6, blocks=7),
     Tile(16, 16, 256, down=1, across=1, splits=8, stages=6, blocks=4),
 )
