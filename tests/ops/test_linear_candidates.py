@@ -133,16 +133,6 @@ def test_each_tile(tile, case):
 
 
 @pytest.mark.gpu
-def test_gathered_stores_and_cached_loads(monkeypatch):
-    monkeypatch.setattr(candidates, "TILES", [TILES[0]._replace(caches_w=True, gathers=True)])
-    (dtype, words, activation, padding), shapes = CASES["vectors"]
-    for shape in shapes:
-        arrays = random_layer(np.random.default_rng(0), *shape, dtype, words)
-        with db.options(device="cuda"):
-            check_candidates(arrays, activation, padding, lambda name: "direct mma" in name)
-
-
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("rows", "depth", "columns", "dtype", "words", "activation"),
     [

@@ -23,8 +23,8 @@ ENGINE = "direct implicit GEMM"
 #: The tall tiles span neighbouring windows, whose overlap L1 can serve. The others get ever smaller
 #: and deeper, so that a small layer has many blocks.
 TILES = (
-    Tile(128, 64, 32, down=4, across=1, splits=1, stages=4, blocks=3, caches_x=True, caches_w=True),
-    Tile(128, 32, 32, down=4, across=1, splits=1, stages=4, blocks=5, caches_x=True, caches_w=True),
+    Tile(128, 64, 32, down=4, across=1, splits=1, stages=4, blocks=3, caches_x=True),
+    Tile(128, 32, 32, down=4, across=1, splits=1, stages=4, blocks=5, caches_x=True),
     Tile(64, 64, 64, down=2, across=2, splits=2, stages=6, blocks=2),
     Tile(64, 32, 64, down=4, across=1, splits=1, stages=6, blocks=4),
     Tile(32, 32, 128, down=2, across=1, splits=4, stages=6, blocks=3),

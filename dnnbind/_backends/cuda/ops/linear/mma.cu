@@ -11,22 +11,20 @@
 
 // A block's warps form a grid of DOWN x ACROSS x SPLITS, of which the last axis divides the DEPTH
 // of a stage. BLOCKS of them must fit an SM's registers. CACHES_X and CACHES_W read that operand
-// through L1. With GATHERS, a warp's results pass through shared memory, so that it stores whole
-// rows.
+// through L1.
 template <int ROWS_, int COLUMNS_, int DEPTH_, int DOWN_, int ACROSS_, int SPLITS_, int STAGES_,
-          int BLOCKS_, bool CACHES_X_, bool CACHES_W_, bool GATHERS_>
+          int BLOCKS_, bool CACHES_X_, bool CACHES_W_>
 struct Tile {
   static constexpr int ROWS = ROWS_, COLUMNS = COLUMNS_, DEPTH = DEPTH_;
   static constexpr int DOWN = DOWN_, ACROSS = ACROSS_, SPLITS = SPLITS_;
   static constexpr int STAGES = STAGES_, BLOCKS = BLOCKS_, THREADS = 32 * DOWN * ACROSS * SPLITS;
-  static constexpr bool CACHES_X = CACHES_X_, CACHES_W = CACHES_W_, GATHERS = GATHERS_;
+  static constexpr bool CACHES_X = CACHES_X_, CACHES_W = CACHES_W_;
   static constexpr int WARP_ROWS = ROWS / DOWN, WARP_COLUMNS = COLUMNS / ACROSS;
   // A lane's sums come in *runs* of adjacent columns. Those of four lanes make a *group*.
   static constexpr int RUN = WARP_COLUMNS % 32 ? 4 : 8, GROUP = 4 * RUN;
   static constexpr int GROUPS = WARP_COLUMNS / GROUP, LINES = WARP_ROWS / 8;
   static_assert(WARP_ROWS % 16 == 0 && WARP_COLUMNS % GROUP == 0 && DEPTH % (16 * SPLITS) == 0);
   static_assert(DEPTH >= 32 && (DEPTH & (DEPTH - 1)) == 0 && STAGES >= 2);
-  static_assert(!GATHERS || (SPLITS == 1 && RUN == 8));
 };
 
 // The elements of 16 bytes and of a cache line, and how much of a row of w is prefetched.
@@ -243,21 +241,15 @@ template <class T, int RUN, bool VECTOR> struct Run {
   }
 };
 
-template <class Activation, class T, int RUN>
-__device__ Chunk<uint32, RUN / 2> packed_results(const float (&sums)[RUN]) {
-  const auto result = [&](int j) { return Activation::apply(nullptr, sums[j]); };
-  Chunk<uint32, RUN / 2> pairs;
-  UNROLL(j, RUN / 2) pairs.at[j] = pack<T>(result(2 * j), result(2 * j + 1));
-  return pairs;
-}
-
 template <bool VECTOR, class Activation, class T, int RUN>
 __device__ void write_run(T* first, int count, const float (&sums)[RUN]) {
+  const auto result = [&](int j) { return Activation::apply(nullptr, sums[j]); };
   if constexpr (VECTOR) {
-    const Chunk<uint32, RUN / 2> pairs = packed_results<Activation, T>(sums);
+    Chunk<uint32, RUN / 2> pairs;
+    UNROLL(j, RUN / 2) pairs.at[j] = pack<T>(result(2 * j), result(2 * j + 1));
     if (count > 0) write_chunk(reinterpret_cast<uint32*>(first), pairs);
   } else {
-    UNROLL(j, RUN) if (j < count) first[j] = convert<T>(Activation::apply(nullptr, sums[j]));
+    UNROLL(j, RUN) if (j < count) first[j] = convert<T>(result(j));
   }
 }
 
@@ -267,8 +259,7 @@ __device__ void write_run(T* first, int count, const float (&sums)[RUN]) {
 // gate are read LOAD_WIDTH elements at a time. With VECTORS, the other operands have whole, aligned
 // chunks.
 //
-// The dynamic shared memory holds as many stages as the depth fills, and later the splits' sums or
-// the gathered results.
+// The dynamic shared memory holds as many stages as the depth fills, and later the splits' sums.
 template <class T, class Bias, bool BIAS, bool RESIDUAL, int GATE_ROWS, class Activation,
           class Shape, int LOAD_WIDTH, bool VECTORS, class XPanel, class Source>
 __device__ __forceinline__ void compute_tile(const Launch& launch, const Source& source_of_x) {
@@ -403,33 +394,7 @@ __device__ __forceinline__ void compute_tile(const Launch& launch, const Source&
     T* first = run_of(launch.result, launch.result_pitch, line, group);
     write_run<VECTORS, Activation>(first, count_of(line, group), run);
   };
-  if constexpr (Shape::GATHERS && VECTORS) {
-    // Eight lanes write half a line of each of two rows, which must fall into different banks.
-    constexpr int CHUNKS = Shape::WARP_COLUMNS / CHUNK, SLOTS = Shape::WARP_ROWS * CHUNKS;
-    const auto slot = [&](uint32 down, uint32 chunk) -> Chunk<uint32, 4>& {
-      const uint32 swizzled = CHUNKS % 8 ? chunk : chunk ^ down % 2 * 4;
-      return reinterpret_cast<Chunk<uint32, 4>*>(memory)[warp * SLOTS + down * CHUNKS + swizzled];
-    };
-    const int width = columns - first_column - left;
-    __syncthreads();
-    UNROLL(group, GROUPS) {
-      if (group * GROUP >= width) break;
-      UNROLL(line, LINES) {
-        slot(lane / 4 + 8 * line, 4 * group + lane % 4) =
-            packed_results<Activation, T>(sums[line][group]);
-      }
-    }
-    __syncwarp();
-    const uint32 pitch = launch.result_pitch;
-    T* corner = (T*)launch.result + uint64(first_row + top) * pitch + (first_column + left);
-    UNROLL(turn, SLOTS / 32) {
-      const uint32 down = (32 * turn + lane) / CHUNKS, chunk = (32 * turn + lane) % CHUNKS;
-      if (int(top + down) < height && int(chunk * CHUNK) < width) {
-        write_chunk(reinterpret_cast<uint32*>(corner + (down * pitch + chunk * CHUNK)),
-                    slot(down, chunk));
-      }
-    }
-  } else if constexpr (SPLITS == 1) {
+  if constexpr (SPLITS == 1) {
     UNROLL(group, GROUPS) {
       if (first_column + left + group * GROUP >= columns) break;
       UNROLL(line, LINES) finish(line, group, sums[line][group]);

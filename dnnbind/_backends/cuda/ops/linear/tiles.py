@@ -28,8 +28,6 @@ class Tile(NamedTuple):
     #: Whether each operand is read through L1, and not straight from L2.
     caches_x: bool = False
     caches_w: bool = False
-    #: Whether a warp's results pass through shared memory, so that it stores whole rows.
-    gathers: bool = False
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.columns}"
@@ -55,7 +53,7 @@ class Tile(NamedTuple):
     def shared_bytes(self, gate_rows: int, depth: int) -> int:
         """Return a block's shared memory. A short depth takes less, so that more blocks fit."""
         stage = self._stage_bytes(gate_rows)
-        sums = self.rows * self.columns * (4 * self.splits if self.splits > 1 else 2 * self.gathers)
+        sums = self.rows * self.columns * 4 * self.splits if self.splits > 1 else 0
         needed = max(min(ceil_div(depth, self.depth), self.stages) * stage, sums)
         # A raised limit belongs to the kernel, so all of its launches must ask for the same.
         return needed if needed <= _DEFAULT_SHARED_BYTES else max(self.stages * stage, sums)
@@ -64,12 +62,13 @@ class Tile(NamedTuple):
         return 2 * (self.rows + self.columns + gate_rows) * self.depth
 
 
-#: A dense layer's. The first two have shallow stages and many blocks to an SM, for thin products.
-#: The others get smaller and deeper, so that a small product has many blocks and all of its loads
-#: in flight. They are few, so that a new size seldom compiles.
+#: A dense layer's. The first two have shallow stages and many blocks to an SM, for thin products,
+#: whose blocks would all queue for the same few lines of w in L2. The others get smaller and deeper,
+#: so that a small product has many blocks and all of its loads in flight. They are few, so that a
+#: new size seldom compiles.
 TILES = (
-    Tile(128, 64, 32, down=4, across=1, splits=1, stages=4, blocks=4),
-    Tile(128, 32, 32, down=4, across=1, splits=1, stages=4, blocks=7),
+    Tile(128, 64, 32, down=4, across=1, splits=1, stages=4, blocks=4, caches_w=True),
+    Tile(128, 32, 32, down=4, across=1, splits=1, stages=4, blocks=7, caches_w=True),
     Tile(64, 32, 64, down=4, across=1, splits=1, stages=6, blocks=7),
     Tile(16, 16, 256, down=1, across=1, splits=8, stages=6, blocks=4),
 )
