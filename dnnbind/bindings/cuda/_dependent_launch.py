@@ -1,4 +1,4 @@
-"""Graphs with programmatic dependent launch: a kernel starts while its predecessor still runs.
+"""Graphs with programmatic dependent launch: a kernel starts as its predecessor's blocks exit.
 
 The driver is called through ctypes, as cuda-python's functions for edges differ between versions.
 """
@@ -7,10 +7,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import math
-import struct
 from collections.abc import Callable, Container
-from typing import Any, NamedTuple
+from typing import Any
 
 from dnnbind.bindings.cuda._api import cu, driver, driver_error
 from dnnbind.bindings.cuda._driver import driver_version
@@ -20,14 +18,8 @@ _MIN_DRIVER, _MIN_SM = 12030, 90
 _KERNEL_NODE = 0
 # A CUgraphEdgeData as one number: the programmatic port, the default port, the programmatic type.
 _PROGRAMMATIC_EDGE = 0x01_00_01
-# Room for a CUDA_KERNEL_NODE_PARAMS, which begins with the function, the grid and the block.
+# Room for a CUDA_KERNEL_NODE_PARAMS, which begins with the function.
 _PARAMETERS_BYTES = 128
-
-
-class _Kernel(NamedTuple):
-    function: int
-    blocks: int
-    threads: int
 
 
 class DependentLaunchGraph(Graph):
@@ -57,7 +49,9 @@ class DependentLaunchGraph(Graph):
         edges = [
             (earlier, later)
             for earlier, later, kind in zip(*columns, strict=True)
-            if not kind and self._may_overlap(_kernel_of(earlier), _kernel_of(later))
+            if not kind
+            and _function_of(earlier) is not None
+            and _function_of(later) in self._functions
         ]
         if edges:
             column, size = ctypes.c_uint64 * len(edges), ctypes.c_size_t(len(edges))
@@ -66,18 +60,15 @@ class DependentLaunchGraph(Graph):
             _call("cuGraphRemoveDependencies_v2", graph, *ends, None, size)
             _call("cuGraphAddDependencies_v2", graph, *ends, kinds, size)
 
-    def _may_overlap(self, earlier: _Kernel | None, later: _Kernel | None) -> bool:
-        return bool(earlier and later and later.function in self._functions)
 
-
-def _kernel_of(node: int) -> _Kernel | None:
+def _function_of(node: int) -> int | None:
+    """Return the function that a node launches, or ``None`` if it is not a kernel's."""
     if int(cu.cuGraphNodeGetType(node)) != _KERNEL_NODE:
         return None
-    parameters = ctypes.create_string_buffer(_PARAMETERS_BYTES)
+    parameters = (ctypes.c_uint64 * (_PARAMETERS_BYTES // 8))()
     if _bound("cuGraphKernelNodeGetParams_v2")(ctypes.c_void_p(node), parameters):
         return None
-    function, *sizes = struct.unpack_from("Q6I", parameters)
-    return _Kernel(function, math.prod(sizes[:3]), math.prod(sizes[3:]))
+    return int(parameters[0])
 
 
 @functools.cache

@@ -97,12 +97,14 @@ constexpr uint32 WHOLE_WARP = ~0u;
 
 __device__ int64 global_thread() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
-// Programmatic dependent launch: in a compiled function's graph, a kernel may start while the one
-// before it still runs. So every kernel calls this before it touches global memory. It waits until
-// that grid has finished, and lets the next one start. In any other launch it returns at once.
+// Programmatic dependent launch: in a compiled function's graph, a kernel may start before the
+// writes of the one before it are visible. So every kernel calls this before it touches global
+// memory. In any other launch it returns at once.
+//
+// No kernel triggers its dependents early: their waiting blocks would crowd onto the few free SMs,
+// which measured to cost as much as the overlap gains.
 __device__ void wait_for_prior_grid() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
