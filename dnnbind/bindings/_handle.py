@@ -97,7 +97,7 @@ class SharedHandle:
         self.state: object = None
         self._turnstile = threading.RLock()
 
-    def wait_for_turn(self) -> SharedHandle:
+    def wait_for_turn(self) -> Self:
         """Return the handle to use, at a time when its lock is worth waiting for.
 
         A launch releases the GIL, so threads that simply blocked on the lock would wake each other
@@ -113,8 +113,8 @@ class SharedHandle:
         return self
 
     @functools.cached_property
-    def _spare(self) -> SharedHandle:
-        return SharedHandle(type(self._handle))
+    def _spare(self) -> Self:
+        return type(self)(type(self._handle))
 
     def set_state(self, state: object, setter: Callable[..., Any], *args: Any) -> None:
         """Call ``setter(ptr, *args)``. If that fails or is interrupted, the state is unknown."""

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import dnnbind as db
-from dnnbind._backends.cuda.ops.linear import candidates
 from dnnbind._backends.cuda.ops.linear.tiles import TILES
 from dnnbind._core.problems.linear import GatedLinearProblem, LinearProblem
 from tests.helpers.problems import candidates_of, forced, run_problem, specs_of, with_pitch

@@ -5,6 +5,7 @@ import gc
 import pickle
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -236,6 +237,35 @@ def test_another_thread_is_not_captured(device):
         return -x
 
     assert (db.capture(fn, [1.0])().tolist(), results) == ([-1], [[3, 3]])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("capturing_threads", [1, 3])
+def test_threads_capture_convolutions_while_others_launch_them(capturing_threads):
+    """cuDNN's handles have an event and side streams, which must not tie the threads together."""
+    rng, done = np.random.default_rng(0), threading.Event()
+    x, w = (random_array(rng, shape) for shape in ((2, 64, 8, 8), (64, 32, 3, 3)))
+    x, w = db.asarray(x, device="cuda"), db.asarray(w, device="cuda")
+    expected = db.conv2d(x, w, groups=2).numpy()
+    assert "direct" not in db.plan(db.conv2d, x, w, groups=2).engine
+
+    def capture():
+        for _ in range(200):
+            graph = db.capture(lambda x: db.conv2d(x, w, groups=2), x)
+        return graph()
+
+    def launch(stream):
+        while not done.is_set():
+            result = db.conv2d(x, w, groups=2, stream=stream)
+        return result
+
+    with ThreadPoolExecutor(2 + capturing_threads) as pool:
+        launching = [pool.submit(launch, stream) for stream in (None, db.Stream("cuda"))]
+        capturing = [pool.submit(capture) for _ in range(capturing_threads)]
+        wait(capturing)
+        done.set()
+    for future in (*capturing, *launching):
+        np.testing.assert_array_equal(future.result().numpy(), expected)
 
 
 def test_temporaries_share_memory_on_a_gpu(device):

@@ -11,10 +11,12 @@ from typing import Any
 from dnnbind import errors
 from dnnbind._core.bounded_cache import BoundedCache
 from dnnbind.bindings._function import direct
-from dnnbind.bindings._handle import HELD, SharedHandle
+from dnnbind.bindings._handle import HELD, LibraryHandle, SharedHandle
 from dnnbind.bindings._library import pointer_argument
 from dnnbind.bindings._owner import Owner
+from dnnbind.bindings.cuda._capture import is_capturing
 from dnnbind.bindings.cuda._context import HandleSlot, current_context
+from dnnbind.bindings.cuda._streams import Stream
 from dnnbind.bindings.cudnn import raw
 from dnnbind.bindings.cudnn._engines import ExecutionPlan
 from dnnbind.bindings.cudnn._handle import Handle
@@ -57,13 +59,36 @@ def _pack_calls(count: int) -> tuple[Any, ...]:
     return *functions, direct(raw.cudnnBackendDestroyDescriptor), ids, write
 
 
+class _Handles(SharedHandle):
+    """The shared cuDNN handle, and a second one under its lock, for streams that are captured.
+
+    A handle has an event, which `cudnnSetStream` records, and streams that some engines fork to. A
+    capture draws both in. Another thread's launch would then fail, or crash in the driver.
+    """
+
+    def __init__(self, kind: type[LibraryHandle]) -> None:
+        super().__init__(kind)
+        self._for_captures, self._idle_stream = kind(), Stream()
+
+    def run_on(self, stream: int, execute: Callable[..., int], *args: Any) -> int:
+        """Call ``execute(handle, *args)`` with a handle that has been moved to `stream`."""
+        if not is_capturing(stream):
+            self.set_state(stream, direct(raw.cudnnSetStream), stream)
+            return execute(self.argument, *args)
+        try:
+            raw.cudnnSetStream(self._for_captures, stream)
+            return execute(pointer_argument(self._for_captures.ptr), *args)
+        finally:  # which takes the event out of the capture
+            raw.cudnnSetStream(self._for_captures, self._idle_stream.ptr)
+
+
 class Executor:
     """What all plans share on the GPU that is current when it is made."""
 
     def __init__(self) -> None:
         self.context = current_context()
         #: Its lock also guards the plans, which are not thread-safe.
-        self.handle = SharedHandle(Handle)
+        self.handle = _Handles(Handle)
         #: By launcher and addresses. Plans must not share a pack: in cuDNN 9.19 the second plan to
         #: run a pack can give wrong values.
         self.packs: BoundedCache[VariantPack] = BoundedCache(MAX_VARIANT_PACKS)
@@ -96,9 +121,12 @@ class PlanLauncher:
             handle.claim = HELD
             context.get_current(handle.context_slot)
             if handle.context[0] == context.handle:
-                if handle.state != stream:
-                    handle.set_state(stream, direct(raw.cudnnSetStream), stream)
-                status = self._execute(handle.argument, self._plan.argument, pack.argument)
+                if handle.state == stream:
+                    status = self._execute(handle.argument, self._plan.argument, pack.argument)
+                else:
+                    status = handle.run_on(
+                        stream, self._execute, self._plan.argument, pack.argument
+                    )
             if handle.claim is HELD:
                 handle.claim = None
         if status != 0:  # which is None if another context is current

@@ -63,9 +63,9 @@ class Tile(NamedTuple):
 
 
 #: A dense layer's. The first two have shallow stages and many blocks to an SM, for thin products,
-#: whose blocks would all queue for the same few lines of w in L2. The others get smaller and deeper,
-#: so that a small product has many blocks and all of its loads in flight. They are few, so that a
-#: new size seldom compiles.
+#: whose blocks would all queue for the same few lines of w in L2. The others get smaller and
+#: deeper, so that a small product has many blocks and all of its loads in flight. They are few, so
+#: that a new size seldom compiles.
 TILES = (
     Tile(128, 64, 32, down=4, across=1, splits=1, stages=4, blocks=4, caches_w=True),
     Tile(128, 32, 32, down=4, across=1, splits=1, stages=4, blocks=7, caches_w=True),
