@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 import dnnbind as db
-from benchmarks.measure import queued_microseconds, second_thread
+from benchmarks.measure import queued_microseconds
 from benchmarks.networks import fresh_process
 from benchmarks.networks.modules import (
     build,
@@ -31,70 +31,56 @@ from benchmarks.networks.workers import CALLS, CASES, Case, in_turns
 _MORE_IMAGES, _MORE_PIXELS = 2, 64
 
 
-class FirstResults(NamedTuple):
-    """Seconds from weights on the device to a finished result, in a fresh process."""
+class Ours(NamedTuple):
+    """What was measured for dnnbind. Seconds are to a finished result, in a fresh process."""
 
+    microseconds: float
+    launches: int
+    #: From weights on the device, while the cases share the machine as Inductor's do.
     cold_cache: float
     warm_cache: float
-    #: The next calls of the process whose cache was cold, so that no cache has seen their sizes.
+    #: Of sizes that no cache has seen, with the machine to itself.
     new_batch: float
     new_image_size: float | None = None
 
 
-class Ours(NamedTuple):
-    """What was measured for dnnbind."""
-
-    microseconds: float
-    launches: int
-    first_results: FirstResults | None = None
-
-
-def time_one(name: str, batch: int) -> Ours:
-    """Compile and time a case in this process."""
-    with second_thread():
-        return _compile(name, batch)()
-
-
-def time_ours(cases: Sequence[Case] = CASES, *, first_results: bool = True) -> dict[Case, Ours]:
-    """Compile the cases in parallel processes, and time one at a time.
-
-    Without `first_results`, no fresh processes are timed, and the usual disk cache is used.
-    """
+def time_ours(cases: Sequence[Case] = CASES) -> dict[Case, Ours]:
+    """Compile the cases in parallel processes, and time one at a time."""
     with tempfile.TemporaryDirectory() as folder:
-        return in_turns(functools.partial(_prepare, Path(folder) if first_results else None), cases)
+        return in_turns(functools.partial(_prepare, Path(folder)), cases)
 
 
-def _prepare(folder: Path | None, name: str, batch: int, gpu: Lock) -> Callable[[], Ours]:
-    if folder is None:
-        return _compile(name, batch)
+def _prepare(folder: Path, name: str, batch: int, gpu: Lock) -> Callable[[], Ours]:
     (folder := folder / f"{name}-{batch}").mkdir()
-    first_results = time_first_results(name, batch, folder)
-    os.environ.update(_caches(folder))  # which are now warm
-    measure = _compile(name, batch)
-    return lambda: measure()._replace(first_results=first_results)
+    time_process = _fresh_processes(name, batch, folder)
+    (cold,), (warm,) = time_process(False), time_process(False)
+    os.environ.update(_caches(folder))
+    time_calls = _compile(name, batch)
+    return lambda: Ours(*time_calls(), cold, warm, *time_process(True)[1:])
 
 
-def _compile(name: str, batch: int) -> Callable[[], Ours]:
-    """Compile a case and call it once. Return the function that times it."""
+def _compile(name: str, batch: int) -> Callable[[], tuple[float, int]]:
+    """Compile a case and call it once. Return a function for its time and its launches."""
     module, plain, x = build(name, batch=batch)
     expected, own = reference(module, x), db.asarray(x, copy=True)
     torch.cuda.empty_cache()
     fast = db.compile(plain, freeze=True)
     check_result(fast(own), expected)
 
-    def measure() -> Ours:
+    def measure() -> tuple[float, int]:
         (microseconds,) = queued_microseconds([functools.partial(fast, own)], CALLS)
         check_result(fast(own), expected)
-        return Ours(microseconds, fast.launches(own))
+        return microseconds, fast.launches(own)
 
     return measure
 
 
-def time_first_results(
-    name: str, batch: int, folder: Path, device: str = "cuda", dtype: str = "float16"
-) -> FirstResults:
-    """Time two fresh processes, whose files and disk cache are in the empty `folder`."""
-    size = NETWORKS[name].size
+def _fresh_processes(name: str, batch: int, folder: Path) -> Callable[[bool], list[float]]:
+    """Return a function that times a process's first call, and if asked, those on new sizes.
+
+    The processes' files and their disk cache are in the empty `folder`.
+    """
+    size, device, dtype = NETWORKS[name].size, "cuda", "float16"
     module = seeded_module(name, device, dtype, size)
     weights_file = folder / "weights.npz"
     np.savez(weights_file, **{key: w.cpu().numpy() for key, w in weights_of(module).items()})
@@ -108,7 +94,8 @@ def time_first_results(
         expected[path] = reference(module, x).cpu()
     torch.cuda.empty_cache()
 
-    def run(paths: list[Path]) -> list[float]:
+    def run(new_sizes: bool) -> list[float]:
+        paths = list(expected)[: None if new_sizes else 1]
         output = subprocess.check_output(
             [sys.executable, "-m", fresh_process.__name__, name, device, weights_file, *paths],
             cwd=Path(__file__).parents[2],
@@ -118,9 +105,7 @@ def time_first_results(
             check_result(np.load(path.with_suffix(fresh_process.RESULT_SUFFIX)), expected[path])
         return json.loads(output.splitlines()[-1])
 
-    cold, *new_sizes = run(list(expected))
-    (warm,) = run(list(expected)[:1])
-    return FirstResults(cold, warm, *new_sizes)
+    return run
 
 
 def _caches(folder: Path) -> dict[str, str]:

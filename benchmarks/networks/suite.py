@@ -34,7 +34,6 @@ def report(ours: dict[Case, Ours], peers: dict[Case, Peer]) -> None:
     }
     if rows:
         _print_calls(rows)
-    if rows := {label: (own, peer) for label, (own, peer) in rows.items() if own.first_results}:
         _print_first_results(rows)
         _print_new_sizes(rows)
 
@@ -54,7 +53,7 @@ def _print_first_results(rows: Rows) -> None:
     heading(title, "cold cache", "warm cache", "Inductor", "cold ratio", "warm ratio")
     ratios = []
     for label, (own, peer) in rows.items():
-        seconds = own.first_results.cold_cache, own.first_results.warm_cache
+        seconds = own.cold_cache, own.warm_cache
         ratios.append([peer.compile_seconds / each for each in seconds])
         line(label, *seconds, peer.compile_seconds, *ratios[-1])
     verdict("worst with a cold cache", min(cold for cold, _ in ratios), 2)
@@ -65,7 +64,7 @@ def _print_new_sizes(rows: Rows) -> None:
     heading("A size never seen (s)", "batch", "image")
     worst = 0.0
     for label, (own, _) in rows.items():
-        batch, image = own.first_results.new_batch, own.first_results.new_image_size
+        batch, image = own.new_batch, own.new_image_size
         line(label, batch, "-" if image is None else image)
         worst = max(worst, batch, image or 0)
     outcome = "met" if worst <= _NEW_SIZE_SECONDS else "MISSED"
