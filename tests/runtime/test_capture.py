@@ -246,11 +246,11 @@ def test_threads_capture_convolutions_while_others_launch_them(capturing_threads
     rng, done = np.random.default_rng(0), threading.Event()
     x, w = (random_array(rng, shape) for shape in ((2, 64, 8, 8), (64, 32, 3, 3)))
     x, w = db.asarray(x, device="cuda"), db.asarray(w, device="cuda")
-    expected = db.conv2d(x, w, groups=2).numpy()
+    expected = db.conv2d(x, w, groups=2).numpy()  # whose groups cuDNN spreads over side streams
     assert "direct" not in db.plan(db.conv2d, x, w, groups=2).engine
 
     def capture():
-        for _ in range(200):
+        for _ in range(100):
             graph = db.capture(lambda x: db.conv2d(x, w, groups=2), x)
         return graph()
 

@@ -70,8 +70,6 @@ class CudaBackend(Backend):
         )
         # The searches share one cuDNN handle, and tuning needs the GPU to itself.
         self._searching = threading.RLock()
-        # Captures share a cuDNN handle too, whose side streams can be in only one of them.
-        self._capturing = threading.RLock()
         # A WeakValueDictionary would hash its keys in a finalizer, which swallows Ctrl-C.
         self._searched: BoundedCache[weakref.ref[Executable]] = BoundedCache(_SEARCHES_KEPT)
 
@@ -112,8 +110,7 @@ class CudaBackend(Backend):
             return DependentLaunchGraph(queue, stream.handle, self._kernels.functions)
 
         try:
-            with self._capturing:
-                graph = self._context.relaxed(capture_between_waits, capture)
+            graph = self._context.relaxed(capture_between_waits, capture)
         except (NativeError, OutOfMemoryError) as error:
             logging.getLogger("dnnbind").info("a capture failed, so its launches stay: %s", error)
             return None

@@ -5,18 +5,19 @@ from __future__ import annotations
 import ctypes
 import functools
 import struct
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from dnnbind import errors
+from dnnbind._core.arguments import LEGACY_STREAM
 from dnnbind._core.bounded_cache import BoundedCache
 from dnnbind.bindings._function import direct
 from dnnbind.bindings._handle import HELD, LibraryHandle, SharedHandle
 from dnnbind.bindings._library import pointer_argument
-from dnnbind.bindings._owner import Owner
-from dnnbind.bindings.cuda._capture import is_capturing
+from dnnbind.bindings._owner import Owner, call_without_synchronizing
 from dnnbind.bindings.cuda._context import HandleSlot, current_context
-from dnnbind.bindings.cuda._streams import Stream
+from dnnbind.bindings.cuda._launcher import CaptureProbe
 from dnnbind.bindings.cudnn import raw
 from dnnbind.bindings.cudnn._engines import ExecutionPlan
 from dnnbind.bindings.cudnn._handle import Handle
@@ -26,6 +27,7 @@ from dnnbind.bindings.cudnn._loading import library
 MAX_VARIANT_PACKS = 1 << 14
 _IDS, _POINTERS = raw.CUDNN_ATTR_VARIANT_PACK_UNIQUE_IDS, raw.CUDNN_ATTR_VARIANT_PACK_DATA_POINTERS
 _WORKSPACE, _ONE = raw.CUDNN_ATTR_VARIANT_PACK_WORKSPACE, ctypes.c_int64(1)
+_probe = functools.lru_cache(CaptureProbe)
 
 
 class VariantPack(Owner):
@@ -60,26 +62,27 @@ def _pack_calls(count: int) -> tuple[Any, ...]:
 
 
 class _Handles(SharedHandle):
-    """The shared cuDNN handle, and a second one under its lock, for streams that are captured.
+    """The shared cuDNN handle, and under its lock, one more for each thread that captures.
 
     A handle has an event, which `cudnnSetStream` records, and streams that some engines fork to. A
-    capture draws both in. Another thread's launch would then fail, or crash in the driver.
+    capture draws both in. Another thread's launch would then spoil it, or crash in the driver.
     """
 
     def __init__(self, kind: type[LibraryHandle]) -> None:
         super().__init__(kind)
-        self._for_captures, self._idle_stream = kind(), Stream()
+        #: The first is made now, so that a program with one thread makes none during a capture.
+        self._for_captures: dict[threading.Thread | None, LibraryHandle] = {None: kind()}
 
-    def run_on(self, stream: int, execute: Callable[..., int], *args: Any) -> int:
-        """Call ``execute(handle, *args)`` with a handle that has been moved to `stream`."""
-        if not is_capturing(stream):
-            self.set_state(stream, direct(raw.cudnnSetStream), stream)
-            return execute(self.argument, *args)
-        try:
-            raw.cudnnSetStream(self._for_captures, stream)
-            return execute(pointer_argument(self._for_captures.ptr), *args)
-        finally:  # which takes the event out of the capture
-            raw.cudnnSetStream(self._for_captures, self._idle_stream.ptr)
+    def for_capture(self, stream: int) -> Any:
+        """Return this thread's handle as an argument, set to `stream`."""
+        handles, thread = self._for_captures, threading.current_thread()
+        if thread not in handles:
+            if ended := handles.keys() - threading.enumerate():
+                handles[thread] = handles.pop(ended.pop())
+            else:
+                handles[thread] = call_without_synchronizing(current_context().relaxed, Handle)
+        raw.cudnnSetStream(handles[thread], stream)
+        return pointer_argument(handles[thread].ptr)
 
 
 class Executor:
@@ -121,12 +124,12 @@ class PlanLauncher:
             handle.claim = HELD
             context.get_current(handle.context_slot)
             if handle.context[0] == context.handle:
-                if handle.state == stream:
-                    status = self._execute(handle.argument, self._plan.argument, pack.argument)
-                else:
-                    status = handle.run_on(
-                        stream, self._execute, self._plan.argument, pack.argument
-                    )
+                argument = handle.argument
+                if stream > LEGACY_STREAM and _probe(stream).is_capturing():
+                    argument = handle.for_capture(stream)
+                elif handle.state != stream:
+                    handle.set_state(stream, direct(raw.cudnnSetStream), stream)
+                status = self._execute(argument, self._plan.argument, pack.argument)
             if handle.claim is HELD:
                 handle.claim = None
         if status != 0:  # which is None if another context is current
