@@ -304,6 +304,14 @@ def no_kernel(file, name, generated=""):
     return types.SimpleNamespace(_spilled_bytes=0, _launcher=lambda *_: launcher)
 
 
+class NoCublas:
+    """cuBLAS needs a GPU. Only cuBLASLt uses the handle while it plans, and so offers nothing."""
+
+    @property
+    def ptr(self):
+        raise db.NotSupportedError("a described card has no cuBLAS handle")
+
+
 @functools.cache
 def described(card, compiler=no_kernel):
     """Return what planning needs of a card, without the GPU. Its cuDNN is the real library."""
@@ -315,7 +323,7 @@ def described(card, compiler=no_kernel):
         return Cudnn.on(card.properties, card.target(), lambda plan: print, f"described {card}")
 
     context = types.SimpleNamespace(call=None, bound=lambda function: function)
-    return Gpu(card.properties, context, compiler, cudnn, cublas=lambda: None)
+    return Gpu(card.properties, context, compiler, cudnn, cublas=NoCublas)
 
 
 def executable(card, problem, policy=None, tuner=None, compiler=no_kernel):
