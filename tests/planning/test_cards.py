@@ -107,7 +107,8 @@ def chosen_kernels(card):
     for problem in (*sample_problems(), *every_pass):
         executable(card, problem, compiler=compiler)
     for problem in sample_direct_problems():
-        executable(card, problem, Policy(engine="direct"), compiler=compiler)
+        if card.sm >= 80 or not getattr(problem, "is_compiled", False):  # the implicit GEMM's
+            executable(card, problem, Policy(engine="direct"), compiler=compiler)
     return kernels
 
 
