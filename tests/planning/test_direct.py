@@ -191,11 +191,11 @@ def test_an_image_of_more_than_2_to_the_31_values(direct_engine):
 
 @gpu
 def test_one_kernel_serves_every_size_and_border(direct_engine):
-    compiled, kernel = backend_for(db.Device("cuda"))._gpu.compiler.cache_info, db.zeros((3, 3))
+    loaded, kernel = backend_for(db.Device("cuda"))._kernels._loaded, db.zeros((3, 3))
     counts = set()
     for size, border in zip(range(2, 900, 71), itertools.cycle(["wrap", "reflect", "replicate"])):
         db.filter2d(db.zeros((size, size + 3, 3), dtype="uint8"), kernel, border=border)
-        counts.add(compiled().currsize)
+        counts.add(len(loaded))
     assert len(counts) == 1
 
 
