@@ -23,7 +23,16 @@ from dnnbind._ops.conv import conv1d, conv2d, conv3d, conv_transpose, laplacian_
 from dnnbind._ops.conv_gradients import conv_backward_data, conv_backward_filter
 from dnnbind._ops.cross_entropy import cross_entropy, cross_entropy_backward
 from dnnbind._ops.dropout import dropout
-from dnnbind._ops.elementwise import add, divide, floor_divide, multiply, power, remainder, subtract
+from dnnbind._ops.elementwise import (
+    add,
+    divide,
+    floor_divide,
+    fmod,
+    multiply,
+    power,
+    remainder,
+    subtract,
+)
 from dnnbind._ops.index_add import index_add
 from dnnbind._ops.linear import linear
 from dnnbind._ops.logic import (
@@ -53,7 +62,7 @@ from dnnbind._ops.pad import pad
 from dnnbind._ops.plan import plan
 from dnnbind._ops.pool import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from dnnbind._ops.rearrange import broadcast_to, concat, split, take, take_along_axis, tile
-from dnnbind._ops.reduce import argmax, cumsum, max_argmax, mean, sum, var
+from dnnbind._ops.reduce import argmax, cumsum, max_argmax, mean, prod, sum, var
 from dnnbind._ops.reduce import max as max
 from dnnbind._ops.reduce import min as min
 from dnnbind._ops.resize import (
@@ -67,18 +76,30 @@ from dnnbind._ops.softmax import softmax, softmax_backward
 from dnnbind._ops.sort import sort, topk
 from dnnbind._ops.unary import abs as abs
 from dnnbind._ops.unary import (
+    arccos,
+    arccosh,
+    arcsin,
+    arcsinh,
+    arctan,
+    arctanh,
     ceil,
     cos,
+    cosh,
     erf,
     exp,
+    expm1,
     floor,
     log,
+    log1p,
     negative,
     reciprocal,
     rsqrt,
     sign,
     sin,
+    sinh,
     sqrt,
+    tan,
+    trunc,
 )
 from dnnbind._ops.unary import round as round
 from dnnbind._runtime.devices import (
@@ -144,6 +165,12 @@ __all__ = [
     "adaptive_avg_pool",
     "adaptive_avg_pool_backward",
     "add",
+    "arccos",
+    "arccosh",
+    "arcsin",
+    "arcsinh",
+    "arctan",
+    "arctanh",
     "argmax",
     "asarray",
     "attention",
@@ -172,6 +199,7 @@ __all__ = [
     "conv_backward_filter",
     "conv_transpose",
     "cos",
+    "cosh",
     "cross_entropy",
     "cross_entropy_backward",
     "cuda_available",
@@ -186,9 +214,11 @@ __all__ = [
     "erf",
     "errors",
     "exp",
+    "expm1",
     "filter2d",
     "floor",
     "floor_divide",
+    "fmod",
     "forward_native_logs",
     "from_dlpack",
     "full",
@@ -208,6 +238,7 @@ __all__ = [
     "linear",
     "load_text",
     "log",
+    "log1p",
     "logical_and",
     "logical_not",
     "logical_or",
@@ -227,6 +258,7 @@ __all__ = [
     "pad",
     "plan",
     "power",
+    "prod",
     "reciprocal",
     "release_memory",
     "remainder",
@@ -238,6 +270,7 @@ __all__ = [
     "save_text",
     "sign",
     "sin",
+    "sinh",
     "softmax",
     "softmax_backward",
     "sort",
@@ -248,8 +281,10 @@ __all__ = [
     "synchronize",
     "take",
     "take_along_axis",
+    "tan",
     "tile",
     "topk",
+    "trunc",
     "var",
     "where",
     "zeros",

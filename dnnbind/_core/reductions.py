@@ -23,12 +23,14 @@ class Reduction(NamedTuple):
     #: Takes the operand, the axes, the first result's dtype and the divisor. It returns the values
     #: of each result, with or without the reduced axes.
     numpy: Callable[[Array, Shape, DType, int], tuple[Any, ...]]
-    #: What the error says that an empty slice lacks; ``None`` if an empty slice gives 0.
+    #: What the error says that an empty slice lacks; ``None`` if an empty slice gives `identity`.
     noun: str | None = None
     #: Whether the divisor is a slice's length, less the problem's `ddof`. Otherwise it is 1.
     averages: bool = False
     #: Whether a result is a position in the slice, which counts in row-major order.
     finds_position: bool = False
+    #: The result for an empty slice, where there is no `noun`.
+    identity: int = 0
 
 
 def sum_dtype(dtype: DType) -> DType:
@@ -67,6 +69,11 @@ def _sum(a: Array, axes: Shape, dtype: DType, divisor: int) -> tuple[Any, ...]:
     return ((total - np.fmod(total, divisor)) // divisor,)  # towards zero
 
 
+def _prod(a: Array, axes: Shape, dtype: DType, divisor: int) -> tuple[Any, ...]:
+    factors, accumulator = summands(a, dtype)
+    return (np.multiply.reduce(factors, axes, accumulator),)
+
+
 def _var(a: Array, axes: Shape, dtype: DType, divisor: int) -> tuple[Any, ...]:
     deviations = np.array(a, FLOAT64)
     deviations -= deviations.mean(axes, keepdims=True)
@@ -97,6 +104,7 @@ def _farthest(a: Array, axes: Shape, dtype: DType, divisor: int) -> tuple[Any, .
 
 REDUCTIONS: dict[str, Reduction] = {
     "sum": Reduction(sum_dtype, "Sum", _sum),
+    "prod": Reduction(sum_dtype, "Product", _prod, identity=1),
     "mean": Reduction(_mean_dtype, "Sum", _sum, "mean", averages=True),
     "var": Reduction(_mean_dtype, "Variance", _var, "variance", averages=True),
     "max": Reduction(_same_dtype, "Max", _max, "maximum"),

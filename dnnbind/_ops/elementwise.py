@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dnnbind._core.arguments import is_number_type, real
-from dnnbind._core.elementwise.expression import apply
+from dnnbind._core.elementwise.expression import Expression, apply
 from dnnbind._dispatch.plan import dispatch
 from dnnbind._dispatch.schema import FLOAT, NUMBER
 from dnnbind._ops.elementwise_schemas import Arithmetic, Elementwise
@@ -66,12 +66,17 @@ def divide(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
 
 
 def power(a: Any, exponent: Any, *, out: Any = None, stream: Any = None) -> Any:
-    """Return ``a ** exponent`` for floats, by the rules of `add`.
+    """Return ``a ** exponent``, by the rules of `add`.
 
     As in PyTorch, the numbers 0.5 and -0.5 take a square root, so they give NaN for -inf.
 
+    Powers of integers are exact, and wrap round. With a negative exponent they are 0, unless the
+    base is 1 or -1.
+
     >>> db.power([4.0, 9.0], 0.5).tolist()
     [2.0, 3.0]
+    >>> db.power([3, 3, -1], [2, -1, -1]).tolist()
+    [9, 0, -1]
     """
     if type(a) is Tensor is type(exponent):
         return dispatch(_POWER.arrays, (a, exponent), (), (), out, stream)
@@ -104,15 +109,29 @@ def remainder(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
     return dispatch(*_REMAINDER.bind(out, a, b), out, stream)
 
 
+def fmod(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return the remainder that has the sign of `a`, as in C, by the rules of `remainder`.
+
+    >>> db.fmod([7, -7, 7, 7], [3, 3, -3, 0]).tolist()
+    [1, -1, 1, 0]
+    """
+    return dispatch(*_FMOD.bind(out, a, b), out, stream)
+
+
+def _power(row_for_floats: str, a: Expression, exponent: Expression) -> Expression:
+    return apply(row_for_floats if a.dtype.kind == "f" else "integer_power", a, exponent)
+
+
 _ADD, _SUBTRACT, _MULTIPLY = (Arithmetic(name, NUMBER) for name in ("add", "subtract", "multiply"))
 _DIVIDE = Arithmetic("divide", FLOAT)
 _FLOOR_DIVIDE, _REMAINDER = Elementwise("floor_divide", NUMBER), Elementwise("remainder", NUMBER)
+_FMOD = Elementwise("fmod", NUMBER)
 
 _POWER, _POWER_BY_NUMBER, _SQUARE_ROOT, _INVERSE_ROOT = (
-    Arithmetic("power", FLOAT, ("a", "exponent"), build)
+    Arithmetic("power", NUMBER, ("a", "exponent"), build)
     for build in (
-        None,
-        lambda a, exponent: apply("power_by_scalar", a, exponent),
+        lambda a, exponent: _power("power", a, exponent),
+        lambda a, exponent: _power("power_by_scalar", a, exponent),
         lambda a, _: apply("sqrt", a),
         lambda a, _: apply("rsqrt", a),
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from dnnbind._dispatch.plan import dispatch
-from dnnbind._dispatch.schema import EXACT
+from dnnbind._dispatch.schema import EXACT, NUMBER
 from dnnbind._ops.elementwise_schemas import Comparison, Elementwise, Logical, Predicate
 
 
@@ -115,6 +115,21 @@ def bitwise_or(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
     return dispatch(*_BITWISE_OR.bind(out, a, b), out, stream)
 
 
+def bitwise_xor(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return ``a ^ b``, for integers and bool. Only the operator is public."""
+    return dispatch(*_BITWISE_XOR.bind(out, a, b), out, stream)
+
+
+def left_shift(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return ``a << b``, for integers. Only the operator is public."""
+    return dispatch(*_LEFT_SHIFT.bind(out, a, b), out, stream)
+
+
+def right_shift(a: Any, b: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return ``a >> b``, for integers. Only the operator is public."""
+    return dispatch(*_RIGHT_SHIFT.bind(out, a, b), out, stream)
+
+
 def invert(a: Any, *, out: Any = None, stream: Any = None) -> Any:
     """Return ``~a``, for integers and bool. Only the operator is public."""
     return dispatch(*_INVERT.bind(out, a), out, stream)
@@ -127,4 +142,6 @@ _ISNAN = Predicate("isnan", ["a"])
 _LOGICAL_AND, _LOGICAL_OR = Logical("logical_and"), Logical("logical_or")
 _LOGICAL_NOT = Logical("logical_not", ["a"])
 _BITWISE_AND, _BITWISE_OR = Elementwise("bitwise_and", EXACT), Elementwise("bitwise_or", EXACT)
+_BITWISE_XOR = Elementwise("bitwise_xor", EXACT)
+_LEFT_SHIFT, _RIGHT_SHIFT = Elementwise("left_shift", NUMBER), Elementwise("right_shift", NUMBER)
 _INVERT = Elementwise("invert", EXACT, ["a"])

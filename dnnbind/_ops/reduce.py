@@ -44,6 +44,27 @@ def sum(
     return dispatch(_SUM, (a,), _arguments("sum", axis, keepdims, dtype), (), out, stream)
 
 
+def prod(
+    a: Any,
+    axis: Axes = None,
+    *,
+    dtype: Any = None,
+    keepdims: bool = False,
+    out: Any = None,
+    stream: Any = None,
+) -> Any:
+    """Return the product, by the rules of `sum`. A product of nothing is 1.
+
+    On a GPU partial products may overflow or underflow float32, or float64 for float64.
+
+    >>> db.prod([[1, 2], [3, 4]], 1).tolist()
+    [2, 12]
+    """
+    if dtype is not None:
+        a = _apart_from_out(a, dtype := as_dtype(dtype))
+    return dispatch(_PROD, (a,), _arguments("prod", axis, keepdims, dtype), (), out, stream)
+
+
 def mean(
     a: Any,
     axis: Axes = None,
@@ -220,6 +241,7 @@ _SUM, _MEAN, _VAR = (Operation(name, _describe, {"a": EXACT}) for name in ("sum"
 _MAX, _MIN, _ARGMAX = (
     Operation(name, _describe, {"a": EXACT}) for name in ("max", "min", "argmax")
 )
+_PROD = Operation("prod", _describe, {"a": EXACT})
 _MAX_ARGMAX = Operation("max_argmax", _describe_max_argmax, {"a": ANY})
 _CUMSUM = Operation("cumsum", _describe_cumsum, {"a": EXACT})
 _FARTHEST = Operation("farthest_index", _describe, {"indices": INDEX})

@@ -80,6 +80,15 @@ def exp(a: Any, *, out: Any = None, stream: Any = None) -> Any:
     return dispatch(*_EXP.bind(out, a), out, stream)
 
 
+def expm1(a: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return ``exp(a) - 1`` for floats, without losing the digits of a small `a`.
+
+    >>> db.expm1([0.0, -np.inf]).tolist()
+    [0.0, -1.0]
+    """
+    return dispatch(*_EXPM1.bind(out, a), out, stream)
+
+
 def log(a: Any, *, out: Any = None, stream: Any = None) -> Any:
     """Return the natural logarithms of floats. That of a negative value is NaN.
 
@@ -87,6 +96,15 @@ def log(a: Any, *, out: Any = None, stream: Any = None) -> Any:
     [0.0, -inf]
     """
     return dispatch(*_LOG.bind(out, a), out, stream)
+
+
+def log1p(a: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return ``log(1 + a)`` for floats, without losing the digits of a small `a`.
+
+    >>> db.log1p([0.0, -1.0]).tolist()
+    [0.0, -inf]
+    """
+    return dispatch(*_LOG1P.bind(out, a), out, stream)
 
 
 def erf(a: Any, *, out: Any = None, stream: Any = None) -> Any:
@@ -116,6 +134,87 @@ def cos(a: Any, *, out: Any = None, stream: Any = None) -> Any:
     return dispatch(*_COS.bind(out, a), out, stream)
 
 
+def tan(a: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return the tangents of floats, which are in radians.
+
+    >>> db.tan([0.0, np.inf]).tolist()
+    [0.0, nan]
+    """
+    return dispatch(*_TAN.bind(out, a), out, stream)
+
+
+def arcsin(a: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return the inverse sines of floats, in [-pi/2, pi/2]. Outside [-1, 1] they are NaN.
+
+    >>> db.arcsin([0.0, 2.0]).tolist()
+    [0.0, nan]
+    """
+    return dispatch(*_ARCSIN.bind(out, a), out, stream)
+
+
+def arccos(a: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return the inverse cosines of floats, in [0, pi]. Outside [-1, 1] they are NaN.
+
+    >>> db.arccos([1.0, 2.0]).tolist()
+    [0.0, nan]
+    """
+    return dispatch(*_ARCCOS.bind(out, a), out, stream)
+
+
+def arctan(a: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return the inverse tangents of floats, in [-pi/2, pi/2].
+
+    >>> db.arctan([0.0, np.nan]).tolist()
+    [0.0, nan]
+    """
+    return dispatch(*_ARCTAN.bind(out, a), out, stream)
+
+
+def sinh(a: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return the hyperbolic sines of floats.
+
+    >>> db.sinh([0.0, -np.inf]).tolist()
+    [0.0, -inf]
+    """
+    return dispatch(*_SINH.bind(out, a), out, stream)
+
+
+def cosh(a: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return the hyperbolic cosines of floats.
+
+    >>> db.cosh([0.0, -np.inf]).tolist()
+    [1.0, inf]
+    """
+    return dispatch(*_COSH.bind(out, a), out, stream)
+
+
+def arcsinh(a: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return the inverse hyperbolic sines of floats.
+
+    >>> db.arcsinh([0.0, -np.inf]).tolist()
+    [0.0, -inf]
+    """
+    return dispatch(*_ARCSINH.bind(out, a), out, stream)
+
+
+def arccosh(a: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return the inverse hyperbolic cosines of floats. Below 1 they are NaN.
+
+    >>> db.arccosh([1.0, 0.0]).tolist()
+    [0.0, nan]
+    """
+    return dispatch(*_ARCCOSH.bind(out, a), out, stream)
+
+
+def arctanh(a: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Return the inverse hyperbolic tangents of floats. Outside [-1, 1] they are NaN.
+
+    >>> db.arctanh([0.0, 1.0, 2.0]).tolist()
+    [0.0, inf, nan]
+    """
+    return dispatch(*_ARCTANH.bind(out, a), out, stream)
+
+
 def floor(a: Any, *, out: Any = None, stream: Any = None) -> Any:
     """Round down, in the dtype of `a`. Integers and bool are copied.
 
@@ -132,6 +231,15 @@ def ceil(a: Any, *, out: Any = None, stream: Any = None) -> Any:
     [-1.0, 2.0]
     """
     return dispatch(*_CEIL.bind(out, a), out, stream)
+
+
+def trunc(a: Any, *, out: Any = None, stream: Any = None) -> Any:
+    """Round towards zero, in the dtype of `a`. Integers and bool are copied.
+
+    >>> db.trunc([-1.5, 1.5]).tolist()
+    [-1.0, 1.0]
+    """
+    return dispatch(*_TRUNC.bind(out, a), out, stream)
 
 
 def round(a: Any, decimals: int = 0, *, out: Any = None, stream: Any = None) -> Any:
@@ -162,10 +270,19 @@ def _describe_round(a: Spec, decimals: int) -> ElementwiseProblem:
     return problem_for(apply(row, x, power), [a], a.dtype)
 
 
-_ABS, _FLOOR, _CEIL = (Elementwise(name, EXACT, ["a"]) for name in ("abs", "floor", "ceil"))
+_ABS, _FLOOR, _CEIL, _TRUNC = (
+    Elementwise(name, EXACT, ["a"]) for name in ("abs", "floor", "ceil", "trunc")
+)
 _NEGATIVE, _SIGN = (Elementwise(name, NUMBER, ["a"]) for name in ("negative", "sign"))
 _SQRT, _RSQRT, _RECIPROCAL, _EXP, _LOG, _ERF, _SIN, _COS = (
     Elementwise(name, FLOAT, ["a"])
     for name in ("sqrt", "rsqrt", "reciprocal", "exp", "log", "erf", "sin", "cos")
+)
+_EXPM1, _LOG1P, _TAN, _ARCSIN, _ARCCOS, _ARCTAN = (
+    Elementwise(name, FLOAT, ["a"])
+    for name in ("expm1", "log1p", "tan", "arcsin", "arccos", "arctan")
+)
+_SINH, _COSH, _ARCSINH, _ARCCOSH, _ARCTANH = (
+    Elementwise(name, FLOAT, ["a"]) for name in ("sinh", "cosh", "arcsinh", "arccosh", "arctanh")
 )
 _ROUND = Operation("round", _describe_round, {"a": EXACT})

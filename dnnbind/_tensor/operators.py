@@ -107,7 +107,7 @@ class Equality:
 
 
 class Operators(Equality):
-    """``+ - * / // % ** @ & | < <= > >=``, and unary ``- ~ abs()``."""
+    """``+ - * / // % ** @ & | ^ << >> < <= > >=``, and unary ``- ~ abs()``."""
 
     __slots__ = ()
     # Makes NumPy hand ``ndarray * tensor`` over, instead of downloading the tensor.
@@ -123,6 +123,9 @@ class Operators(Equality):
     __matmul__, __rmatmul__, __imatmul__ = _methods("matmul")
     __and__, __rand__, __iand__ = _methods("bitwise_and")
     __or__, __ror__, __ior__ = _methods("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _methods("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _methods("left_shift")
+    __rshift__, __rrshift__, __irshift__ = _methods("right_shift")
     __lt__, __le__ = _methods("less")[0], _methods("less_equal")[0]
     __gt__, __ge__ = _methods("greater")[0], _methods("greater_equal")[0]
     __neg__, __invert__, __abs__ = _unary("negative"), _unary("invert"), _unary("abs")

@@ -17,8 +17,10 @@ from dnnbind._verify.reference import on_the_cpu
 
 # At a kink, rounding would decide the gradient.
 _SMOOTH = (None, None, "silu", "gelu")
-_UNARY = ("abs", "negative", "sign", "exp", "erf", "sin", "cos", "floor", "ceil", "round", "isnan")
-_BINARY = ("maximum", "minimum", "remainder", "less", "greater_equal", "logical_and")
+_UNARY = (
+    "abs negative sign exp erf sin cos floor ceil round isnan trunc expm1 arctan sinh cosh arcsinh"
+)
+_BINARY = ("maximum", "minimum", "remainder", "fmod", "less", "greater_equal", "logical_and")
 
 
 def _norm(rng: Rng, dtype: str) -> Call:
@@ -101,7 +103,7 @@ def _function(rng: Rng, dtype: str) -> Call:
     mode = pick(rng, "constant", "reflect", "edge", "wrap")
     return pick(
         rng,
-        Call(getattr(db, pick(rng, *_UNARY)), {"a": a}, {}),
+        Call(getattr(db, pick(rng, *_UNARY.split())), {"a": a}, {}),
         Call(getattr(db, pick(rng, *_BINARY)), {"a": a, "b": b[:1]}, {}),
         Call(db.where, {"condition": a > b, "x": a, "y": b}, {}),
         Call(db.pad, {"x": a}, {"widths": widths, "mode": mode}),

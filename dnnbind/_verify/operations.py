@@ -65,8 +65,11 @@ def _pooling(rng: Rng, dtype: str) -> Call:
 def _reduction(rng: Rng, dtype: str) -> Call:
     shape, axis = slices(rng)
     arrays, root = {"a": random_array(rng, shape, dtype)}, math.sqrt(shape[axis])
+    factors = np.where(arrays["a"] < 0, -1, 1).astype(as_dtype(dtype))  # so that none overflows
+    np.moveaxis(factors, axis, 0)[rng.integers(shape[axis], size=3)] *= 2
     return pick(
         rng,
+        Call(db.prod, {"a": factors}, {"axis": axis}),
         Call(db.sum, arrays, {"axis": axis}, least_scale=root),
         Call(db.mean, arrays, {"axis": axis}, least_scale=1 / root),
         Call(db.max_argmax, arrays, {"axis": axis}),

@@ -268,6 +268,8 @@ def every_operation(x, picks):
         db.take(x, picks, mode="clip"),
         db.mean(x, 0),
         db.var(x, 0) + db.max(x, 0) - db.min(x, 0),
+        db.prod(db.fmod(db.arctan(x), 0.5), 1),
+        (picks**2 ^ picks << 3) >> 1,
         db.cumsum(db.pad(db.broadcast_to(x, (2, *x.shape)), 1, value=2), 1),
         db.take_along_axis(x, db.argmax(x, 1, keepdims=True)),
         db.index_add(x, picks, x[0]),

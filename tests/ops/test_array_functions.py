@@ -9,6 +9,7 @@ from scipy import special
 
 import dnnbind as db
 from dnnbind._dispatch.plan import plan_cache
+from tests.compiler.checks import steps_of
 from tests.helpers.support import (
     DTYPES,
     FLOATS,
@@ -34,6 +35,8 @@ EXACT = {
     **dict.fromkeys(("floor_divide", "remainder"), (2, NUMBERS)),
     **dict.fromkeys(("maximum", "minimum", "logical_and", "logical_or", *COMPARISONS), (2, DTYPES)),
     **dict.fromkeys(("clip", "where"), (3, DTYPES)),
+    "trunc": (1, DTYPES),
+    "fmod": (2, NUMBERS),
 }
 SMOOTH = {
     "sqrt": np.sqrt,
@@ -45,6 +48,8 @@ SMOOTH = {
     "sin": np.sin,
     "cos": np.cos,
 }
+#: Those that NumPy computes on the CPU, so that PyTorch is the reference.
+LIKE_PYTORCH = "tan arcsin arccos arctan sinh cosh arcsinh arccosh arctanh expm1 log1p"
 
 
 def numpy_result(name, *operands):
@@ -90,7 +95,7 @@ def sampled_cases():
     for name, (_, dtypes) in EXACT.items():
         groups = [[d for d in dtypes if d in FLOATS], [d for d in dtypes if d not in FLOATS]]
         chosen = [str(rng.choice(group)) for group in groups if group]
-        if name in ("floor_divide", "remainder"):
+        if name in ("floor_divide", "remainder", "fmod"):
             chosen = ["int8", "int32", "uint32", "int64", "float16", "float32", "float64"]
         yield from ((name, dtype) for dtype in chosen)
 
@@ -113,7 +118,7 @@ def test_random_views(seed, name):
     assert_like_numpy(name, result, *operands)
 
 
-@pytest.mark.parametrize("name", ["floor_divide", "remainder"])
+@pytest.mark.parametrize("name", ["floor_divide", "remainder", "fmod"])
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_float_division_over_the_whole_range(name, dtype):
     rng = np.random.default_rng(0)
@@ -132,6 +137,58 @@ def test_smooth_functions(seed, name):
         expected = SMOOTH[name](as_float64(values))
         expected = np.where(np.isinf(expected.astype(values.dtype)), expected * np.inf, expected)
     assert_close(getattr(db, name)(any_view(rng, values)), expected, dtype, scale=1e-3)
+
+
+@pytest.mark.parametrize(("seed", "name"), list(enumerate(LIKE_PYTORCH.split() * 2)))
+def test_functions_against_pytorch(seed, name):
+    rng, dtype = np.random.default_rng(seed), FLOATS[seed % 4]
+    spread = rng.uniform(-1, 1, 999) * 10 ** rng.uniform(-3, 1, 999)
+    values = np.concatenate([edge_values(dtype), spread.astype(numpy_dtype(dtype))])
+    expected = getattr(torch, name)(torch.from_numpy(as_float64(values))).numpy()
+    with np.errstate(all="ignore"):
+        expected = np.where(np.isinf(expected.astype(values.dtype)), expected * np.inf, expected)
+    assert_close(getattr(db, name)(any_view(rng, values)), expected, dtype)
+
+
+def wrapped(numbers, dtype):
+    return np.array([number % 2**64 for number in numbers], "uint64").astype(dtype)
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int32", "uint16", "int64", "uint64"])
+def test_integer_powers_and_shifts(dtype):
+    def power(base, exponent):
+        return pow(base, abs(exponent), 2**64) if exponent >= 0 or abs(base) == 1 else 0
+
+    bits, values = np.iinfo(dtype).bits, edge_values(dtype)
+    a, b = (x.ravel() for x in np.meshgrid(values, np.r_[values, wrapped([bits - 1, bits], dtype)]))
+    pairs = list(zip(a.tolist(), b.tolist(), strict=True))
+    assert_equal(db.power(a, b), wrapped([power(*pair) for pair in pairs], dtype))
+    counts = [(x, n if 0 <= n < bits else bits) for x, n in pairs]
+    assert_equal(db.asarray(a) << b, wrapped([x << n for x, n in counts], dtype))
+    assert_equal(db.asarray(a) >> b, wrapped([x >> n for x, n in counts], dtype))
+
+
+def test_integer_powers_of_and_by_numbers():
+    a = db.asarray([3, -1, 0, 1])
+    assert (a**39).tolist() == [3**39, -1, 0, 1]
+    assert (a**-3).tolist() == [0, -1, 0, 1]
+    assert (2**a).tolist() == [8, 0, 1, 2]
+
+
+def test_fmod_has_the_sign_of_the_dividend():
+    a, b = [7, -7, 7, -(2**63), 2**53 + 1], [-3, 3, 0, -1, 2]
+    assert db.fmod(a, b).tolist() == [1, -1, 0, 0, 1]
+
+
+def test_compiled_functions_keep_integer_arithmetic():
+    def fn(x, n):
+        # For floats, this would spell out a sigmoid.
+        inverse = (1 + db.exp(-x).to(dtype="int64")) ** -1
+        return inverse, (n**2 ^ n << 3) >> 1, db.fmod(db.trunc(db.sinh(x)), 2) + db.log1p(x * x)
+
+    x, n = db.asarray([-2.0, 0.25, 3.0]), db.asarray([-5, 2**31 + 1, 3])
+    steps_of(fn, x, n)
+    assert db.compile(fn)(x, n)[0].tolist() == [0, 0, 1]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -298,7 +355,12 @@ BYTES, MASK, REALS = np.ones(2, "uint8"), np.ones(2, "bool"), np.ones(2, "float3
         (lambda: db.sqrt(BYTES), TypeError, "a is uint8.*asarray"),
         (lambda: db.reciprocal(BYTES), TypeError, "a is uint8"),
         (lambda: db.divide(BYTES, 0.5), TypeError, "a is uint8, but divide takes"),
-        (lambda: db.power(BYTES, 2), TypeError, "a is uint8, but power takes"),
+        (lambda: db.power(BYTES, 0.5), TypeError, r"exponent is the float 0\.5.*uint8"),
+        (lambda: db.power(BYTES, -1), OverflowError, "exponent is -1"),
+        (lambda: db.power(MASK, MASK), TypeError, "a is bool"),
+        (lambda: db.tan(BYTES), TypeError, "a is uint8"),
+        (lambda: db.asarray(REALS) << 1, TypeError, "left_shift takes integers"),
+        (lambda: db.asarray(MASK) >> MASK, TypeError, "a is bool"),
         (lambda: db.negative(MASK), TypeError, "a is bool"),
         (lambda: db.add(MASK, 2), TypeError, "a is bool"),
         (lambda: db.maximum(MASK, 2), TypeError, "b is the integer 2.*bool"),

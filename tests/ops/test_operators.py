@@ -16,7 +16,10 @@ pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.filterwarnings("err
 A, B = np.array([-7, 2, 12, 5], "int32"), np.array([2, 2, -5, 9], "int32")
 
 
-@pytest.mark.parametrize("name", ["sub", "floordiv", "mod", "and", "or", "lt", "le", "eq", "ne"])
+@pytest.mark.parametrize(
+    "name",
+    ["sub", "floordiv", "mod", "and", "or", "xor", "lshift", "rshift", "lt", "le", "eq", "ne"],
+)
 def test_each_form_of_an_operator(name, device):
     apply = getattr(operator, f"__{name}__")
     for other in (B, B.tolist(), 2, np.int32(2)):
@@ -39,11 +42,12 @@ def test_unary_operators(apply, dtype):
 def test_masks_combine():
     a, b = db.asarray(A), db.asarray(B)
     assert_same((a > 0) & ~(a >= b) | False, (A > 0) & ~(A >= B))
+    assert_same((a > 0) ^ (b > 0), (A > 0) != (B > 0))
 
 
 def test_floats_have_no_bits():
     x = db.zeros(2)
-    for call in (lambda: x & x, lambda: x > 0 | x, lambda: ~x):
+    for call in (lambda: x & x, lambda: x > 0 | x, lambda: x ^ x, lambda: ~x):
         with pytest.raises(TypeError, match="takes bool or integers"):
             call()
 

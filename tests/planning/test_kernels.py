@@ -115,7 +115,7 @@ def sample_array_functions():
     dtypes = ("uint8", "bool", "int64", *FLOATS)
     for i, (dtype, (shape, axis)) in enumerate(zip(dtypes, itertools.cycle(SLICES))):
         a, picks = db.TensorSpec(shape, dtype), db.TensorSpec((99,), "int32")
-        for operation in (db.sum, db.var, db.min, db.argmax, db.cumsum):
+        for operation in (db.sum, db.prod, db.var, db.min, db.argmax, db.cumsum):
             yield problem_of(operation, a, axis)
         yield problem_of(db.cumsum, a, axis, dtype=dtypes[i - 2])
         yield problem_of(db.topk, a, 5, axis=axis, largest=False)

@@ -17,9 +17,12 @@ from tests.helpers.support import (
 
 # Each operation's arguments. A list stands for a float32 array of that shape.
 IMAGE, FILTERS, MATRIX = [2, 4, 6, 6], [4, 4, 3, 3], [5, 4]
-UNARY = "abs negative sign sqrt rsqrt reciprocal exp log erf sin cos floor ceil isnan logical_not"
+UNARY = (
+    "abs negative sign sqrt rsqrt reciprocal exp log erf sin cos floor ceil isnan logical_not "
+    "tan arcsin arccos arctan sinh cosh arcsinh arccosh arctanh expm1 log1p trunc"
+)
 BINARY = (
-    "floor_divide remainder maximum minimum equal not_equal less "
+    "floor_divide remainder fmod maximum minimum equal not_equal less "
     "less_equal greater greater_equal logical_and logical_or"
 )
 CALLS = {
@@ -83,6 +86,7 @@ CALLS = {
     db.min: (MATRIX,),
     db.nonzero: (MATRIX,),
     db.pad: (MATRIX, 1, {"value": 2.5}),
+    db.prod: (MATRIX, 1),
     db.topk: (MATRIX, 2),
     db.var: (MATRIX, 1, {"ddof": 1}),
 }

@@ -91,9 +91,11 @@ def apply(name: str, *arguments: Expression) -> Expression:
         raise TypeError(f"{name} takes numbers, not bool")
     if row.rule is TypeRule.BITWISE and common.kind == "f":
         raise TypeError(
-            f"{name} takes bool or integers, not floats; for & and |, put each comparison in "
+            f"{name} takes bool or integers, not floats; for &, | and ^, put each comparison in "
             "parentheses, as in (a > 0) & (b > 0)"
         )
+    if row.rule is TypeRule.INTEGER and common.kind not in "iu":
+        raise TypeError(f"{name} takes integers, not {'bool' if common == BOOL else 'floats'}")
     wanted = [BOOL] * conditions + [common] * (row.arity - conditions)
     converted = tuple(map(convert_to, arguments, wanted))
     dtype = BOOL if row.rule is TypeRule.COMPARISON else common

@@ -16,6 +16,8 @@ class TypeRule(enum.Enum):
     ARITHMETIC = enum.auto()
     #: Their common type, which is bool or an integer type. The result has it too.
     BITWISE = enum.auto()
+    #: Their common type, which is an integer type. The result has it too, and wraps round.
+    INTEGER = enum.auto()
     #: Their common type, or float32 for integers and bool. The result has it too.
     FLOATING = enum.auto()
     #: A float keeps its type. Any other argument is the result itself.

@@ -20,6 +20,21 @@ template <class T, class Index, class Out = T> struct Sum {
   }
 };
 
+// Its factors are converted as a sum's terms are.
+template <class T, class Index, class Out> struct Product {
+  using Terms = Summation<T, Out>;
+  using Total = typename Terms::Total;
+  Total total;
+  __device__ static Product none() { return {Total(1)}; }
+  __device__ static Product of(T x, Index) { return {Terms::term(x)}; }
+  __device__ static Product merge(Product a, Product b) {
+    return {Total(wrapping(a.total) * wrapping(b.total))};
+  }
+  __device__ void store(void* const* out, const Index* at, int64) const {
+    static_cast<Out*>(out[0])[at[0]] = convert<Out>(total);
+  }
+};
+
 // Chan's update of a mean and of the sum of squared deviations from it. The mean is kept as an
 // offset from one of the elements, the pivot, so that a large mean costs the deviations no digits.
 template <class T, class Index, class Out> struct Variance {

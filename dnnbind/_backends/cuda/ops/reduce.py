@@ -14,7 +14,8 @@ from dnnbind._backends.cuda.jit.thread_groups import (
 from dnnbind._backends.cuda.ops.rearrange import flattened
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, operand_slices
 from dnnbind._core.arguments import Shape
-from dnnbind._core.dtypes import UINT8
+from dnnbind._core.dtypes import UINT8, compute_dtype
+from dnnbind._core.elementwise.expression import Constant
 from dnnbind._core.layout import packed_strides
 from dnnbind._core.problems.reduce import ReduceProblem
 from dnnbind._core.spec import packed_spec
@@ -29,10 +30,11 @@ _MIN_ROUNDS = 4
 def reduce(launches: LaunchList, problem: ReduceProblem) -> None:
     """Reduce the input into the results."""
     a, *results = operand_slices(problem.a, *problem.kept_results)
-    if not problem.a.size:  # only a sum gets here
-        launches.clear(results[0])
-        return
     row, axes = problem.reduction, problem.axes
+    if not problem.a.size:  # only a sum or a product gets here
+        identity = Constant(row.identity, compute_dtype(problem.result.dtype))
+        launches.elementwise(identity, [], results[0])
+        return
     if row.finds_position and len(axes) > 1:  # the kernel counts positions in memory order
         a, axes = flattened(launches, a), (0,)
         results = [piece.seen_as(piece.spec.restrided((1,), (0,))) for piece in results]

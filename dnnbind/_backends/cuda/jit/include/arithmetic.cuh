@@ -1,4 +1,4 @@
-// The elementwise table's functions that take both integers and floats, with NumPy's results.
+// The elementwise table's functions that take integers, or floats too, with NumPy's results.
 
 template <class T> __device__ T absolute_value(T x) {
   if constexpr (is_float<T>) {
@@ -28,6 +28,35 @@ template <class T> __device__ FloorDivision<T> floor_division(T a, T b) {
     const bool is_over = rest != 0 && (rest < 0) != (b < 0);
     return {T(quotient - is_over), T(is_over ? rest + b : rest)};
   }
+}
+
+// The quotient is rounded towards zero, so the remainder has the dividend's sign.
+template <class T> __device__ T truncated_remainder(T a, T b) {
+  if constexpr (is_float<T>) {
+    return fmod(a, b);
+  } else {
+    return b == 0 || (b < 0 && b == T(-1)) ? T(0) : T(a % b);
+  }
+}
+
+// Wraps round. A negative exponent gives the reciprocal, truncated; for the base 0, that is 0.
+template <class T> __device__ T integer_power(T base, T exponent) {
+  if (exponent < 0) return base == 1 || base == T(-1) ? (exponent & 1 ? base : T(1)) : T(0);
+  auto result = wrapping(T(1)), square = wrapping(base);
+  for (auto rest = wrapping(exponent); rest != 0; rest >>= 1) {
+    if (rest & 1) result *= square;
+    square *= square;
+  }
+  return T(result);
+}
+
+// A count that is negative, or at least the type's width, shifts all bits out.
+template <class T> __device__ T left_shift(T x, T count) {
+  return uint64(count) < 8 * sizeof(T) ? T(wrapping(x) << count) : T(0);
+}
+
+template <class T> __device__ T right_shift(T x, T count) {
+  return uint64(count) < 8 * sizeof(T) ? T(x >> count) : x < 0 ? T(-1) : T(0);
 }
 
 // A value that overflows when it is scaled has no digits to lose.
