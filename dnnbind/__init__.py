@@ -33,7 +33,6 @@ from dnnbind._ops.elementwise import (
     remainder,
     subtract,
 )
-from dnnbind._ops.index_add import index_add
 from dnnbind._ops.linear import linear
 from dnnbind._ops.logic import (
     equal,
@@ -71,6 +70,7 @@ from dnnbind._ops.resize import (
     resize,
     resize_backward,
 )
+from dnnbind._ops.scatter import index_add, scatter
 from dnnbind._ops.selection import clip, maximum, minimum, where
 from dnnbind._ops.softmax import softmax, softmax_backward
 from dnnbind._ops.sort import sort, topk
@@ -268,6 +268,7 @@ __all__ = [
     "rms_norm_backward",
     "rsqrt",
     "save_text",
+    "scatter",
     "sign",
     "sin",
     "sinh",

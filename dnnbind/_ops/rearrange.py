@@ -14,7 +14,7 @@ from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.problems.rearrange import (
     BroadcastProblem,
     ConcatProblem,
-    IndexAddProblem,
+    ScatterProblem,
     SplitProblem,
     TakeAlongProblem,
     TakeProblem,
@@ -120,7 +120,7 @@ def take_along_axis(
 
 
 def check_visible_indices(
-    problem: TakeProblem | IndexAddProblem, inputs: Sequence[View], stream: Any
+    problem: TakeProblem | ScatterProblem, inputs: Sequence[View], stream: Any
 ) -> None:
     """Like `_check_indices`, if that needs no wait."""
     options = current_options()
@@ -130,7 +130,7 @@ def check_visible_indices(
 
 
 def _check_indices(
-    problem: TakeProblem | IndexAddProblem, inputs: Sequence[View], stream: Any
+    problem: TakeProblem | ScatterProblem, inputs: Sequence[View], stream: Any
 ) -> None:
     """Raise if an index, of the second input, is out of range and is not to be clamped."""
     picks, check = inputs[1], functools.partial(_check_index, problem)
@@ -144,7 +144,7 @@ def _check_indices(
         check(farthest_index(resident, stream).item())
 
 
-def _check_index(problem: TakeProblem | IndexAddProblem, index: int) -> None:
+def _check_index(problem: TakeProblem | ScatterProblem, index: int) -> None:
     if not -(size := problem.length) <= index < size:
         remedy = "; mode='clip' clamps it" if type(problem) is TakeProblem else ""
         raise IndexError(

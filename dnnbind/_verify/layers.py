@@ -10,6 +10,7 @@ import numpy as np
 
 import dnnbind as db
 from dnnbind._core.elementwise.activations import ACTIVATIONS
+from dnnbind._core.problems.rearrange import SCATTER_REDUCTIONS
 from dnnbind._core.problems.resize import MODES
 from dnnbind._verify.calls import Call, Rng, pick, random_array
 from dnnbind._verify.operations import feature_map, slices
@@ -116,12 +117,14 @@ def _along_axis(rng: Rng, dtype: str) -> Call:
     picks = rng.integers(-length, length, pick(rng, 5, 40))
     values = random_array(rng, np.take(a, picks, axis).shape, dtype)
     each = rng.integers(-length, length, values.shape)
+    reduce = pick(rng, None, *SCATTER_REDUCTIONS)
     return pick(
         rng,
         Call(getattr(db, pick(rng, "max", "min", "argmax", "var", "cumsum")), {"a": a}, along),
         Call(db.topk, {"a": a}, along | {"k": min(pick(rng, 1, 5, 100), length)}),
         Call(db.take_along_axis, {"a": a, "indices": each}, along),
         Call(db.index_add, {"a": a, "indices": picks, "values": values}, along),
+        Call(db.scatter, {"a": a, "indices": picks, "values": values}, along | {"reduce": reduce}),
     )
 
 

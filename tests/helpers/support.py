@@ -273,6 +273,7 @@ def every_operation(x, picks):
         db.cumsum(db.pad(db.broadcast_to(x, (2, *x.shape)), 1, value=2), 1),
         db.take_along_axis(x, db.argmax(x, 1, keepdims=True)),
         db.index_add(x, picks, x[0]),
+        db.scatter(db.scatter(x, picks, x[0]), picks, x[1], reduce="max"),
         *db.topk(x, 2),
         *db.max_argmax(x, 1),
         *db.sort(x.T),

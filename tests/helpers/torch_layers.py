@@ -69,6 +69,18 @@ def _index_add(a, indices, values, axis):
     return sums
 
 
+def scattered(a, indices, values, axis=0, reduce=None):
+    """Return what `scatter` gives, one index at a time."""
+    merges = {"add": np.add, "multiply": np.multiply, "max": np.maximum, "min": np.minimum}
+    result, before = a.copy(), (slice(None),) * (axis % a.ndim)
+    values = np.broadcast_to(values, np.take(a, indices, axis).shape)
+    for position, index in np.ndenumerate(indices):
+        old, new = result[*before, index], values[*before, *position]
+        with np.errstate(all="ignore"):
+            result[*before, index] = merges[reduce](old, new) if reduce else new
+    return result
+
+
 _LAYERS = {name: functools.partial(torch_norm, name) for name in NORMS} | {
     "attention": _attention,
     "linear": _linear,
@@ -80,6 +92,7 @@ _ARRAY_FUNCTIONS = {
     "pad": lambda x, widths, mode: np.pad(x, pad_width=widths, mode=mode),
     "topk": _topk,
     "index_add": _index_add,
+    "scatter": scattered,
 }
 _LEAVES = ("x", "scale", "bias", "q", "k", "v", "logits")
 

@@ -124,6 +124,9 @@ def sample_array_functions():
         yield ListNonzeroProblem(*marks.results, spec("int64", shape=(len(shape), 64)), shape)
         if dtype != "bool":
             yield problem_of(db.index_add, a, picks, db.TensorSpec((), dtype))
+            reduce = ("multiply", "max", "min")[i % 3]
+            yield problem_of(db.scatter, a, picks, db.TensorSpec((), dtype), reduce=reduce)
+        yield problem_of(db.scatter, a, picks, db.TensorSpec((), dtype))
 
 
 def sample_copies():

@@ -134,6 +134,7 @@ def test_plans_of_a_sequence_and_of_indices(device):
     assert db.plan(db.concat, [a, b])([a, b]).tolist() == [1, 2, 3]
     assert db.plan(db.take_along_axis, a, picks)(a, picks).tolist() == [2, 2, 1]
     assert db.plan(db.index_add, a, picks, b)(a, picks, b).tolist() == [4, 8]
+    assert db.plan(db.scatter, a, picks, b)(a, picks, b).tolist() == [3, 3]
     take = db.plan(db.take, a, picks)
     assert take(a, picks).tolist() == [2, 2, 1]
     with pytest.raises(IndexError):
@@ -144,6 +145,7 @@ WITH_INDICES = (
     db.take,
     db.take_along_axis,
     db.index_add,
+    db.scatter,
     db.cross_entropy,
     db.cross_entropy_backward,
 )

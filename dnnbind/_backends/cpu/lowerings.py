@@ -51,8 +51,8 @@ from dnnbind._core.problems.norm import (
 from dnnbind._core.problems.pool import PoolGradientProblem, PoolProblem
 from dnnbind._core.problems.rearrange import (
     ConcatProblem,
-    IndexAddProblem,
     PadProblem,
+    ScatterProblem,
     TakeAlongProblem,
     TakeProblem,
     TileProblem,
@@ -89,7 +89,7 @@ _FUNCTIONS: dict[type[Problem], Callable[[Any, Sequence[View], Scalars], None]] 
     TopkProblem: sort.topk,
     PadProblem: rearrange.pad,
     TakeAlongProblem: rearrange.take_along,
-    IndexAddProblem: rearrange.index_add,
+    ScatterProblem: rearrange.scatter,
     MarkNonzeroProblem: nonzero.mark_nonzero,
     ListNonzeroProblem: nonzero.list_nonzero,
     SoftmaxProblem: softmax.softmax,

@@ -11,14 +11,21 @@ from dnnbind._core.dtypes import INT64, Array, bits_dtype, convert
 from dnnbind._core.problems.base import Scalars
 from dnnbind._core.problems.rearrange import (
     CopyProblem,
-    IndexAddProblem,
     PadProblem,
+    ScatterProblem,
     TakeAlongProblem,
     TakeProblem,
     filler_of,
 )
 from dnnbind._core.reductions import summands
 from dnnbind._core.view import View
+
+_MERGES: dict[str, np.ufunc] = {
+    "add": np.add,
+    "multiply": np.multiply,
+    "max": np.maximum,
+    "min": np.minimum,
+}
 
 
 def copy_pieces(problem: CopyProblem, views: Sequence[View], scalars: Scalars) -> None:
@@ -55,31 +62,37 @@ def take_along(problem: TakeAlongProblem, views: Sequence[View], scalars: Scalar
     _fill_strays(problem, indices, result, 0)
 
 
-def index_add(problem: IndexAddProblem, views: Sequence[View], scalars: Scalars) -> None:
-    """Sum the values of each entry that is hit, floats in float64, and then add them to it."""
+def scatter(problem: ScatterProblem, views: Sequence[View], scalars: Scalars) -> None:
+    """Merge the values of each entry that is hit, floats in float64, or else take its last one."""
     a, indices, _, result = (view.numpy() for view in views)
     if not views[0].coincides(views[3]):
         result[...] = a
-    picks, axis = np.ravel(_clamped(problem, indices)) % problem.length, problem.axis
-    rows, slots = np.unique(picks, return_inverse=True)
-    updates = views[2].seen_as(problem.updates).numpy().copy()
-    _fill_strays(problem, indices, updates, len(a.shape[axis + 1 :]))
-    terms, accumulator = summands(updates, a.dtype)
+    clamped, axis = np.ravel(_clamped(problem, indices)), problem.axis
+    picks, strays = clamped % problem.length, clamped != np.ravel(convert(indices, INT64))
+    updates = views[2].seen_as(problem.updates).numpy()
+    updates = updates.reshape(*a.shape[:axis], picks.size, *a.shape[axis + 1 :])
     before: tuple[Any, ...] = (slice(None),) * axis
-    totals = np.array(result[*before, rows], accumulator, order="C")
-    np.add.at(totals, (*before, slots.reshape(indices.shape)), terms.astype(accumulator))
-    result[*before, rows] = totals
+    valid = np.flatnonzero(~strays)
+    if problem.reduce is None:
+        rows, from_the_end = np.unique(picks[valid[::-1]], return_index=True)
+        result[*before, rows] = updates[*before, valid[::-1][from_the_end]]
+    else:
+        rows, slots = np.unique(picks[valid], return_inverse=True)
+        terms, accumulator = summands(updates[*before, valid], a.dtype)
+        totals = np.array(result[*before, rows], accumulator, order="C")
+        _MERGES[problem.reduce].at(totals, (*before, slots), terms.astype(accumulator))
+        result[*before, rows] = totals
+    if a.dtype.kind not in "biu":
+        result[*before, picks[strays]] = filler_of(a.dtype)
 
 
-def _fill_strays(
-    problem: TakeProblem | IndexAddProblem, indices: Array, values: Array, trailing_axes: int
-) -> None:
+def _fill_strays(problem: TakeProblem, indices: Array, values: Array, trailing_axes: int) -> None:
     """Overwrite the values of the indices that are out of range, unless those are clipped."""
     if problem.wraps and (strays := _clamped(problem, indices) != convert(indices, INT64)).any():
         where = np.reshape(strays, indices.shape + (1,) * trailing_axes)
         np.copyto(values, filler_of(values.dtype), where=where)
 
 
-def _clamped(problem: TakeProblem | IndexAddProblem, indices: Array) -> Array:
+def _clamped(problem: TakeProblem | ScatterProblem, indices: Array) -> Array:
     size = problem.length
     return np.clip(convert(indices, INT64), -size if problem.wraps else 0, size - 1)

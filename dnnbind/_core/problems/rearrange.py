@@ -15,6 +15,7 @@ from dnnbind._core.problems.base import Problem
 from dnnbind._core.spec import Spec
 
 PAD_MODES = ("constant", "edge", "reflect", "wrap")
+SCATTER_REDUCTIONS = ("add", "multiply", "max", "min")
 
 
 class Piece(NamedTuple):
@@ -125,10 +126,10 @@ class TakeAlongProblem(TakeProblem):
 
 
 @dataclass(frozen=True)
-class IndexAddProblem(Problem):
-    """`a`, with `values` added to the entries that a `TakeProblem` of the same indices reads.
+class ScatterProblem(Problem):
+    """`a`, with `values` merged into the entries that a `TakeProblem` of the same indices reads.
 
-    An index out of range adds `filler_of` to the nearest entry.
+    An index out of range makes the nearest entry NaN, and is ignored where there is no NaN.
     """
 
     wraps = True
@@ -138,6 +139,8 @@ class IndexAddProblem(Problem):
     values: Spec
     result: Spec
     axis: int
+    #: One of `SCATTER_REDUCTIONS`. With ``None``, an entry takes its last value in row-major order.
+    reduce: str | None
 
     @property
     def works_in_place(self) -> bool:  # type: ignore[override]

@@ -1,4 +1,4 @@
-// How elements of type T add up to a result of type Out: in reductions, scans and index_add.
+// How elements of type T add up to a result of type Out: in reductions and scans.
 
 // Floats add up in the wider of the two types, and in float32 at least.
 template <class T, class WideOut> struct SumAccumulator { using Type = WideOut; };

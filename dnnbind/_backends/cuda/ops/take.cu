@@ -1,4 +1,4 @@
-// A gather along an axis, and its gradient. Indices are clamped, so none can reach out of bounds.
+// A gather and a scatter along an axis. Indices are clamped, so none can reach out of bounds.
 
 // A *stray* index is one that is out of range, and is not to be clipped.
 struct Position {
@@ -35,9 +35,66 @@ __global__ void take(const Launch<RANK> launch) {
   else write_chunk(out, read_chunk<WIDTH>(entry));
 }
 
-// ---- index_add. The clamped indices are sorted as keys, so that each entry's updates are one run,
-// which one thread sums for each chunk of the entry. To keep that walk short, a tree holds the sums
-// of the aligned nodes of 32, 32^2, ... updates that lie within one run.
+// ---- The rules of a scatter. Each has a state with an identity, `none`, and a `merge` of an
+// earlier state with a later one. `spoiled` is the state of a stray index, for floats.
+
+__device__ float not_a_number() { return __uint_as_float(0x7fffffff); }
+
+// A rule that merges the old value like an update.
+template <class T, class Rule> struct Reducing {
+  using State = Wide<T>;
+  __device__ static State of(T x) { return widen(x); }
+  __device__ static State spoiled() { return convert<State>(not_a_number()); }
+  __device__ static T applied(T old, State more) { return convert<T>(Rule::merge(of(old), more)); }
+};
+
+template <class T> struct Add : Reducing<T, Add<T>> {
+  using State = Wide<T>;
+  __device__ static State none() { return 0; }
+  __device__ static State merge(State a, State b) { return State(wrapping(a) + wrapping(b)); }
+};
+
+template <class T> struct Multiply : Reducing<T, Multiply<T>> {
+  using State = Wide<T>;
+  __device__ static State none() { return 1; }
+  __device__ static State merge(State a, State b) { return State(wrapping(a) * wrapping(b)); }
+};
+
+template <class T> struct Max : Reducing<T, Max<T>> {
+  using State = Wide<T>;
+  __device__ static State none() { return lowest<State>(); }
+  __device__ static State merge(State a, State b) { return a > b || a != a ? a : b; }
+};
+
+template <class T> struct Min : Reducing<T, Min<T>> {
+  using State = Wide<T>;
+  __device__ static State none() {
+    if constexpr (is_float<T>) {
+      return -lowest<State>();
+    } else {
+      return State(~uint64(lowest<State>()));
+    }
+  }
+  __device__ static State merge(State a, State b) { return a < b || a != a ? a : b; }
+};
+
+// The last update of the highest rank wins, and keeps its bits.
+template <class T> struct Replace {
+  struct State {
+    T value;
+    uint8 rank;
+  };
+  static_assert(sizeof(State) == 2 * sizeof(T), "the lowering reserves that much for a node");
+  __device__ static State none() { return {T(), 0}; }
+  __device__ static State of(T x) { return {x, 1}; }
+  __device__ static State spoiled() { return {convert<T>(not_a_number()), 2}; }
+  __device__ static State merge(State a, State b) { return b.rank >= a.rank ? b : a; }
+  __device__ static T applied(T old, State state) { return state.rank ? state.value : old; }
+};
+
+// ---- The scatter. The clamped indices are sorted as keys, so that each entry's updates are one
+// run, which one thread merges in order for each chunk of the entry. To keep that walk short, a
+// tree holds the states of the aligned nodes of 32, 32^2, ... updates that lie within one run.
 
 template <int RANK> struct Keys {
   const void* indices;
@@ -67,7 +124,7 @@ template <int PICKS, int RANK> struct Scatter {
   const void* values;
   void* nodes;  // [node][chunk], level 1 first. Level 0 is the updates themselves.
   void* out;
-  int64 levels;  // that `sum_nodes` is to have filled
+  int64 levels;  // that `merge_nodes` is to have filled
   int64 stride;  // of the axis in the output
   Count chunks;  // of an entry
   Axes<PICKS, 2> picks;  // of the keys and the values
@@ -75,9 +132,8 @@ template <int PICKS, int RANK> struct Scatter {
 };
 
 // What a thread sees of the tree: one chunk of each node.
-template <class T, class Index, int WIDTH, class Launch> struct Tree {
-  using Terms = Summation<T, T>;
-  using Totals = Chunk<typename Terms::Total, WIDTH>;
+template <class Rule, class T, class Index, int WIDTH, class Launch> struct Tree {
+  using Totals = Chunk<typename Rule::State, WIDTH>;
   const Launch& launch;
   Index chunk;
 
@@ -90,43 +146,51 @@ template <class T, class Index, int WIDTH, class Launch> struct Tree {
     if (level) return *node(level, number);
     const Index position = Index(launch.order[number]);
     const Index offset = launch.picks.locate(position).of[1] + launch.entry.locate(chunk).of[1];
-    const T filler = convert<T>(__uint_as_float(0x7fffffff));  // NaN, or the integer 0
+    const auto stray = is_float<T> ? Rule::spoiled() : Rule::none();
     const auto update = read_chunk<WIDTH>(static_cast<const T*>(launch.values) + offset);
     Totals terms;
-    UNROLL(j, WIDTH) terms.at[j] = Terms::term(launch.strays[position] ? filler : update.at[j]);
+    UNROLL(j, WIDTH) terms.at[j] = launch.strays[position] ? stray : Rule::of(update.at[j]);
     return terms;
   }
 
-  __device__ static void add(Totals& totals, Totals more) {
-    UNROLL(j, WIDTH) totals.at[j] = Terms::add(totals.at[j], more.at[j]);
+  __device__ static Totals none() {
+    Totals totals;
+    UNROLL(j, WIDTH) totals.at[j] = Rule::none();
+    return totals;
+  }
+
+  __device__ static void merge(Totals& totals, Totals more) {
+    UNROLL(j, WIDTH) totals.at[j] = Rule::merge(totals.at[j], more.at[j]);
   }
 };
 
 // Fills the nodes of level `launch.levels` that lie within one run. No other node is ever read.
-template <class T, class Key, class Index, int WIDTH, int PICKS, int RANK>
-__global__ void sum_nodes(const Scatter<PICKS, RANK> launch) {
+template <class Rule, class T, class Key, class Index, int WIDTH, int PICKS, int RANK>
+__global__ void merge_nodes(const Scatter<PICKS, RANK> launch) {
   wait_for_prior_grid();
   const int level = launch.levels, shift = FANOUT_BITS * level;
   if (global_thread() >= (launch.picks.size >> shift) * launch.chunks.size) return;
   Index number = global_thread();
-  const Tree<T, Index, WIDTH, Scatter<PICKS, RANK>> tree = {launch, launch.chunks.take(number)};
+  const Index chunk = launch.chunks.take(number);
+  const Tree<Rule, T, Index, WIDTH, Scatter<PICKS, RANK>> tree = {launch, chunk};
   const Key* keys = static_cast<const Key*>(launch.keys);
   if (keys[number << shift] != keys[((number + 1) << shift) - 1]) return;
-  decltype(tree.read(0, 0)) totals = {};
+  auto totals = tree.none();
 #pragma unroll 8
   for (int child = 0; child < 1 << FANOUT_BITS; ++child) {
-    tree.add(totals, tree.read(level - 1, (number << FANOUT_BITS) + child));
+    tree.merge(totals, tree.read(level - 1, (number << FANOUT_BITS) + child));
   }
   *tree.node(level, number) = totals;
 }
 
-// The threads at the start of a run add it to the output, by the largest nodes that fit.
-template <class T, class Key, class Index, int WIDTH, int PICKS, int RANK>
-__global__ void add_runs(const Scatter<PICKS, RANK> launch) {
+// The threads at the start of a run merge it into the output, by the largest nodes that fit.
+template <class Rule, class T, class Key, class Index, int WIDTH, int PICKS, int RANK>
+__global__ void merge_runs(const Scatter<PICKS, RANK> launch) {
   wait_for_prior_grid();
   if (global_thread() >= launch.picks.size * launch.chunks.size) return;
   Index at = global_thread();
-  const Tree<T, Index, WIDTH, Scatter<PICKS, RANK>> tree = {launch, launch.chunks.take(at)};
+  const Index chunk = launch.chunks.take(at);
+  const Tree<Rule, T, Index, WIDTH, Scatter<PICKS, RANK>> tree = {launch, chunk};
   const Key* keys = static_cast<const Key*>(launch.keys);
   const Key key = keys[at];
   if (at && keys[at - 1] == key) return;
@@ -135,17 +199,16 @@ __global__ void add_runs(const Scatter<PICKS, RANK> launch) {
   T* entry = static_cast<T*>(launch.out) + launch.entry.locate(tree.chunk).of[0] +
              int64(key) * launch.stride;
   auto elements = read_chunk<WIDTH>(entry);
-  decltype(tree.read(0, 0)) totals = {};
+  auto totals = tree.none();
   do {
     int level = 0;
     for (; level < launch.levels; ++level) {
       const int64 last = (1ll << FANOUT_BITS * (level + 1)) - 1;
       if ((at & last) || !in_run(at + last)) break;
     }
-    tree.add(totals, tree.read(level, at >> FANOUT_BITS * level));
+    tree.merge(totals, tree.read(level, at >> FANOUT_BITS * level));
     at += Index(1) << FANOUT_BITS * level;
   } while (in_run(at));
-  using Terms = Summation<T, T>;
-  UNROLL(j, WIDTH) elements.at[j] = convert<T>(Terms::add(widen(elements.at[j]), totals.at[j]));
+  UNROLL(j, WIDTH) elements.at[j] = Rule::applied(elements.at[j], totals.at[j]);
   write_chunk(entry, elements);
 }

@@ -1,4 +1,4 @@
-"""Adding to the entries at some indices, without atomics."""
+"""Writing to the entries at some indices, without atomics."""
 
 from __future__ import annotations
 
@@ -9,17 +9,19 @@ from dnnbind._backends.cuda.jit.indexing import Axes, divider
 from dnnbind._backends.cuda.jit.launch import THREADS, KernelLaunch, ceil_div, index_type, template
 from dnnbind._backends.cuda.ops.sort import add_sort
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, operand_slices
-from dnnbind._core.dtypes import BOOL, INT64, compute_dtype
+from dnnbind._core.dtypes import BOOL, INT64, UINT8, compute_dtype
 from dnnbind._core.problems.base import Scalars
 from dnnbind._core.problems.elementwise import ElementwiseProblem
-from dnnbind._core.problems.rearrange import IndexAddProblem
+from dnnbind._core.problems.rearrange import ScatterProblem
 from dnnbind._core.spec import packed_spec
 
 _FANOUT = 32
+#: The rules of take.cu, by the problem's `reduce`.
+_RULES = {None: "Replace", "add": "Add", "multiply": "Multiply", "max": "Max", "min": "Min"}
 
 
-def index_add(launches: LaunchList, problem: IndexAddProblem) -> None:
-    """Copy `a`, sort the indices, sum the tree a level at a time, and add each run to its entry."""
+def scatter(launches: LaunchList, problem: ScatterProblem) -> None:
+    """Copy `a`, sort the indices, fill the tree by levels, and merge each run into its entry."""
     a, indices, values, result = operand_slices(*problem.operands.values())
     _add_copy_unless_in_place(launches, result, a)
     if not indices.spec.size:
@@ -40,9 +42,11 @@ def index_add(launches: LaunchList, problem: IndexAddProblem) -> None:
     counts = [picks.size]  # of each level's nodes. A level with few of them is not worth a launch.
     while counts[-1] > 2 * _FANOUT:
         counts.append(counts[-1] // _FANOUT)
-    nodes = packed_spec((sum(counts[1:]), entry.size), compute_dtype(out.dtype), None)
+    state_bytes = compute_dtype(out.dtype).itemsize if problem.reduce else 2 * out.dtype.itemsize
+    nodes = packed_spec((sum(counts[1:]), entry.size, state_bytes), UINT8, None)
     slices = keys, order, strays, values, launches.scratch(nodes), result
-    kind = out.dtype, keys.spec.dtype, index_type(out, updates), width, picks.rank, entry.rank
+    types = template(_RULES[problem.reduce], out.dtype), out.dtype, keys.spec.dtype
+    kind = *types, index_type(out, updates), width, picks.rank, entry.rank
 
     def add(name: str, levels: int, count: int) -> None:
         kernel = launches.compiler("ops/take.cu", template(name, *kind))
@@ -51,8 +55,8 @@ def index_add(launches: LaunchList, problem: IndexAddProblem) -> None:
         launches.add(KernelLaunch(kernel, blocks, (*sizes, *picks.fields, *chunks.fields)), *slices)
 
     for level, count in enumerate(counts[1:], start=1):
-        add("sum_nodes", level, count)
-    add("add_runs", len(counts) - 1, picks.size)
+        add("merge_nodes", level, count)
+    add("merge_runs", len(counts) - 1, picks.size)
 
 
 def _add_copy_unless_in_place(launches: LaunchList, dst: BufferSlice, src: BufferSlice) -> None:
@@ -68,9 +72,9 @@ def _add_copy_unless_in_place(launches: LaunchList, dst: BufferSlice, src: Buffe
 
 
 def _add_sorted_keys(
-    launches: LaunchList, problem: IndexAddProblem, indices: BufferSlice
+    launches: LaunchList, problem: ScatterProblem, indices: BufferSlice
 ) -> tuple[BufferSlice, ...]:
-    """Return the clamped indices in order, their row-major positions, and which are strays."""
+    """Return the stably sorted clamped indices, their row-major positions, and which are strays."""
     dtype = np.min_scalar_type(problem.length - 1)  # the radix sort takes a pass for each byte
     flat = packed_spec((indices.spec.size,), dtype, None)
     unsorted, keys, order = map(launches.scratch, (flat, flat, flat.packed(None, INT64)))
