@@ -60,6 +60,7 @@ from dnnbind._ops.norm import (
 from dnnbind._ops.pad import pad
 from dnnbind._ops.plan import plan
 from dnnbind._ops.pool import avg_pool, avg_pool_backward, max_pool, max_pool_backward
+from dnnbind._ops.random import random_normal, random_uniform
 from dnnbind._ops.rearrange import broadcast_to, concat, split, take, take_along_axis, tile
 from dnnbind._ops.reduce import argmax, cumsum, max_argmax, mean, prod, sum, var
 from dnnbind._ops.reduce import max as max
@@ -259,6 +260,8 @@ __all__ = [
     "plan",
     "power",
     "prod",
+    "random_normal",
+    "random_uniform",
     "reciprocal",
     "release_memory",
     "remainder",

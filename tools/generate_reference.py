@@ -48,7 +48,7 @@ TOPICS = (
         "Other operations",
         "operations.md",
         "_ops.elementwise _ops.unary _ops.logic _ops.selection _ops.blas _ops.rearrange _ops.pad "
-        "_ops.scatter _ops.nonzero _ops.reduce _ops.sort",
+        "_ops.scatter _ops.nonzero _ops.reduce _ops.sort _ops.random",
     ),
     ("Tensors", "guide.md#tensors", "_tensor.creation _tensor.text _tensor.tensor _core.layout"),
     (

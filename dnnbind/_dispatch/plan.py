@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from dnnbind._core.arguments import Shape
 from dnnbind._core.bounded_cache import BoundedCache
+from dnnbind._core.device import Device
 from dnnbind._core.options import Allocator, current_options, peek_options
 from dnnbind._core.problems.base import Scalars
 from dnnbind._core.spec import Spec
@@ -37,11 +38,13 @@ def dispatch(
     named: Any,
     plan: Plan | None = None,
     workspace: Any = None,
+    home: Device | None = None,
 ) -> Any:
     """Run an operation on one array per operand, on the stream `named`, if any.
 
     Every public operation ends in this call, and so does the call of a `plan`. The `arguments` are
-    part of the plan's key, so they may be equal only if they mean the same.
+    part of the plan's key, so they may be equal only if they mean the same. `home` stands in for
+    the default device, where no array has one.
 
     It is one function because each further call would add 3% to a small operation's time.
     """
@@ -75,7 +78,7 @@ def dispatch(
         else:
             parts[3], outputs = (view.spec,), (view,)
     if view is None:
-        home = None if plan is None else plan._bound.device
+        home = home if plan is None else plan._bound.device
         key, inputs, outputs, current, copies = gather(parts[:3], arrays, out, home)
     else:
         key, copies = tuple(parts), ()
@@ -133,11 +136,12 @@ def prepare(
     scalars: Scalars,
     out: Any,
     named: Any,
+    home: Device | None = None,
 ) -> Plan:
     """Return the plan that `dispatch` would run, with the scalars, stream and allocator frozen."""
     options = current_options()
     head = [operation, arguments, options.policy]
-    key, inputs, outputs, _, _ = gather(head, arrays, out, None, planning=True)
+    key, inputs, outputs, _, _ = gather(head, arrays, out, home, planning=True)
     plan = plan_for(key)
     bound, stream, temporary_bytes = plan._bound, named, 0
     if stream is None:

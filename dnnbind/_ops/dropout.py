@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
-
-from dnnbind._core.arguments import integer, real
+from dnnbind._core.arguments import real
 from dnnbind._core.problems.dropout import DRAW_RANGE, DropoutProblem
 from dnnbind._core.spec import Spec
 from dnnbind._dispatch.plan import dispatch
 from dnnbind._dispatch.schema import FLOAT, INDEX, Operation
-from dnnbind._tensor.literals import is_literal
+from dnnbind._ops.random import bind_seed, check_seed
 
 
 def dropout(x: Any, p: float, *, seed: Any, out: Any = None, stream: Any = None) -> Any:
@@ -34,19 +32,13 @@ def dropout(x: Any, p: float, *, seed: Any, out: Any = None, stream: Any = None)
     """
     if not 0 <= (p := real("p", p)) <= 1:
         raise ValueError(f"p must be from 0 to 1, not {p}")
-    scalars: tuple[float, ...] = round(p * DRAW_RANGE), 1 / (1 - p) if p < 1 else 0.0
-    if seed is None or np.isscalar(seed) or is_literal(seed):
-        seed, scalars = None, (*scalars, integer("seed", seed, -(2**63), 2**64 - 1) % 2**64)
+    seed, number = bind_seed(seed)
+    scalars = round(p * DRAW_RANGE), 1 / (1 - p) if p < 1 else 0.0, *number
     return dispatch(_DROPOUT, (x, seed), (), scalars, out, stream)
 
 
 def _describe(x: Spec, seed: Spec | None) -> DropoutProblem:
-    if seed and seed.dtype.name not in ("int64", "uint64"):
-        raise TypeError(
-            f"seed is {seed.dtype}, not int64; convert it with asarray(seed, dtype='int64')"
-        )
-    if seed and seed.size != 1:
-        raise ValueError(f"seed must hold one integer, but has shape {seed.shape}")
+    check_seed(seed)
     return DropoutProblem(x, seed, x.packed(x.device))
 
 

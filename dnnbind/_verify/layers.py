@@ -95,6 +95,11 @@ def _training(rng: Rng, dtype: str) -> Call:
         Call(db.cross_entropy, arrays, keywords),
         Call(db.cross_entropy_backward, {"dy": dy} | arrays, keywords),
         Call(db.dropout, {"x": logits}, {"p": 0.3, "seed": int(rng.integers(2**63))}),
+        Call(
+            pick(rng, db.random_uniform, db.random_normal),
+            {"seed": rng.integers(2**63, size=1)},
+            {"shape": shape, "dtype": dtype},
+        ),
     )
 
 

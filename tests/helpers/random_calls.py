@@ -21,10 +21,10 @@ KINDS = PASSES
 
 
 def with_pytorch(operation, **arguments):
-    """An `Evaluator` that shares no code with dnnbind, but for dropout's own random numbers."""
+    """An `Evaluator` that shares no code with dnnbind, but for its own random numbers."""
     if operation is db.activation:
         return ACTIVATIONS[arguments["name"]](torch.from_numpy(arguments["x"])).numpy()
-    if operation is db.dropout:
+    if operation in (db.dropout, db.random_uniform, db.random_normal):
         return reference.on_the_cpu(operation, **arguments)
     if operation.__name__.startswith("conv"):
         return _convolution(operation, **arguments)

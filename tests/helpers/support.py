@@ -285,6 +285,8 @@ def every_operation(x, picks):
         db.avg_pool_backward(db.max_pool(x[None], 2), x[None].shape, 2),
         db.cross_entropy_backward(db.cross_entropy(x[:2], picks), x[:2], picks),
         db.dropout(db.dropout(x, 0.5, seed=7), 0.5, seed=picks[0]),
+        db.random_uniform(x.shape, seed=picks[0]) + x,
+        db.random_normal(x.shape, seed=7, device=x.device),
         db.linear(x, x[:8], bias=x[:8, 0], activation="gelu"),
         *db.layer_norm_backward(db.rms_norm(x), db.layer_norm(x), scale=x[0], bias=x[1]),
         *db.batch_norm_training(x),

@@ -191,6 +191,9 @@ def sample_training(dtype):
         yield problem_of(db.cross_entropy_backward, db.TensorSpec(samples, dtype), x, labels)
     for batch, layout in itertools.product((2, 2**23), ("NCHW", "NHWC")):
         yield problem_of(db.dropout, db.TensorSpec((batch, 16, 7, 7), dtype, layout), 0.5, seed=0)
+        out = db.TensorSpec((batch, 16, 7, 7), dtype, layout)
+        for operation in (db.random_uniform, db.random_normal):
+            yield problem_of(operation, out.shape, seed=0, dtype=dtype, out=out)
 
 
 def sample_norms(dtype):

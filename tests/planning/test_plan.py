@@ -87,6 +87,8 @@ CALLS = {
     db.nonzero: (MATRIX,),
     db.pad: (MATRIX, 1, {"value": 2.5}),
     db.prod: (MATRIX, 1),
+    db.random_normal: ((5, 4), {"seed": 7}),
+    db.random_uniform: (3, {"seed": 7, "dtype": "float16"}),
     db.topk: (MATRIX, 2),
     db.var: (MATRIX, 1, {"ddof": 1}),
 }

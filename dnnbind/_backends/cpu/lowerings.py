@@ -21,6 +21,7 @@ from dnnbind._backends.cpu import (
     nonzero,
     norm,
     pool,
+    random,
     rearrange,
     reduce,
     resize,
@@ -49,6 +50,7 @@ from dnnbind._core.problems.norm import (
     NormProblem,
 )
 from dnnbind._core.problems.pool import PoolGradientProblem, PoolProblem
+from dnnbind._core.problems.random import RandomProblem
 from dnnbind._core.problems.rearrange import (
     ConcatProblem,
     PadProblem,
@@ -95,6 +97,7 @@ _FUNCTIONS: dict[type[Problem], Callable[[Any, Sequence[View], Scalars], None]] 
     SoftmaxProblem: softmax.softmax,
     CrossEntropyProblem: cross_entropy.cross_entropy,
     DropoutProblem: dropout.dropout,
+    RandomProblem: random.random,
     AttentionProblem: attention.attention,
     AttentionGradientProblem: attention.attention_gradient,
     SortProblem: sort.sort,

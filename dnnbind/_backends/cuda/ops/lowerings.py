@@ -17,6 +17,7 @@ from dnnbind._backends.cuda.ops import (
     nonzero,
     pad,
     pool,
+    random,
     rearrange,
     reduce,
     scatter,
@@ -49,6 +50,7 @@ from dnnbind._core.problems.norm import (
     NormProblem,
 )
 from dnnbind._core.problems.pool import PoolGradientProblem, PoolProblem
+from dnnbind._core.problems.random import RandomProblem
 from dnnbind._core.problems.rearrange import (
     ConcatProblem,
     PadProblem,
@@ -103,6 +105,7 @@ _LOWERINGS: dict[type[Problem], Callable[[LaunchList, Any], None]] = {
     SoftmaxProblem: softmax.softmax,
     CrossEntropyProblem: cross_entropy.cross_entropy,
     DropoutProblem: dropout.dropout,
+    RandomProblem: random.random,
     SortProblem: sort.sort,
     DecodeProblem: boxes.decode,
     IouProblem: boxes.iou,
