@@ -71,9 +71,11 @@ class LaunchList:
         self.workspace_bytes = 0
         self._operands = operands
         self._launches: list[tuple[Run, list[int], list[int]]] = []
+        #: The launches that `add_steps` makes besides its one entry.
+        self._repeats = 0
 
     def __len__(self) -> int:
-        return len(self._launches)
+        return len(self._launches) + self._repeats
 
     def add(self, work: Run | KernelLaunch, *slices: BufferSlice) -> None:
         """Append work on the addresses of these slices. It gets all of the call's scalars."""
@@ -83,6 +85,12 @@ class LaunchList:
     def add_on_operands(self, kernel: KernelLaunch, slots: list[int]) -> None:
         """Like `add`, for whole operands. With thousands of them, slices take too long to make."""
         self._launches.append((kernel.bind(len(slots)), slots, []))
+
+    def add_steps(self, kernels: Sequence[KernelLaunch], steps: int, *slices: BufferSlice) -> None:
+        """Append the kernels in turn, once or more. The step's number precedes their scalars."""
+        runs = [kernel.bind(len(slices)) for kernel in kernels]
+        self.add(functools.partial(_run_steps, runs, steps), *slices)
+        self._repeats += steps * len(runs) - 1
 
     def scratch(self, spec: Spec) -> BufferSlice:
         """Reserve room for a dense tensor."""
@@ -135,6 +143,14 @@ def _addresses(slots: list[int], offsets: list[int]) -> _Addresses:
     if not any(offsets):
         return pick
     return lambda pointers: tuple(map(operator.add, pick(pointers), offsets))
+
+
+def _run_steps(
+    runs: list[Run], steps: int, pointers: tuple[int, ...], stream: int, scalars: Scalars
+) -> None:
+    for step in range(steps):
+        for run in runs:
+            run(pointers, stream, (step, *scalars))
 
 
 def _run_all(
