@@ -8,6 +8,7 @@ from dnnbind._compiler.values import Ref, Role, Value
 from dnnbind._core.dtypes import FLOAT32, is_half
 from dnnbind._core.layout import packed_strides
 from dnnbind._core.problems.conv import ConvProblem, Direction
+from dnnbind._core.problems.grid_sample import GridSampleProblem
 from dnnbind._core.spec import Spec, make_spec, packed_spec
 
 # cuDNN converts the layout around a lone convolution as quickly as a copy would.
@@ -79,7 +80,8 @@ def _read_channels_last(graph: Graph, node: Node, copies: dict[Ref, Ref]) -> Nod
 def _following(node: Node, moved: set[Value]) -> Spec | None:
     """Return the result in the order of the first input that has moved, as an eager call has it."""
     spec = node.output.spec
-    for ref in node.inputs:
+    # A grid has the result's rank, but other axes.
+    for ref in node.inputs[:1] if isinstance(node.problem, GridSampleProblem) else node.inputs:
         if ref.value in moved and len(ref.shape) == len(spec.shape) and not ref.is_broadcast:
             strides = packed_strides(spec.shape, ref.spec.order)
             return make_spec(
