@@ -33,6 +33,7 @@ from dnnbind._ops.elementwise import (
     remainder,
     subtract,
 )
+from dnnbind._ops.grid_sample import grid_sample
 from dnnbind._ops.linear import linear
 from dnnbind._ops.logic import (
     equal,
@@ -62,6 +63,7 @@ from dnnbind._ops.plan import plan
 from dnnbind._ops.pool import avg_pool, avg_pool_backward, max_pool, max_pool_backward
 from dnnbind._ops.random import random_normal, random_uniform
 from dnnbind._ops.rearrange import broadcast_to, concat, split, take, take_along_axis, tile
+from dnnbind._ops.recurrent import gru, lstm, rnn
 from dnnbind._ops.reduce import argmax, cumsum, max_argmax, mean, prod, sum, var
 from dnnbind._ops.reduce import max as max
 from dnnbind._ops.reduce import min as min
@@ -226,8 +228,10 @@ __all__ = [
     "gemv",
     "greater",
     "greater_equal",
+    "grid_sample",
     "group_norm",
     "group_norm_backward",
+    "gru",
     "image",
     "index_add",
     "isnan",
@@ -243,6 +247,7 @@ __all__ = [
     "logical_and",
     "logical_not",
     "logical_or",
+    "lstm",
     "matmul",
     "max_argmax",
     "max_pool",
@@ -269,6 +274,7 @@ __all__ = [
     "resize_backward",
     "rms_norm",
     "rms_norm_backward",
+    "rnn",
     "rsqrt",
     "save_text",
     "scatter",

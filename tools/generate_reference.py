@@ -41,8 +41,8 @@ TOPICS = (
     (
         "Layers",
         "networks.md",
-        "_ops.pool _ops.resize _ops.activation _ops.batch_norm _ops.norm _ops.linear "
-        "_ops.attention _ops.softmax _ops.cross_entropy _ops.dropout",
+        "_ops.pool _ops.resize _ops.grid_sample _ops.activation _ops.batch_norm _ops.norm "
+        "_ops.linear _ops.attention _ops.recurrent _ops.softmax _ops.cross_entropy _ops.dropout",
     ),
     (
         "Other operations",

@@ -77,6 +77,7 @@ def sample_problems():
             yield problem_of(db.softmax_backward, y, y, axis, log=dtype == "bfloat16")
         yield from sample_training(dtype)
         yield from sample_norms(dtype)
+        yield from sample_grids(dtype)
         yield from sample_resizings(dtype)
         for name in filter(None, ACTIVATIONS):
             yield problem_of(db.activation_backward, boxes, boxes, name)
@@ -86,6 +87,7 @@ def sample_problems():
         yield from sample_pools(dtype)
         yield from sample_attentions(dtype)
         yield from sample_epilogues(dtype)
+        yield from sample_recurrences(dtype)
         for operation in (db.add, db.subtract, db.multiply, db.divide, db.power):
             yield problem_of(operation, boxes, boxes)
             yield problem_of(operation, 1.5, boxes)
@@ -167,6 +169,18 @@ def sample_attentions(dtype):
     yield problem_of(db.attention_backward, x, x, x, x, x, stats, mask=mask)
 
 
+def sample_recurrences(dtype):
+    x, lengths = db.TensorSpec((5, 2, 3), dtype), db.TensorSpec((2,), "int64")
+    for operation, gates, keywords in (
+        (db.lstm, 4, {"lengths": lengths}),
+        (db.gru, 3, {}),
+        (db.gru, 3, {"reset_after": False}),
+        (db.rnn, 1, {"activations": [("leaky_relu", 0.5)]}),
+    ):
+        w = db.TensorSpec((1, 3 * gates, 3), dtype)
+        yield problem_of(operation, x, w, w, **keywords)
+
+
 def sample_pools(dtype):
     for shape, taps, stride in (
         ((2, 8, 9, 9), 3, 2),
@@ -206,6 +220,17 @@ def sample_norms(dtype):
         plain = problem_of(db.layer_norm, x, axis=1, scale=vector)
         total = plain.result if layout == "NHWC" else None
         yield AddNormProblem(plain.norm, plain.x, plain.scale, None, plain.result, plain.x, total)
+
+
+def sample_grids(dtype):
+    for mode, shape, layout in (
+        ("nearest", (2, 3, 2**31), "NCHW"),
+        ("linear", (2, 8, 9, 9), "NHWC"),
+        ("cubic", (2, 2, 9, 9, 9), "NHWC"),
+    ):
+        wide = "float32" if (dtype, mode) == ("float16", "linear") else dtype
+        grid = db.TensorSpec((2, *shape[2:], len(shape) - 2), wide)
+        yield problem_of(db.grid_sample, db.TensorSpec(shape, dtype, layout), grid, mode=mode)
 
 
 def sample_resizings(dtype):

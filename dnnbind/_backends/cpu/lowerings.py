@@ -16,6 +16,7 @@ from dnnbind._backends.cpu import (
     cross_entropy,
     dropout,
     elementwise,
+    grid_sample,
     linear,
     matmul,
     nonzero,
@@ -23,6 +24,7 @@ from dnnbind._backends.cpu import (
     pool,
     random,
     rearrange,
+    recurrent,
     reduce,
     resize,
     softmax,
@@ -40,6 +42,7 @@ from dnnbind._core.problems.conv import ConvProblem, Direction, ImageProblem
 from dnnbind._core.problems.cross_entropy import CrossEntropyProblem
 from dnnbind._core.problems.dropout import DropoutProblem
 from dnnbind._core.problems.elementwise import ElementwiseProblem
+from dnnbind._core.problems.grid_sample import GridSampleProblem
 from dnnbind._core.problems.linear import GatedLinearProblem, LinearProblem
 from dnnbind._core.problems.matmul import MatmulProblem
 from dnnbind._core.problems.nonzero import ListNonzeroProblem, MarkNonzeroProblem
@@ -59,6 +62,7 @@ from dnnbind._core.problems.rearrange import (
     TakeProblem,
     TileProblem,
 )
+from dnnbind._core.problems.recurrent import RecurrentProblem
 from dnnbind._core.problems.reduce import (
     ArgmaxProblem,
     CumsumProblem,
@@ -77,6 +81,7 @@ _FUNCTIONS: dict[type[Problem], Callable[[Any, Sequence[View], Scalars], None]] 
     AddNormProblem: norm.norm,
     BatchNormProblem: norm.norm,
     NormGradientProblem: norm.norm_gradient,
+    GridSampleProblem: grid_sample.grid_sample,
     ResizeProblem: resize.resize,
     LinearProblem: linear.linear,
     GatedLinearProblem: linear.linear,
@@ -100,6 +105,7 @@ _FUNCTIONS: dict[type[Problem], Callable[[Any, Sequence[View], Scalars], None]] 
     RandomProblem: random.random,
     AttentionProblem: attention.attention,
     AttentionGradientProblem: attention.attention_gradient,
+    RecurrentProblem: recurrent.recurrent,
     SortProblem: sort.sort,
     DecodeProblem: boxes.decode,
     IouProblem: boxes.iou,

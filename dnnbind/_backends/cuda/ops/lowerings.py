@@ -13,12 +13,14 @@ from dnnbind._backends.cuda.ops import (
     cumsum,
     dropout,
     elementwise,
+    grid_sample,
     matmul,
     nonzero,
     pad,
     pool,
     random,
     rearrange,
+    recurrent,
     reduce,
     scatter,
     softmax,
@@ -40,6 +42,7 @@ from dnnbind._core.problems.conv import ConvProblem, ImageProblem
 from dnnbind._core.problems.cross_entropy import CrossEntropyProblem
 from dnnbind._core.problems.dropout import DropoutProblem
 from dnnbind._core.problems.elementwise import ElementwiseProblem
+from dnnbind._core.problems.grid_sample import GridSampleProblem
 from dnnbind._core.problems.linear import GatedLinearProblem, LinearProblem
 from dnnbind._core.problems.matmul import MatmulProblem
 from dnnbind._core.problems.nonzero import ListNonzeroProblem, MarkNonzeroProblem
@@ -59,6 +62,7 @@ from dnnbind._core.problems.rearrange import (
     TakeProblem,
     TileProblem,
 )
+from dnnbind._core.problems.recurrent import RecurrentProblem
 from dnnbind._core.problems.reduce import (
     ArgmaxProblem,
     CumsumProblem,
@@ -87,6 +91,7 @@ _LOWERINGS: dict[type[Problem], Callable[[LaunchList, Any], None]] = {
     AddNormProblem: norm.norm,
     BatchNormProblem: norm.norm,
     NormGradientProblem: norm.norm_gradient,
+    GridSampleProblem: grid_sample.grid_sample,
     ResizeProblem: resize.resize,
     PoolProblem: pool.pool,
     PoolGradientProblem: pool.pool_gradient,
@@ -106,6 +111,7 @@ _LOWERINGS: dict[type[Problem], Callable[[LaunchList, Any], None]] = {
     CrossEntropyProblem: cross_entropy.cross_entropy,
     DropoutProblem: dropout.dropout,
     RandomProblem: random.random,
+    RecurrentProblem: recurrent.recurrent,
     SortProblem: sort.sort,
     DecodeProblem: boxes.decode,
     IouProblem: boxes.iou,
