@@ -3,9 +3,10 @@
 Importing the package starts no CUDA and loads none of NVIDIA's libraries.
 """
 
+import importlib as _importlib
+import typing as _typing
+
 from dnnbind import bindings, boxes, errors, image
-from dnnbind._compiler.function import Compiled
-from dnnbind._compiler.function import compile as compile
 from dnnbind._core.device import Device
 from dnnbind._core.geometry import Conv2dParam
 from dnnbind._core.layout import Layout
@@ -135,6 +136,25 @@ from dnnbind.errors import (
     check_curand,
 )
 from dnnbind.image import Mat, filter2d
+
+if _typing.TYPE_CHECKING:
+    from dnnbind import onnx as onnx
+    from dnnbind._compiler.function import Compiled
+    from dnnbind._compiler.function import compile as compile
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import the compiler and the ONNX front end at their first use."""
+        if name == "onnx":
+            return _importlib.import_module("dnnbind.onnx")
+        if name not in ("Compiled", "compile"):
+            raise AttributeError(f"module 'dnnbind' has no attribute {name!r}")
+        globals()[name] = getattr(_importlib.import_module("dnnbind._compiler.function"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__, *_LIKE_BUILTINS})
+
 
 __version__ = _VERSION
 

@@ -11,6 +11,8 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from dnnbind._compiler.values import Value
 from dnnbind._core.dtypes import UINT8
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec, make_spec
@@ -40,7 +42,8 @@ class External:
     is_written: bool = False
     #: Whether only the function has it, as it has a list's array. Each call starts it afresh.
     is_private: bool = False
-    #: That of a host array which the function closes over, as it was first used.
+    #: That of a host array which the function closes over, as it was first used. An array over
+    #: `bytes`, as a model's weights are, cannot change and has none.
     digest: bytes = b""
 
     @classmethod
@@ -49,7 +52,8 @@ class External:
         staged = traced.spec if traced.spec.on_gpu != view.spec.on_gpu else None
         if argument is not None:
             return cls(argument, None, staged, traced.ptr, span_of(traced))
-        digest = b"" if view.spec.on_gpu else digest_of(view)
+        may_change = not view.spec.on_gpu and not isinstance(owner_of(view), bytes)
+        digest = digest_of(view) if may_change else b""
         return cls(None, view.owning(), staged, traced.ptr, span_of(traced), digest=digest)
 
     @property
@@ -72,6 +76,14 @@ def span_of(view: View) -> range:
     """Return the addresses from a view's lowest byte to its highest."""
     low, high = view.spec.reach
     return range(view.ptr + low, view.ptr + high)
+
+
+def owner_of(view: View) -> object:
+    """Return the object whose memory a view shows, through any views of NumPy's."""
+    owner = view.buffer.owner
+    while isinstance(owner, np.ndarray) and owner.base is not None:
+        owner = owner.base
+    return owner
 
 
 def digest_of(view: View) -> bytes:

@@ -100,13 +100,13 @@ class Compiled:
         *,
         freeze: bool = False,
         cuda_graph: bool = True,
-        passes: Sequence[Pass] = PASSES,
+        _passes: Sequence[Pass] = PASSES,
     ) -> None:
         if not callable(fn):
             raise TypeError(f"compile takes a function first, not {type(fn).__name__}")
         functools.update_wrapper(self, fn, updated=())
         flags = flag("freeze", freeze), flag("cuda_graph", cuda_graph)
-        self._settings = Settings(fn, *flags, passes)
+        self._settings = Settings(fn, *flags, _passes)
         self._compilations: BoundedCache[Compilation]
         self._compilations = BoundedCache(_MAX_PROGRAMS, _MAX_BYTES, lambda each: each.nbytes)
         self._constants = ConstantPool()
@@ -232,7 +232,7 @@ def _compiled(
     fn: Callable[..., Any], freeze: bool, cuda_graph: bool, passes: Sequence[Pass] = PASSES
 ) -> Compiled:
     """Pickles name this function."""
-    return Compiled(fn, freeze=freeze, cuda_graph=cuda_graph, passes=passes)
+    return Compiled(fn, freeze=freeze, cuda_graph=cuda_graph, _passes=passes)
 
 
 def _stream_for(backend: Backend, call: _Call) -> DeviceStream:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from dnnbind._backends import HOST
-from dnnbind._compiler.externals import External, as_bytes, digest_of, span_of
+from dnnbind._compiler.externals import External, as_bytes, digest_of, owner_of, span_of
 from dnnbind._core.buffer import Buffer
 from dnnbind._core.dtypes import UINT8, Array
 from dnnbind._core.spec import FULL_ALIGNMENT
@@ -37,10 +37,7 @@ def find_private(externals: Iterable[External]) -> None:
 
 
 def _owning_array(view: View) -> Array | None:
-    array = view.buffer.owner
-    while isinstance(array, np.ndarray) and array.base is not None:
-        array = array.base
-    return array if isinstance(array, np.ndarray) else None
+    return owner if isinstance(owner := owner_of(view), np.ndarray) else None
 
 
 def _let_go(members: list[External]) -> None:

@@ -174,7 +174,7 @@ def run(program: Program, settings: Settings, device: str, seed: int) -> None:
         instance.function,
         freeze=program.freeze,
         cuda_graph=settings.cuda_graph,
-        passes=settings.passes,
+        _passes=settings.passes,
     )
     values: Arrays = {}
     kept: dict[str, db.Tensor] = {}

@@ -1,0 +1,93 @@
+"""From a node's attributes to an operator's keyword arguments."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from onnx import AttributeProto, NodeProto, defs, helper
+
+from dnnbind.onnx._operators.table import Operator, Role
+from dnnbind.onnx._protos import defaults_of
+from dnnbind.onnx._values import DTYPES, type_name
+
+#: The attributes that name an element type.
+_TYPES = ("to", "dtype", "output_dtype")
+
+
+class RefusedError(Exception):
+    """Something valid that dnnbind does not do. Its text follows the operator's name."""
+
+
+def require_dtype(code: int) -> None:
+    """Refuse an element type that dnnbind lacks."""
+    if code not in DTYPES:
+        raise RefusedError(f"of type {type_name(code)}")
+
+
+def keywords_for(
+    operator: Operator,
+    schema: defs.OpSchema,
+    node: NodeProto,
+    read: Callable[[AttributeProto], Any],
+) -> dict[str, Any]:
+    """Return the keywords for a node. `read` gives the value of a tensor or a graph.
+
+    Raises:
+        RefusedError: The operator would ignore one of the node's attributes, inputs or outputs.
+    """
+    inputs, outputs = (_count(names) for names in (node.input, node.output))
+    if inputs + operator.is_random > len(operator.inputs) and not operator.is_variadic:
+        raise RefusedError(f"with the input {schema.inputs[inputs - 1].name}")
+    if operator.outputs is not None and outputs > operator.outputs:
+        raise RefusedError(f"with the output {schema.outputs[outputs - 1].name}")
+
+    defaults = _defaults(schema.name, schema.since_version)
+    given = {each.name: _plain(each, read) for each in node.attribute}
+    keywords = {"version": schema.since_version, "outputs": outputs}
+    keywords = {name: value for name, value in keywords.items() if name in operator.parameters}
+    for name, value in (defaults | given).items():
+        if operator.honours(keyword := _snake_case(name), value):
+            keywords[keyword] = _argument(operator, keyword, value)
+        elif name not in defaults or value != defaults[name]:
+            raise RefusedError(f"with {name}={value!r}")
+    if operator.check and (fault := operator.check(keywords)):
+        raise RefusedError(f"with {fault}")
+    return keywords
+
+
+def _count(names: Any) -> int:
+    """Return the number of inputs or outputs, up to the last that is there."""
+    return max((i + 1 for i, name in enumerate(names) if name), default=0)
+
+
+@functools.cache
+def _defaults(name: str, version: int) -> dict[str, Any]:
+    attributes = defaults_of(defs.get_schema(name, version)).items()
+    return {key: _plain(each, helper.get_attribute_value) for key, each in attributes}
+
+
+@functools.cache
+def _snake_case(name: str) -> str:
+    return re.sub("([A-Z])", r"_\1", name).lower()
+
+
+def _plain(attribute: AttributeProto, read: Callable[[AttributeProto], Any]) -> Any:
+    if attribute.type in (AttributeProto.TENSOR, AttributeProto.GRAPH):
+        return read(attribute)
+    value = helper.get_attribute_value(attribute)
+    if isinstance(value, list):
+        return tuple(each.decode() if isinstance(each, bytes) else each for each in value)
+    return value.decode() if isinstance(value, bytes) else value
+
+
+def _argument(operator: Operator, keyword: str, value: Any) -> Any:
+    if keyword in _TYPES and value:
+        require_dtype(value)
+        return DTYPES[value]
+    if keyword in operator.inputs and operator.inputs[keyword].role is Role.HOST:
+        return operator.inputs[keyword].convert(np.array(value))
+    return value
