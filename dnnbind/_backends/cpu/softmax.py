@@ -22,12 +22,14 @@ def _forward(problem: SoftmaxProblem, inputs: list[Array], result: Array) -> Non
     """Subtracting the maximum yields NaN in exactly the slices whose result must be NaN."""
     (a,) = inputs
     shifted = a - a.max(problem.axis, keepdims=True)
-    weights = np.exp(shifted, out=None if problem.log else shifted)
-    total = _total(weights, problem.axis)
-    if problem.log:
-        np.subtract(shifted, np.log(total), out=result, casting="unsafe")
+    if problem.log:  # a maximum's weight of 1 stays out of the sum, where it would swamp the rest
+        is_peak = shifted == 0
+        ties = np.asarray(is_peak.sum(problem.axis, keepdims=True) - 1, a.dtype)
+        rest = _total(np.where(is_peak, 0, np.exp(shifted)), problem.axis) + ties
+        np.subtract(shifted, np.log1p(rest), out=result, casting="unsafe")
     else:
-        np.divide(weights, total, out=result, casting="unsafe")
+        weights = np.exp(shifted, out=shifted)
+        np.divide(weights, _total(weights, problem.axis), out=result, casting="unsafe")
 
 
 def _backward(problem: SoftmaxProblem, inputs: list[Array], result: Array) -> None:

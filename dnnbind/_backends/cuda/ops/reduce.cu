@@ -118,20 +118,20 @@ template <class T, class Index, class Out> struct Farthest {
 // A softmax's maximum, and its sum of exp(x - maximum): stored as the reciprocal or the logarithm.
 template <class T, class Index, bool LOG> struct SoftmaxTotal {
   using Real = Wide<T>;
-  Real peak, total;
-  __device__ static SoftmaxTotal none() { return {lowest<Real>(), 0}; }
+  Real peak, rest;  // the sum less the maximum's 1, which would swamp small terms
+  __device__ static SoftmaxTotal none() { return {lowest<Real>(), -1}; }
   __device__ static SoftmaxTotal of(T x, Index) {
     const Real wide = widen(x);
-    return {wide, wide < -lowest<Real>() ? Real(1) : wide - wide};  // NaN for NaN and +inf
+    return {wide, wide < -lowest<Real>() ? Real(0) : wide - wide};  // NaN for NaN and +inf
   }
   __device__ static SoftmaxTotal merge(SoftmaxTotal a, SoftmaxTotal b) {
     const SoftmaxTotal high = a.peak > b.peak ? a : b, low = a.peak > b.peak ? b : a;
     const Real weight = exp(fmax(low.peak - high.peak, lowest<Real>()));  // 0 for two -inf
-    return {high.peak, high.total + weight * low.total};
+    return {high.peak, high.rest + weight * (1 + low.rest)};
   }
   __device__ void store(void* const* out, const Index* at, int64) const {
     static_cast<Real*>(out[0])[at[0]] = peak;
-    static_cast<Real*>(out[1])[at[1]] = LOG ? log(total) : 1 / total;
+    static_cast<Real*>(out[1])[at[1]] = LOG ? log1p(rest) : 1 / (1 + rest);
   }
 };
 

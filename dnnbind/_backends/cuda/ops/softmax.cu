@@ -13,16 +13,19 @@ template <bool LOG> struct Forward {
   template <class Group, class Real, int COUNT>
   __device__ static void apply(Real (&values)[INPUTS][COUNT], int slice) {
     auto& x = values[0];
-    Real peak = x[slice], total = 0;
+    Real peak = x[slice], total = 0, ties = 0;
     IN_SLICE(k) peak = fmax(peak, x[k]);
     peak = Group::combine(peak, [](Real a, Real b) { return fmax(a, b); });
     IN_SLICE(k) {
       const Real weight = exp(x[k] - peak);
       x[k] = LOG ? x[k] - peak : weight;
-      total += weight;
+      // For the logarithm, a maximum's weight of 1 stays out of the sum, where it swamps the rest.
+      const bool is_peak = LOG && x[k] == 0;
+      total += is_peak ? 0 : weight, ties += is_peak;
     }
     total = Group::combine(total, [](Real a, Real b) { return a + b; });
-    const Real norm = LOG ? log(total) : 1 / total;
+    if constexpr (LOG) ties = Group::combine(ties, [](Real a, Real b) { return a + b; });
+    const Real norm = LOG ? log1p(total + (ties - 1)) : 1 / total;
     IN_SLICE(k) x[k] = LOG ? x[k] - norm : x[k] * norm;
   }
 };
