@@ -14,7 +14,7 @@ from dnnbind._compiler.tracer import Call, Tracer, Use
 from dnnbind._compiler.values import Ref, Role, Value
 from dnnbind._core.dtypes import UINT8, bits_dtype, compute_dtype, is_float8, widen
 from dnnbind._core.elementwise.expression import Apply, Scalar
-from dnnbind._core.options import Policy
+from dnnbind._core.options import DEFAULT_POLICY
 from dnnbind._core.problems.conv import ConvProblem
 from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.spec import packed_spec
@@ -65,7 +65,7 @@ def _fresh_copy(block: Block, tracer: Tracer) -> Node:
     whole = packed_spec((block.value.nbytes,), UINT8, tracer.device)
     spec, _ = whole.part((whole.size - low,), low)
     refs = Ref(block.value, low, spec), Ref(Value(whole.size), low, spec)
-    return Node(ElementwiseProblem.copy(spec, spec), refs, (), Policy(), ("copy",), "")
+    return Node(ElementwiseProblem.copy(spec, spec), refs, (), DEFAULT_POLICY, ("copy",), "")
 
 
 def _place(use: Use, places: dict[External, tuple[Value, int]]) -> tuple[Value, int]:

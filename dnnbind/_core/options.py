@@ -35,7 +35,9 @@ class Policy:
         return self.autotune and not self.deterministic
 
 
-_DEFAULT_POLICY, _interned = vars(Policy()), functools.lru_cache(256)(Policy)
+#: For copies and fills, which no option shapes.
+DEFAULT_POLICY = Policy()
+_interned = functools.lru_cache(256)(Policy)
 
 
 class Settings(TypedDict, total=False):
@@ -100,7 +102,7 @@ class Options:
         self.stream = merged.pop("capture", self.stream)
         #: Inside `compile`, the capture is this `Trace`.
         self.trace: Any = merged.pop("trace", None)
-        self.policy = _interned(**_DEFAULT_POLICY | merged)
+        self.policy = _interned(**vars(DEFAULT_POLICY) | merged)
 
     def settings(self) -> dict[str, Any]:
         """Return every option's value, as `options` takes it."""

@@ -12,7 +12,7 @@ from dnnbind._core.buffer import Buffer
 from dnnbind._core.capture import not_capturable
 from dnnbind._core.device import CPU
 from dnnbind._core.dtypes import Array, bits_dtype
-from dnnbind._core.options import Policy, current_options
+from dnnbind._core.options import DEFAULT_POLICY, current_options
 from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.spec import Spec
 from dnnbind._core.stream import DeviceStream
@@ -106,8 +106,8 @@ def _executable(backend: Backend, dst: Spec, src: Spec | None) -> Executable:
         return known
     problem = ElementwiseProblem.copy(src, dst) if src else ElementwiseProblem.fill(dst)
     if trace:
-        return Unprepared("copy" if src else "fill", problem, Policy())
-    return executables.add((dst, src), backend.prepare(problem, Policy(), None))
+        return Unprepared("copy" if src else "fill", problem, DEFAULT_POLICY)
+    return executables.add((dst, src), backend.prepare(problem, DEFAULT_POLICY, None))
 
 
 def _cross(dst: View, src: View, stream: DeviceStream) -> None:
