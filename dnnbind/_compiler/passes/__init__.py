@@ -9,6 +9,7 @@ from dnnbind._compiler.passes.dead_code import remove_dead_code
 from dnnbind._compiler.passes.elementwise import fuse_elementwise
 from dnnbind._compiler.passes.epilogues import fuse_epilogues
 from dnnbind._compiler.passes.gates import fuse_gates
+from dnnbind._compiler.passes.groups import recognize_group_norms
 from dnnbind._compiler.passes.in_place import write_in_place
 from dnnbind._compiler.passes.layouts import choose_layouts
 from dnnbind._compiler.passes.linears import convolutions_as_linears, products_as_linears
@@ -30,6 +31,7 @@ PASSES = (
     merge_common_subexpressions,
     remove_copies,
     recognize_norms,
+    recognize_group_norms,
     recognize_softmaxes,
     recognize_activations,
     recognize_attention,

@@ -7,7 +7,7 @@ from dnnbind._compiler.node import Node
 from dnnbind._compiler.passes.matching import Inlined, expression_of, inputs_at
 from dnnbind._compiler.values import Ref, Role, Value
 from dnnbind._core.dtypes import is_float8
-from dnnbind._core.elementwise.expression import Expression, as_stored, evaluation_order
+from dnnbind._core.elementwise.expression import Expression, Input, as_stored, evaluation_order
 
 # What one kernel may take, which bounds its registers and the time to compile it.
 _MAX_INPUTS, _MAX_TERMS = 12, 96
@@ -63,7 +63,10 @@ def _objection(graph: Graph, producer: Node, consumer: Node) -> str | None:
     if consumer.output.spec.size * len(reads) > result.spec.size and not (is_small and is_cheap):
         return "each element of the first would be computed many times"
     is_transposed = any(_transposes(node) for node in (producer, consumer))
-    if is_transposed and not is_small and not (producer.is_copy and consumer.is_copy):
+    # The transposing kernel converts too.
+    only_moves = all(isinstance(expression_of(node), Input) for node in (producer, consumer))
+    stays_a_copy = only_moves and (producer.is_copy or consumer.is_copy)
+    if is_transposed and not is_small and not stays_a_copy:
         is_repack = consumer.is_copy and consumer.output.value.role is Role.CONSTANT
         return None if is_repack else "a transpose is faster through shared memory, on its own"
     return None

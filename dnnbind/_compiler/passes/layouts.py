@@ -35,9 +35,12 @@ def choose_layouts(graph: Graph) -> None:
                 node, node := node.on([*map(copies.get, node.inputs, node.inputs), *node.outputs])
             )
         result = node.output
-        if order is None or order is result.spec or result.value.role is not Role.TEMPORARY:
+        if order is None or result.value.role is not Role.TEMPORARY:
             continue
-        if graph.producer(result.value):
+        if order is result.spec:
+            if _wants_channels_last(node):  # so a copy that a reshape has caused follows, and goes
+                moved.add(result.value)
+        elif graph.producer(result.value):
             users = [node, *graph.readers(result.value)]
             new = Ref.new(order)
             graph.update(graph.rebased(users, result, new) or {})
