@@ -1,6 +1,7 @@
 """Time dnnbind beside PyTorch and SciPy, check the results, and print the ratios."""
 
 import argparse
+import functools
 from pathlib import Path
 
 import torch
@@ -25,6 +26,7 @@ from benchmarks import (
 )
 from benchmarks.measure import second_thread
 from benchmarks.networks import suite as networks
+from benchmarks.networks.front_ends import Onnx, Plain
 
 GPU_SUITES = {
     "images": images.run,
@@ -49,7 +51,8 @@ GPU_SUITES = {
     "plain": resnet.plain,
     "sizes": resnet.sizes,
     "resnet": resnet.graphs,
-    "networks": networks.run,
+    "networks": functools.partial(networks.run, Plain),
+    "onnx": functools.partial(networks.run, Onnx),
 }
 SUITES = GPU_SUITES | {"cpu": cpu.run, "scaling": scaling.run}
 

@@ -7,6 +7,7 @@ import json
 import math
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from dnnbind._core import disk_cache
@@ -134,6 +135,15 @@ def _cache(arguments: argparse.Namespace) -> None:
         print(f"  {title}")
 
 
+def _run(arguments: argparse.Namespace) -> None:
+    try:
+        from dnnbind.onnx._command import run  # noqa: PLC0415 - only this command needs onnx
+
+        run(arguments)
+    except (DnnbindError, ImportError, OSError, ValueError, TypeError, IndexError) as error:
+        sys.exit(f"python -m dnnbind: {error}")
+
+
 def _at_least(minimum: float, kind: type) -> Callable[[str], Any]:
     """Return a parser of finite numbers, for argparse."""
 
@@ -143,6 +153,25 @@ def _at_least(minimum: float, kind: type) -> Callable[[str], Any]:
         return value
 
     return number
+
+
+def _add_run_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", type=Path, metavar="MODEL", help="an .onnx file")
+    command.add_argument(
+        "inputs", nargs="*", metavar="NAME=FILE.npy", help="inputs; any others are random"
+    )
+    command.add_argument(
+        "--shape",
+        action="append",
+        default=[],
+        metavar="NAME=1x3x224x224",
+        help="that of a random input (default: 1 for each open size)",
+    )
+    command.add_argument("--dtype", metavar="T", help="compute in float16 or bfloat16")
+    command.add_argument("--device", type=Device, help="such as cuda:1 or cpu")
+    command.add_argument("--output", type=Path, metavar="FILE.npz", help="save the outputs")
+    command.add_argument("--explain", action="store_true", help="list the launches")
+    command.set_defaults(run=_run)
 
 
 def _main() -> None:
@@ -170,6 +199,7 @@ def _main() -> None:
     command = commands.add_parser("cache", help="show the tuned choices and kernels on disk")
     command.add_argument("--clear", action="store_true", help="remove them instead")
     command.set_defaults(run=_cache)
+    _add_run_arguments(commands.add_parser("run", help="run an ONNX model, and time it"))
     arguments = parser.parse_args()
     for name in ("seconds", "seed", "device", "case") if arguments.run is _doctor else ():
         if getattr(arguments, name) is not None:

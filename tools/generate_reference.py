@@ -61,6 +61,8 @@ TOPICS = (
 MODULES = {
     "image": "images.md",
     "boxes": "operations.md#boxes",
+    "onnx": "onnx.md",
+    "onnx.backend": "onnx.md#other-interfaces",
     "bindings.cuda": "bindings.md#cuda",
     "bindings.cudnn": "bindings.md#cudnn",
     "bindings.cublas": "bindings.md#cublas",
@@ -77,6 +79,8 @@ MADE_ELSEWHERE = (
     "dnnbind.Plan",
     "dnnbind.Graph",
     "dnnbind.Compiled",
+    "dnnbind.onnx.Model",
+    "dnnbind.onnx.ValueInfo",
     "dnnbind.bindings.cuda.Memory",
 )
 

@@ -1,7 +1,8 @@
 """A process without PyTorch that compiles a network, and times its first call on each input.
 
-The arguments are the network's name, the device, an .npz file of weights, and .npy files of NHWC
-images. Each result goes to a file beside its input, and the seconds are printed as a JSON list.
+The arguments are the network's name, the device, the file of a front end, and .npy files of images.
+Each result goes to a file beside its input. It prints a JSON list: the time of day at the first
+result, and then the seconds of each call.
 """
 
 import json
@@ -13,29 +14,28 @@ from pathlib import Path
 import numpy as np
 
 import dnnbind as db
-from benchmarks.networks.plain import NETWORKS
+from benchmarks.networks.front_ends import BY_SUFFIX
 
 RESULT_SUFFIX = ".result.npy"
 
 
-def main(name: str, device: str, weights_file: str, *image_files: str) -> None:
-    """Time from weights on the device to each finished result."""
+def main(name: str, device: str, network_file: str, *image_files: str) -> None:
+    """Time from loading the network to the first finished result, and then each further call."""
     threading.Thread(target=threading.Event().wait, daemon=True).start()
     db.configure(device=device)
-    with np.load(weights_file) as arrays:
-        weights = {key: db.asarray(w) for key, w in arrays.items()}
-    fast, seconds = None, []
+    front_end = BY_SUFFIX[Path(network_file).suffix](name, Path(network_file))
+    fast, seconds, finished = None, [], []
     for path in map(Path, image_files):
-        x = db.Tensor.from_nhwc(np.load(path))
+        x = front_end.tensor(np.load(path))
         db.synchronize()
         start = time.perf_counter()
-        if fast is None:
-            fast = db.compile(NETWORKS[name].bind(weights), freeze=True)
+        fast = fast or front_end.load()
         y = fast(x)
         db.synchronize()
         seconds.append(time.perf_counter() - start)
+        finished.append(time.time())
         np.save(path.with_suffix(RESULT_SUFFIX), y.numpy())
-    print(json.dumps(seconds))
+    print(json.dumps([finished[0], *seconds]))
 
 
 if __name__ == "__main__":

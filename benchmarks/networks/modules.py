@@ -4,14 +4,12 @@ import copy
 import functools
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn import functional
 
-import dnnbind as db
 from benchmarks.measure import check
 from benchmarks.networks.plain import NETWORKS, UNET_GROUPS, UNET_WIDTHS
 
@@ -53,18 +51,6 @@ def _double_conv(channels: int, width: int) -> nn.Module:
     return nn.Sequential(layer(channels), layer(width))
 
 
-def build(
-    name: str, device: str = "cuda", dtype: str = "float16", batch: int = 1, size: int | None = None
-) -> tuple[nn.Module, Callable[[db.Tensor], db.Tensor], torch.Tensor]:
-    """Return a network's module, the plain dnnbind function with the same weights, and images."""
-    size = size or NETWORKS[name].size
-    module = seeded_module(name, device, dtype, size)
-    weights = {
-        key: db.asarray(w, device=device, copy=True) for key, w in weights_of(module).items()
-    }
-    return module, NETWORKS[name].bind(weights), images(batch, size, device, dtype)
-
-
 def seeded_module(name: str, device: str, dtype: str, size: int) -> nn.Module:
     """Return a channels-last module for inference, whose weights are the same on every device."""
     module = copy.deepcopy(_seeded(name, None if NETWORKS[name].takes_any_size else size))
@@ -95,12 +81,13 @@ def reference(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
         return copy.deepcopy(module).float()(x.float())
 
 
-def check_result(actual: Any, expected: torch.Tensor) -> None:
-    """Stop unless an array is as close to the `reference` as its dtype allows."""
+def check_result(actual: Any, expected: torch.Tensor, dtype: str | None = None) -> None:
+    """Stop unless an array is as close to the `reference` as `dtype`, or else its own, allows."""
     actual = actual if isinstance(actual, torch.Tensor) else torch.from_dlpack(actual)
     if actual.shape != expected.shape:
         raise SystemExit(f"wrong result: of shape {actual.shape}, not {expected.shape}")
-    check(actual.to(expected.device), expected.double(), _TOLERANCE[actual.dtype])
+    tolerance = _TOLERANCE[getattr(torch, dtype) if dtype else actual.dtype]
+    check(actual.to(expected.device), expected.double(), tolerance)
 
 
 @functools.cache

@@ -1,11 +1,13 @@
-"""Plain calls of `dnnbind.compile`'s function, and the time to its first result."""
+"""Plain calls of a compiled network, and the time to its first result."""
 
 import functools
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Sequence
 from multiprocessing.synchronize import Lock
 from pathlib import Path
@@ -14,16 +16,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-import dnnbind as db
 from benchmarks.measure import queued_microseconds
 from benchmarks.networks import fresh_process
+from benchmarks.networks.front_ends import FrontEnd, Onnx, Plain
 from benchmarks.networks.modules import (
-    build,
     check_result,
     images,
     reference,
     seeded_module,
-    weights_of,
 )
 from benchmarks.networks.plain import NETWORKS
 from benchmarks.networks.workers import CALLS, CASES, Case, in_turns
@@ -36,76 +36,82 @@ class Ours(NamedTuple):
 
     microseconds: float
     launches: int
-    #: From weights on the device, while the cases share the machine as Inductor's do.
+    #: From loading the network, while the cases share the machine as Inductor's do.
     cold_cache: float
     warm_cache: float
+    #: From the start of the process, with a warm cache and the machine to itself.
+    from_start: float
     #: Of sizes that no cache has seen, with the machine to itself.
     new_batch: float
     new_image_size: float | None = None
 
 
-def time_ours(cases: Sequence[Case] = CASES) -> dict[Case, Ours]:
+def time_ours(front_end: FrontEnd, cases: Sequence[Case] = CASES) -> dict[Case, Ours]:
     """Compile the cases in parallel processes, and time one at a time."""
     with tempfile.TemporaryDirectory() as folder:
-        return in_turns(functools.partial(_prepare, Path(folder)), cases)
+        return in_turns(functools.partial(_prepare, front_end, Path(folder)), cases)
 
 
-def _prepare(folder: Path, name: str, batch: int, gpu: Lock) -> Callable[[], Ours]:
+def _prepare(
+    front_end: FrontEnd, folder: Path, name: str, batch: int, gpu: Lock
+) -> Callable[[], Ours]:
     (folder := folder / f"{name}-{batch}").mkdir()
-    time_process = _fresh_processes(name, batch, folder)
-    (cold,), (warm,) = time_process(False), time_process(False)
-    os.environ.update(_caches(folder))
-    time_calls = _compile(name, batch)
-    return lambda: Ours(*time_calls(), cold, warm, *time_process(True)[1:])
-
-
-def _compile(name: str, batch: int) -> Callable[[], tuple[float, int]]:
-    """Compile a case and call it once. Return a function for its time and its launches."""
-    module, plain, x = build(name, batch=batch)
-    expected, own = reference(module, x), db.asarray(x, copy=True)
-    torch.cuda.empty_cache()
-    fast = db.compile(plain, freeze=True)
-    check_result(fast(own), expected)
-
-    def measure() -> tuple[float, int]:
-        (microseconds,) = queued_microseconds([functools.partial(fast, own)], CALLS)
-        check_result(fast(own), expected)
-        return microseconds, fast.launches(own)
-
-    return measure
-
-
-def _fresh_processes(name: str, batch: int, folder: Path) -> Callable[[bool], list[float]]:
-    """Return a function that times a process's first call, and if asked, those on new sizes.
-
-    The processes' files and their disk cache are in the empty `folder`.
-    """
-    size, device, dtype = NETWORKS[name].size, "cuda", "float16"
-    module = seeded_module(name, device, dtype, size)
-    weights_file = folder / "weights.npz"
-    np.savez(weights_file, **{key: w.cpu().numpy() for key, w in weights_of(module).items()})
+    size, path = NETWORKS[name].size, folder / f"network{front_end.suffix}"
+    module = seeded_module(name, "cuda", "float16", size)
+    front_end.save(name, module, path)
     shapes = [(batch, size), (batch + _MORE_IMAGES, size)]
     if NETWORKS[name].takes_any_size:
         shapes.append((batch, size + _MORE_PIXELS))
     expected = {}
     for i, shape in enumerate(shapes):
-        x, path = images(*shape, device, dtype), folder / f"images{i}.npy"
-        np.save(path, x.movedim(1, 3).cpu().numpy())
-        expected[path] = reference(module, x).cpu()
+        x = images(*shape, "cuda", "float16")
+        np.save(file := folder / f"images{i}.npy", x.cpu().numpy())
+        expected[file] = reference(module, x).cpu()
     torch.cuda.empty_cache()
 
-    def run(new_sizes: bool) -> list[float]:
-        paths = list(expected)[: None if new_sizes else 1]
-        output = subprocess.check_output(
-            [sys.executable, "-m", fresh_process.__name__, name, device, weights_file, *paths],
-            cwd=Path(__file__).parents[2],
-            env=os.environ | _caches(folder),
-        )
-        for path in paths:
-            check_result(np.load(path.with_suffix(fresh_process.RESULT_SUFFIX)), expected[path])
-        return json.loads(output.splitlines()[-1])
+    first = dict([next(iter(expected.items()))])
+    cold, warm = (_fresh_process(name, path, first)[1] for _ in range(2))
+    os.environ.update(_caches(folder))
+    time_calls = _compile(front_end(name, path), *first.popitem())
 
-    return run
+    def measure() -> Ours:
+        from_start, _, *new_sizes = _fresh_process(name, path, expected)
+        return Ours(*time_calls(), cold, warm, from_start, *new_sizes)
+
+    return measure
+
+
+def _compile(
+    front_end: Plain | Onnx, file: Path, expected: torch.Tensor
+) -> Callable[[], tuple[float, int]]:
+    """Compile a case and call it once. Return a function for its time and its launches."""
+    fast, x = front_end.load(), front_end.tensor(np.load(file))
+    check_result(fast(x), expected, "float16")
+
+    def measure() -> tuple[float, int]:
+        (microseconds,) = queued_microseconds([functools.partial(fast, x)], CALLS)
+        check_result(fast(x), expected, "float16")
+        (launches,) = re.findall(r"^launches: (\d+)", front_end.explain(x), re.MULTILINE)
+        return microseconds, int(launches)
+
+    return measure
+
+
+def _fresh_process(name: str, path: Path, expected: dict[Path, torch.Tensor]) -> list[float]:
+    """Return the seconds from a process's start to its first result, and those of each call.
+
+    Its disk cache is in the folder of the network's file.
+    """
+    start = time.time()
+    output = subprocess.check_output(
+        [sys.executable, "-m", fresh_process.__name__, name, "cuda", path, *expected],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | _caches(path.parent),
+    )
+    for file, wanted in expected.items():
+        check_result(np.load(file.with_suffix(fresh_process.RESULT_SUFFIX)), wanted, "float16")
+    finished, *seconds = json.loads(output.splitlines()[-1])
+    return [finished - start, *seconds]
 
 
 def _caches(folder: Path) -> dict[str, str]:

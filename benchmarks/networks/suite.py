@@ -1,9 +1,10 @@
-"""The suite `networks`: float16 and channels last, at batches of 1 and 32."""
+"""The suites `networks` and `onnx`: float16, at batches of 1 and 32."""
 
 import importlib.util
 import statistics
 
 from benchmarks.measure import heading, line, verdict
+from benchmarks.networks.front_ends import FrontEnd
 from benchmarks.networks.ours import Ours, time_ours
 from benchmarks.networks.peers import Peer, time_peers
 from benchmarks.networks.workers import CASES, Case
@@ -14,12 +15,12 @@ _NEW_SIZE_SECONDS = 0.3
 Rows = dict[str, tuple[Ours, Peer]]
 
 
-def run() -> None:
+def run(front_end: FrontEnd) -> None:
     """Time both sides, and print the tables."""
     if not importlib.util.find_spec("timm"):
-        print("\nThe suite 'networks' is skipped: it needs timm.")
+        print("\nThe suite is skipped: it needs timm.")
         return
-    ours, peers = time_ours(), time_peers()
+    ours, peers = time_ours(front_end), time_peers()
     report(ours, peers)
     if failed := [case for case in CASES if case not in ours or case not in peers]:
         raise SystemExit(f"these cases failed: {failed}")
@@ -49,7 +50,7 @@ def _print_calls(rows: Rows) -> None:
 
 
 def _print_first_results(rows: Rows) -> None:
-    title = "From weights to the first result, with the cases sharing the cores (s)"
+    title = "From loading to the first result, with the cases sharing the cores (s)"
     heading(title, "cold cache", "warm cache", "Inductor", "cold ratio", "warm ratio")
     ratios = []
     for label, (own, peer) in rows.items():
@@ -61,11 +62,11 @@ def _print_first_results(rows: Rows) -> None:
 
 
 def _print_new_sizes(rows: Rows) -> None:
-    heading("A size never seen (s)", "batch", "image")
+    heading("With the machine to itself (s)", "from start", "new batch", "new image")
     worst = 0.0
     for label, (own, _) in rows.items():
         batch, image = own.new_batch, own.new_image_size
-        line(label, batch, "-" if image is None else image)
+        line(label, own.from_start, batch, "-" if image is None else image)
         worst = max(worst, batch, image or 0)
     outcome = "met" if worst <= _NEW_SIZE_SECONDS else "MISSED"
-    print(f"  worst: {worst:.2f} s, target {_NEW_SIZE_SECONDS} s: {outcome}")
+    print(f"  worst new size: {worst:.2f} s, target {_NEW_SIZE_SECONDS} s: {outcome}")

@@ -3,8 +3,9 @@
 try:
     import onnx as _onnx  # noqa: F401
 except ModuleNotFoundError as error:
-    error.add_note("dnnbind.onnx needs the onnx package: pip install onnx")
-    raise
+    raise ModuleNotFoundError(
+        f"{error}; dnnbind.onnx needs: pip install onnx", name="onnx"
+    ) from None
 
 from dnnbind.onnx import backend
 from dnnbind.onnx._graph import ValueInfo

@@ -85,7 +85,9 @@ def _plain(attribute: AttributeProto, read: Callable[[AttributeProto], Any]) -> 
 
 
 def _argument(operator: Operator, keyword: str, value: Any) -> Any:
-    if keyword in _TYPES and value:
+    if keyword in _TYPES:
+        if keyword != "to" and not value:  # ONNX's UNDEFINED
+            return None
         require_dtype(value)
         return DTYPES[value]
     if keyword in operator.inputs and operator.inputs[keyword].role is Role.HOST:

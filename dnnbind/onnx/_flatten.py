@@ -45,8 +45,8 @@ class _Scope:
     depth: int = 0
 
     def nested(self, **changes: Any) -> _Scope:
-        changes = {"names": self.names.new_child(), "depth": self.depth + 1} | changes
-        return dataclasses.replace(self, **changes)
+        changes.setdefault("names", self.names.new_child())
+        return dataclasses.replace(self, depth=self.depth + 1, **changes)
 
 
 def flatten(file: ModelFile) -> tuple[Graph, dict[int, Known]]:
@@ -271,7 +271,7 @@ class _Flattener:
 
     def _array(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
         is_sparse = isinstance(tensor, onnx.SparseTensorProto)
-        require_dtype((tensor.values if is_sparse else tensor).data_type)  # type: ignore[union-attr]
+        require_dtype((tensor.values if is_sparse else tensor).data_type)
         return self._file.array(tensor)
 
     def _constant(self, array: Array) -> int:

@@ -98,7 +98,7 @@ def _arguments(part: Part, values: Mapping[int, Any]) -> list[Value]:
 
 def _run(settings: Settings, part: Part, arguments: Sequence[Value]) -> tuple[Value, ...]:
     own: dict[Any, Any] = dict(zip(part.arguments, arguments, strict=True))
-    get = collections.ChainMap(own, settings.constants).get  # type: ignore[arg-type]
+    get: Any = collections.ChainMap(own, settings.constants).get  # type: ignore[arg-type]
     is_taken = functools.cache(lambda condition: bool(downloaded(get(condition)).array.item()))
     for node in part.nodes:
         if all(is_taken(condition) == outcome for condition, outcome in node.guards):

@@ -22,7 +22,14 @@ LOAD_FROM = """
 def test_public_names():
     """The generated reference lists them, so a new one shows there."""
     public = {name for name in vars(db) if not name.startswith("_")}
-    assert public - {"integrations"} == {*db.__all__, "abs", "compile", "max", "min", "round"}
+    assert public - {"integrations", "onnx"} == {
+        *db.__all__,
+        "abs",
+        "compile",
+        "max",
+        "min",
+        "round",
+    }
 
 
 def test_a_star_import_hides_no_builtin_but_sum():
@@ -33,7 +40,8 @@ def test_importing_loads_nothing_heavy():
     code = """
         import sys
         import dnnbind
-        heavy = {"cuda.pathfinder", "cuda.bindings", "torch", "PIL", "ml_dtypes"}
+        heavy = {"cuda.pathfinder", "cuda.bindings", "torch", "PIL", "ml_dtypes", "onnx"}
+        heavy |= {"dnnbind._compiler", "dnnbind.onnx", "dnnbind.integrations"}
         print(sys.modules.keys() & heavy)
     """
     assert script_output(code) == "set()"

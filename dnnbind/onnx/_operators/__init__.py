@@ -13,6 +13,7 @@ from dnnbind.onnx._operators import (  # noqa: F401 - each enters its operators 
     norms,
     pooling,
     products,
+    quantization,
     recurrent,
     reductions,
     resize,

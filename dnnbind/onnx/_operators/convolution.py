@@ -102,13 +102,15 @@ def _convolve_deformed(
     outputs, taps = window.outputs(size), math.prod(window.taps)
     shifts = widened(offset).reshape(n * offset_group, taps, len(size), math.prod(outputs))
     tap, output = (np.indices(each).reshape(len(size), -1) for each in (window.taps, outputs))
+    # With sizes that are powers of two, the grid's normalised coordinates lose no bits.
+    x = db.pad(x, [(0, 0), (0, 0), *((0, (1 << (m - 1).bit_length()) - m) for m in size)])
     coordinates = []
-    for axis, length in enumerate(size):
+    for axis, length in enumerate(x.shape[2:]):
         first = tap[axis, :, None] * window.dilations[axis] - window.padding[axis][0]
         pixels = (first + output[axis] * window.strides[axis]).astype(shifts.dtype)
         coordinates.append((2 * (shifts[:, :, axis] + pixels) + 1) / length - 1)
     grid = stacked(coordinates[::-1], -1).reshape(len(shifts), -1, *outputs[1:], len(size))
-    samples = db.grid_sample(x.reshape(len(shifts), c // offset_group, *size), grid)
+    samples = db.grid_sample(x.reshape(len(shifts), c // offset_group, *x.shape[2:]), grid)
     samples = samples.reshape(n, offset_group, c // offset_group, taps, -1)
     if mask is not None:
         samples = samples * mask.reshape(n, offset_group, 1, taps, -1)

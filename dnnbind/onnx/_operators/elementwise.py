@@ -27,7 +27,6 @@ _UNARY: dict[str, Callable[..., Any]] = {
     "Cos": db.cos,
     "Erf": db.erf,
     "Floor": db.floor,
-    "IsNaN": lambda x: db.isnan(_comparable(x)),
     "Log": db.log,
     "Log1p": db.log1p,
     "Neg": db.negative,
@@ -129,6 +128,11 @@ def _clip(x: Tensor, min: Operand = None, max: Operand = None) -> Any:
 @operator("Where")
 def _where(condition: Own, x: Operand, y: Operand) -> Any:
     return db.where(condition, x, y)
+
+
+@operator("IsNaN")
+def _is_nan(x: Tensor) -> Any:
+    return db.isnan(_comparable(x))
 
 
 @operator("IsInf")

@@ -32,7 +32,8 @@ def _range(start: Host, limit: Number, delta: Number) -> Any:
 
 @operator("EyeLike")
 def _eye_like(x: Like, *, dtype: DType | None = None, k: int) -> Any:
-    return np.eye(*x.shape, k=k, dtype=x.dtype if dtype is None else dtype)  # type: ignore[misc]
+    rows, columns = x.shape
+    return np.eye(rows, columns, k, x.dtype if dtype is None else dtype)
 
 
 @operator("Trilu")

@@ -21,9 +21,11 @@ _SCATTERS = {"none": None, "add": "add", "mul": "multiply", "max": "max", "min":
 @operator("Gather")
 def _gather(x: Tensor, indices: Either, *, axis: int) -> Any:
     axis = axis_of(axis, x.ndim)
-    if isinstance(indices, np.ndarray) and not indices.ndim:
+    if isinstance(indices, Tensor):
+        return db.take(x, indices, axis=axis)
+    if not indices.ndim:
         return part(x, axis, int(indices))
-    return db.take(x, indices, axis=axis)
+    return db.take(x, np.arange(x.shape[axis])[indices], axis=axis, mode="clip")
 
 
 @operator("GatherElements")

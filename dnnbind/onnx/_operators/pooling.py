@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -47,7 +48,14 @@ def _max_pool(
     return y.to(dtype=x.dtype), within + along(planes, 1, x.ndim)
 
 
-@operator("AveragePool")
+def _check_average(given: Mapping[str, Any]) -> str | None:
+    """ONNX's reference counts the taps that stick out there, and ONNX Runtime does not."""
+    is_dilated = max(given.get("dilations") or [1]) > 1
+    is_disputed = is_dilated and given.get("ceil_mode") and given["count_include_pad"]
+    return "dilations, ceil_mode and count_include_pad at once" if is_disputed else None
+
+
+@operator("AveragePool", check=_check_average)
 def _average_pool(
     x: Tensor,
     *,

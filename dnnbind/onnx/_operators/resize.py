@@ -111,7 +111,7 @@ class _Filter(NamedTuple):
             return None
         for own_rule in ("half_pixel", "align_corners"):
             gaps = (
-                abs(axis.positions(self.transformation) - other.positions(own_rule)).max()  # type: ignore[arg-type]
+                abs(axis.positions(self.transformation) - other.positions(own_rule)).max()
                 for axis, other in zip(axes, even, strict=True)
             )
             if max(gaps) < 1e-5:
