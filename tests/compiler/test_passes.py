@@ -143,6 +143,39 @@ def test_a_spelled_out_softmax_is_one_step(axis, steps):
     assert len(steps_of(fn, maker()(6, 6))) == steps
 
 
+def test_a_spelled_out_log_softmax_is_one_step():
+    def fn(x):
+        shifted = x - db.max(x, 1, keepdims=True)
+        return shifted - db.log(db.sum(db.exp(shifted), 1, keepdims=True))
+
+    assert steps_of(fn, maker()(6, 6)) == ["softmax"]
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.parametrize("gain", [1, 2])
+def test_an_instance_norm_between_reshapes_is_a_group_norm(gain, layout):
+    make = maker("float16")
+    w, scale, own = make(8, 8, 3, 3, spread=0.1), make(8, 1, 1), db.full(2, gain, dtype="float16")
+
+    def fn(x):
+        y = db.conv2d(x, w, padding=1)
+        y = db.group_norm(y.reshape(3, 2, -1), 2, scale=own).reshape(y.shape)
+        return db.conv2d(tanh(y * scale), w)
+
+    steps = steps_of(fn, make(3, 8, 6, 5, layout=layout))
+    assert (steps[-4:-1] == ["conv2d", "group_norm + multiply + tanh", "conv2d"]) == (gain == 1)
+
+
+def test_equal_casts_are_one_and_join_a_change_of_layout():
+    w = maker("float16")(8, 4, 1, 3)
+
+    def fn(x):
+        return [db.conv2d(x.to(dtype="float16"), w, stride=n) for n in (2, 3)]
+
+    steps = steps_of(fn, maker()(2, 4, 128, 160))
+    assert steps[:3] == ["copy", "conv2d", "conv2d"]
+
+
 def test_explain_says_why_a_fusion_was_refused():
     make = maker()
     w, norm, x = make(4, 4, 3, 3), batch_norm_of(make, 4), make(1, 4, 5, 5)

@@ -86,6 +86,15 @@ def test_edges(length, axis, log):
     assert_close(db.softmax(values, axis, log=log), expected, "float32")
 
 
+@pytest.mark.parametrize("length", [3, 5000, 70_000])
+@pytest.mark.parametrize(("dtype", "margin"), [("float32", 30), ("float64", 60)])
+def test_a_near_certain_class_keeps_its_small_logarithm(length, dtype, margin):
+    values = np.full((2, length), -margin, dtype)
+    values[:, 1] = 0
+    expected = -np.log1p((length - 1) * np.exp(-float(margin)))
+    np.testing.assert_allclose(db.softmax(values, log=True).numpy()[:, 1], expected, rtol=1e-4)
+
+
 def check_gradient(rng, shape, axis, dtype, log, view=db.asarray, out=None):
     y = (special.log_softmax if log else special.softmax)(rng.standard_normal(shape), axis)
     dy = random_array(rng, shape, dtype)

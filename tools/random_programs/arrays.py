@@ -274,9 +274,13 @@ def decomposed_softmax(b: Builder) -> None:
         raise UnsuitableError("an empty axis has no maximum")
     axis = b.choose(-1, -1, 1, b.usually(-1, (-2, -1)))
     largest = b.let(f"db.max({x}, {b.usually(axis, -2)}, keepdims=True)", exact=True)
-    powers = b.let(f"db.exp({b.binary(x, '-', largest)})")
+    shifted = b.binary(x, "-", largest)
+    powers = b.let(f"db.exp({shifted})")
     total = f"db.{b.usually('sum', 'mean')}({powers}, {b.usually(axis, -2)}, keepdims=True)"
-    b.binary(powers, "/", b.let(total))
+    if b.chance(0.3):
+        b.binary(shifted, "-", b.let(f"db.log({total})"))
+    else:
+        b.binary(powers, "/", b.let(total))
 
 
 def rearrangement(b: Builder) -> None:

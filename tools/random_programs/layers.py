@@ -284,6 +284,14 @@ def group_norm(b: Builder) -> None:
     """Add a group norm and an activation."""
     x = _image(b)
     shape = x.shape[1:2]
+    if x.sample.size and b.chance(0.4):  # as exporters spell it
+        groups = math.gcd(4, *shape)
+        rest = b.options(0.3, scale=lambda: vector(b, x, (groups,)))
+        y = b.let(f"db.group_norm({x}.reshape({x.shape[0]}, {groups}, -1), {groups}{rest})")
+        seen = b.usually(x.shape, (x.shape[0], 1, -1), (-1, *x.shape[2:]))
+        y = b.let(f"{y}.reshape({seen})", exact=True)
+        epilogue(b, y, 1)
+        return
     rest = b.options(0.7, scale=lambda: vector(b, x, shape), bias=lambda: vector(b, x, shape))
     rest += b.options(0.1, activation=lambda: activation_name(b))
     y = b.let(f"db.group_norm({x}, {b.choose(math.gcd(4, *shape), *shape)}{rest})")
