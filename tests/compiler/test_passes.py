@@ -145,7 +145,7 @@ def test_a_spelled_out_softmax_is_one_step(axis, steps):
 
 def test_a_spelled_out_log_softmax_is_one_step():
     def fn(x):
-        shifted = x - db.max(x, 1, keepdims=True)
+        shifted = x - db.maximum(-math.inf, db.max(x, 1, keepdims=True))
         return shifted - db.log(db.sum(db.exp(shifted), 1, keepdims=True))
 
     assert steps_of(fn, maker()(6, 6)) == ["softmax"]
@@ -234,6 +234,10 @@ NORMS = [
     ("layer_norm", lambda x: (d := x - _mean(x)) / db.sqrt(_mean(d**2) + 1e-2)),
     ("layer_norm", lambda x: (x - _mean(x)) * db.rsqrt(db.var(x, -1)[..., None] + 1e-2)),
     ("layer_norm", lambda x: (x - _mean(x)) * (_mean(x * x) - _mean(x) ** 2) ** -0.5),
+    (
+        "layer_norm",
+        lambda x: (x - _mean(x)) / db.sqrt(db.maximum(_mean(x * x) - _mean(x) ** 2, 0) + 1e-2),
+    ),
     ("rms_norm", lambda x: x * db.rsqrt(db.sum(x * x, -1, keepdims=True) / 8 + 1e-2)),
     ("rms_norm", lambda x: ((y := x.to(dtype="float64")) / db.sqrt(_mean(y**2))).to(dtype=x.dtype)),
 ]
@@ -276,6 +280,31 @@ def test_spelled_out_attention_is_one_step(dtype, masking):
         return db.softmax(masked.to(dtype="float32")).to(dtype=dtype) @ v
 
     assert steps_of(fn, *(make(2, 3, 16, 8) for _ in range(3))) == ["attention"]
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("fill", [-math.inf, -1e30, float(np.finfo("float32").min)])
+@pytest.mark.parametrize("hides", [False, True])
+def test_guarded_attention_keeps_its_fully_masked_rows(dtype, fill, hides):
+    make, keep = maker(dtype), db.asarray(np.tri(16, k=-2, dtype=bool) != hides)
+
+    def fn(q, k, v):
+        scores = (q @ k.permute(0, 1, 3, 2)).to(dtype="float32")
+        p = db.softmax(db.where(keep, fill, scores) if hides else db.where(keep, scores, fill))
+        return db.where(db.isnan(p), 0.0, p).to(dtype=dtype) @ v
+
+    assert steps_of(fn, *(make(2, 3, 16, 8) for _ in range(3))) == ["attention"]
+
+
+@pytest.mark.parametrize(("fill", "guard"), [(-3.0, 0.0), (-math.inf, 0.25)])
+def test_other_fills_are_no_attention(fill, guard):
+    keep = db.asarray(np.tri(8, k=-2, dtype=bool))
+
+    def fn(x):
+        p = db.softmax(db.where(keep, x @ x.T, fill))
+        return db.where(db.isnan(p), guard, p) @ x
+
+    assert "softmax" in steps_of(fn, maker()(8, 8))
 
 
 def test_attention_whose_weights_are_returned_stays():

@@ -254,6 +254,8 @@ def attention(b: Builder) -> None:
         weights = b.let(f"{wide}.to(dtype={q.dtype!r})")
     else:
         weights = b.let(f"db.softmax({scores}{near_miss})")
+    if b.chance(0.25):
+        weights = b.let(f"db.where(db.isnan({weights}), {b.usually(0.0, 0.5)}, {weights})")
     b.binary(weights, "@", v)
 
 

@@ -17,10 +17,13 @@ from dnnbind._compiler.passes.matching import (
 from dnnbind._compiler.values import Ref, Role
 from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import BOOL, FLOAT32
-from dnnbind._core.elementwise.expression import Input, apply, inputs_for
+from dnnbind._core.elementwise.expression import Apply, Constant, Input, apply, inputs_for
 from dnnbind._core.problems.attention import AttentionProblem
 from dnnbind._core.problems.matmul import MatmulProblem
 from dnnbind._core.problems.reduce import SoftmaxProblem
+
+# From here to float32's largest number, a float32 sum rounds any sensible score away.
+_HUGE, _LARGEST = 1e20, 3.4028234663852886e38
 
 
 @dataclass
@@ -34,6 +37,8 @@ class _Match:
     mask: Ref | None = None
     #: Whether a bool mask is true for the keys to leave out.
     hides: bool = False
+    #: The score of the keys that a bool mask leaves out.
+    fill: float | None = None
 
 
 def recognize_attention(graph: Graph) -> None:
@@ -53,8 +58,11 @@ def _is_plain_product(node: Node) -> bool:
 def _recognize(graph: Graph, last: Node) -> None:
     match = _Match([last])
     softmax = _source(graph, last.inputs[0], match)
-    while softmax and _is_cast(softmax):
-        softmax = _source(graph, softmax.inputs[0], match)
+    while softmax and isinstance(expression_of(softmax), Apply | Input):
+        if _is_cast(softmax):
+            softmax = _source(graph, softmax.inputs[0], match)
+        else:
+            softmax = _before_nan_guard(graph, softmax, match)
     if not (softmax and isinstance(problem := softmax.problem, SoftmaxProblem)):
         return
     match.shape = shape = softmax.output.shape
@@ -83,6 +91,23 @@ def _source(graph: Graph, ref: Ref, match: _Match) -> Node | None:
     return node
 
 
+def _before_nan_guard(graph: Graph, node: Node, match: _Match) -> Node | None:
+    """Return the producer of `p` in ``where(isnan(p), 0, p)``, which zeroes fully masked rows."""
+    match operation_of(node):
+        case ("where", (Ref() as is_nan, 0, Ref() as weights)):
+            test, producer = graph.producer(is_nan.value), graph.producer(weights.value)
+        case _:
+            return None
+    if not (test and producer and graph.only_reader(is_nan) and test.output.same_as(is_nan)):
+        return None
+    is_test = (operation := operation_of(test)) and operation.name == "isnan"
+    is_whole = producer.output.same_as(weights) and is_test and test.inputs[0].same_as(weights)
+    if not is_whole or set(graph.readers(weights.value)) != {test, node}:
+        return None
+    match.nodes += test, producer
+    return producer
+
+
 def _is_cast(node: Node) -> bool:
     return isinstance(expression_of(node), Input) and all(is_float(r.spec.dtype) for r in node.refs)
 
@@ -103,14 +128,19 @@ def _step_back(node: Node, match: _Match) -> Ref | None:
         case ("add", (Ref() as scores, Ref() as mask)):
             if scores.is_broadcast or scores.value.role is not Role.TEMPORARY:
                 scores, mask = mask, scores
-        case ("where", (Ref() as mask, Ref() as scores, float(fill))) if fill == -math.inf:
-            pass
-        case ("where", (Ref() as mask, float(fill), Ref() as scores)) if fill == -math.inf:
-            match.hides = True
+        case ("where", (Ref() as mask, Ref() as scores, float(fill))) if _hides(fill, scores):
+            match.fill = fill
+        case ("where", (Ref() as mask, float(fill), Ref() as scores)) if _hides(fill, scores):
+            match.fill, match.hides = fill, True
         case _:
             return None
     match.mask = mask.reshaped(match.shape)
     return scores if match.mask and scores.value is not mask.value else None
+
+
+def _hides(fill: float, scores: Ref) -> bool:
+    """Tell whether to replace a score by `fill` is the same as to add that, in float32."""
+    return fill == -math.inf or (scores.spec.dtype == FLOAT32 and -_LARGEST <= fill <= -_HUGE)
 
 
 def _scaled(operation: Operation) -> tuple[Ref, float] | None:
@@ -151,10 +181,9 @@ def _replace(graph: Graph, match: _Match, first: Node, last: Node) -> str | None
     if None in fields.values():
         return "no strides give the operands the heads of the softmax"
     mask, dtype = match.mask, last.output.spec.dtype
-    is_selection = any((o := operation_of(node)) and o.name == "where" for node in match.nodes)
     if q.spec.dtype != dtype or not math.isfinite(match.scale):
         return "the two products differ in dtype, or the scale is not finite"
-    if mask and mask.spec.dtype not in ((BOOL,) if is_selection else (FLOAT32, dtype)):
+    if mask and mask.spec.dtype not in ((FLOAT32, dtype) if match.fill is None else (BOOL,)):
         return f"the mask is {mask.spec.dtype}"
     read = {value for node in match.nodes for value in node.reads}
     if last.output.value in read or not all(graph.can_delay(node, last) for node in match.nodes):
@@ -164,7 +193,12 @@ def _replace(graph: Graph, match: _Match, first: Node, last: Node) -> str | None
         mask = mask.restrided((*batch, *mask.shape[-2:]), (0, 0, *mask.spec.strides)[-4:])
         sizes = zip(mask.shape, mask.spec.strides, strict=True)
         mask = mask.restrided(tuple(n if s else 1 for n, s in sizes), mask.spec.strides)
-    if mask and match.hides:
+    if mask and match.fill and math.isfinite(match.fill):
+        terms = Constant(0.0, FLOAT32), Constant(match.fill, FLOAT32)
+        chosen = apply("where", *inputs_for(mask.spec), *terms[:: -1 if match.hides else 1])
+        addend = Ref.new(mask.spec.packed(mask.spec.device, FLOAT32))
+        mask = graph.derive(last.computing(chosen, [mask], addend).called("where"), before=last)
+    elif mask and match.hides:
         flipped = apply("logical_not", *inputs_for(mask.spec))
         negation = last.computing(flipped, [mask], Ref.new(mask.spec)).called("logical_not")
         mask = graph.derive(negation, before=last)

@@ -12,7 +12,7 @@ import numpy as np
 
 from dnnbind._compiler.graph import Graph
 from dnnbind._compiler.node import Node
-from dnnbind._compiler.passes.matching import expression_of, inputs_at, is_float
+from dnnbind._compiler.passes.matching import expression_of, inputs_at, is_float, operation_of
 from dnnbind._compiler.passes.polynomials import (
     Polynomial,
     UnmatchedError,
@@ -100,6 +100,9 @@ class Formula:
     def _of_node(self, node: Node, inputs: Sequence[Ref], depth: int) -> Polynomial:
         root, values = expression_of(node), dict[Expression, Polynomial]()
         assert root
+        match operation_of(node, inputs):  # JAX starts a maximum from -inf
+            case ("maximum", (float(n), Ref() as ref) | (Ref() as ref, float(n))) if n == -math.inf:
+                return self._of_ref(ref, depth + 1)
         for each in evaluation_order(root):
             if isinstance(each, Apply):
                 row = _ROWS.get(each.name) or functools.partial(function, each.name)

@@ -6,7 +6,7 @@ import functools
 
 from dnnbind._compiler.graph import Graph
 from dnnbind._compiler.node import Node
-from dnnbind._compiler.passes.formulas import after_reductions, formulas_of, tolerance
+from dnnbind._compiler.passes.formulas import after_reductions, formulas_of, maximum, tolerance
 from dnnbind._compiler.passes.polynomials import ANY, Polynomial, X, function
 from dnnbind._core.problems.norm import Norm, NormProblem
 
@@ -15,7 +15,8 @@ from dnnbind._core.problems.norm import Norm, NormProblem
 def _patterns() -> list[tuple[bool, Polynomial]]:
     """Return each with whether it subtracts the mean. `ANY` is eps."""
     mean, mean_square = function("mean", X), function("mean", X**2)
-    variances = function("mean", (X - mean) ** 2), function("var", X), mean_square - mean**2
+    variances = [function("mean", (X - mean) ** 2), function("var", X), mean_square - mean**2]
+    variances.append(maximum(variances[-1], 0))  # Flax's and Keras's
     forms = [(True, X - mean, each) for each in variances] + [(False, X, mean_square)]
     return [
         (centered, deviation * (spread + eps) ** -0.5)
