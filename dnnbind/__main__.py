@@ -200,7 +200,11 @@ def _main() -> None:
     command.add_argument("--clear", action="store_true", help="remove them instead")
     command.set_defaults(run=_cache)
     _add_run_arguments(commands.add_parser("run", help="run an ONNX model, and time it"))
-    arguments = parser.parse_args()
+    arguments, rest = parser.parse_known_args()
+    if arguments.run is _run and not any(each.startswith("-") for each in rest):
+        arguments.inputs += rest  # those after an option
+    else:
+        arguments = parser.parse_args()
     for name in ("seconds", "seed", "device", "case") if arguments.run is _doctor else ():
         if getattr(arguments, name) is not None:
             parser.error(f"--{name} needs --verify")

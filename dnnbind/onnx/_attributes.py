@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from onnx import AttributeProto, NodeProto, defs, helper
 
 from dnnbind.onnx._operators.table import Operator, Role
 from dnnbind.onnx._protos import defaults_of
-from dnnbind.onnx._values import DTYPES, type_name
+from dnnbind.onnx._values import DTYPES, Known, type_name
 
 #: The attributes that name an element type.
 _TYPES = ("to", "dtype", "output_dtype")
@@ -20,6 +20,11 @@ _TYPES = ("to", "dtype", "output_dtype")
 
 class RefusedError(Exception):
     """Something valid that dnnbind does not do. Its text follows the operator's name."""
+
+    def __init__(self, text: str = "", *, is_final: bool = False) -> None:
+        super().__init__(text)
+        #: Whether ONNX's function would do no better.
+        self.is_final = is_final
 
 
 def require_dtype(code: int) -> None:
@@ -32,6 +37,7 @@ def keywords_for(
     operator: Operator,
     schema: defs.OpSchema,
     node: NodeProto,
+    constants: Sequence[Known | None],
     read: Callable[[AttributeProto], Any],
 ) -> dict[str, Any]:
     """Return the keywords for a node. `read` gives the value of a tensor or a graph.
@@ -45,6 +51,7 @@ def keywords_for(
     if operator.outputs is not None and outputs > operator.outputs:
         raise RefusedError(f"with the output {schema.outputs[outputs - 1].name}")
 
+    outputs = len(node.output) if operator.outputs is None else outputs
     defaults = _defaults(schema.name, schema.since_version)
     given = {each.name: _plain(each, read) for each in node.attribute}
     keywords = {"version": schema.since_version, "outputs": outputs}
@@ -53,10 +60,17 @@ def keywords_for(
         if operator.honours(keyword := _snake_case(name), value):
             keywords[keyword] = _argument(operator, keyword, value)
         elif name not in defaults or value != defaults[name]:
-            raise RefusedError(f"with {name}={value!r}")
-    if operator.check and (fault := operator.check(keywords)):
+            raise RefusedError(f"with {name}={value!r}", is_final=isinstance(value, str))
+    if operator.check and (fault := operator.check(_with_inputs(operator, keywords, constants))):
         raise RefusedError(f"with {fault}")
     return keywords
+
+
+def _with_inputs(
+    operator: Operator, keywords: dict[str, Any], constants: Sequence[Known | None]
+) -> dict[str, Any]:
+    pairs = zip(operator.inputs, constants, strict=False)
+    return keywords | {name: known.array for name, known in pairs if known}
 
 
 def _count(names: Any) -> int:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import statistics
 import time
+import zipfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -41,8 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     for name, array in outputs.items():
         print(f"output {name}: {array.dtype} {array.shape}")
     if arguments.output:
-        with arguments.output.open("wb") as file:
-            np.savez(file, **outputs)
+        _save(arguments.output, dict(zip(outputs, results, strict=True)))
     later = [_timed(call)[1]]
     while len(later) < _CALLS and sum(later) < _SECONDS:
         later.append(_timed(call)[1])
@@ -76,6 +76,15 @@ def _read(path: Path) -> Any:
             return np.lib.format.read_array(file)
     except ValueError as error:
         raise ValueError(f"{path} is not a whole .npy file of numbers: {error}") from None
+
+
+def _save(path: Path, outputs: Mapping[str, db.Tensor]) -> None:
+    """`numpy.savez` takes some names for its keywords, and loses the dtypes that NumPy lacks."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, y in outputs.items():
+            is_numpys = y.dtype.type.__module__ == "numpy"
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.lib.format.write_array(file, (y if is_numpys else y.to(dtype="float32")).numpy())
 
 
 def _filled(

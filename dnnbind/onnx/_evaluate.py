@@ -24,6 +24,8 @@ from dnnbind.onnx._values import (
     uploaded,
 )
 
+_ERRORS = db.NotSupportedError, ValueError, TypeError, IndexError
+
 
 def evaluate(
     node: Node, inputs: Sequence[Value], is_shape_arithmetic: bool, half: DType | None
@@ -36,9 +38,8 @@ def evaluate(
             # A new context has no options, so this work is not part of a trace.
             return contextvars.Context().run(_on_host, node, inputs)
         return [each_array(_as_value, each) for each in _call(node, inputs, half)]
-    except (ValueError, TypeError, IndexError, db.NotSupportedError) as error:
-        # NumPy's AxisError ignores its arguments.
-        kind = ValueError if isinstance(error, np.exceptions.AxisError) else type(error)
+    except (*_ERRORS, ArithmeticError) as error:
+        kind = next((each for each in _ERRORS if isinstance(error, each)), ValueError)
         raise kind(f"{node.label}: {error}") from error
 
 
@@ -75,8 +76,7 @@ def _call(node: Node, inputs: Sequence[Value], half: DType | None) -> Sequence[A
         else:
             dtype = dtypes.operands if role in (Role.TENSOR, Role.OPERAND) else None
             arguments.append(each_array(functools.partial(_in_dtype, dtype), value))
-    extra = {"half": half} if "half" in node.operator.parameters else {}
-    result = node.operator.function(*arguments, **node.attributes, **extra)
+    result = node.operator.function(*arguments, **node.attributes)
     results = result if isinstance(result, tuple) else (result,)
     return results if dtypes.results is None else [_in_dtype(dtypes.results, r) for r in results]
 

@@ -87,12 +87,16 @@ class _Flattener:
             graph.inputs.append(value := next(self._values))
             scope.names[each.name] = value
             self._types.declare(value, each.type)
-        graph.declared = list(map(ValueInfo.of, proto.output))
-        for info, result in zip(graph.declared, self._block(proto, scope), strict=True):
+        for each, result in zip(proto.output, self._block(proto, scope), strict=True):
+            if result is None:
+                raise self._file.error("is not valid: an output has no name")
+            if (info := ValueInfo.of(each)).dtype is None:
+                info = info._replace(dtype=self._types.dtype(result))
             label = f"output {info.name!r}"
             node = Node(OUTPUT, [result], [next(self._values)], {"dtype": info.dtype}, (), label)
             graph.nodes.append(node)
             graph.outputs += node.outputs
+            graph.declared.append(info)
         for each in () if scope.depth else (*true_inputs(proto), *proto.output):
             self._check_interface(each)
         captured = [value for value in graph.free_values() if value not in self.constants]
@@ -118,13 +122,10 @@ class _Flattener:
             except RefusedError as refusal:
                 self.refusals[f"a weight {refusal}"] += 1
                 scope.names[name] = next(self._values)
-        declared = {each.name: each.type for each in (*proto.value_info, *proto.output)}
-        self._nodes(proto.node, scope, declared)
+        self._nodes(proto.node, scope)
         return self._look_up((each.name for each in proto.output), scope)
 
-    def _nodes(
-        self, nodes: Sequence[NodeProto], scope: _Scope, declared: Mapping[str, onnx.TypeProto]
-    ) -> None:
+    def _nodes(self, nodes: Sequence[NodeProto], scope: _Scope) -> None:
         if scope.depth > MAX_DEPTH:
             raise self._file.error(f"nests functions or subgraphs more than {MAX_DEPTH} deep")
         try:
@@ -141,9 +142,9 @@ class _Flattener:
                 self.refusals[_describe_refusal(node, scope, refusal)] += 1
                 outputs = [next(self._values) for _ in node.output]
             for name, value in zip(node.output, outputs, strict=False):
+                if name and name in scope.names.maps[0]:
+                    raise self._file.error(f"is not valid: it defines the value {name!r} twice")
                 scope.names[name] = value
-                if name in declared:
-                    self._types.declare(value, declared[name])
 
     def _look_up(self, names: Iterable[str], scope: _Scope) -> list[int | None]:
         try:
@@ -161,8 +162,8 @@ class _Flattener:
             if schema.since_version > NEWEST_OPSET:
                 raise RefusedError(f"as opset {schema.since_version} defines it")
             return self._operator(node, schema, inputs, scope)
-        except RefusedError:
-            if not protos.is_function(schema):
+        except RefusedError as refusal:
+            if refusal.is_final or not protos.is_function(schema):
                 raise
             function = protos.function_of(
                 schema, node, scope.opsets[""], map(self._types.of, inputs)
@@ -173,7 +174,7 @@ class _Flattener:
 
     def _schema(self, node: NodeProto, scope: _Scope) -> defs.OpSchema:
         opset = scope.opsets.get("", 0)
-        if protos.domain_of(node.domain):
+        if protos.domain_of(node.domain) or isinstance(node.op_type, bytes):
             raise RefusedError
         if opset > (newest := defs.onnx_opset_version()):
             raise RefusedError(f"of opset {opset}; the installed onnx knows those up to {newest}")
@@ -204,7 +205,16 @@ class _Flattener:
             for each in node.attribute:  # so that what a subgraph uses is listed too
                 self._read(scope, each)
             raise RefusedError
-        keywords = keywords_for(operator, schema, node, functools.partial(self._read, scope))
+        constants = [self.constants.get(value or 0) for value in inputs]
+        read = functools.partial(self._read, scope)
+        keywords = keywords_for(operator, schema, node, constants, read)
+        # In a model that is loaded for a half type, a tensor's dtype is not the file's.
+        if node.op_type.endswith("Like") and keywords.get("dtype") is None:
+            keywords["dtype"] = self._types.dtype(inputs[-1])
+        if node.op_type.startswith("Cast"):
+            target, source = keywords.get("to", keywords.get("dtype")), self._types.dtype(inputs[0])
+            if source is not None and target is not None and source == target:
+                return inputs[:1]
         outputs = [next(self._values) for _ in node.output]
         self._types.note(schema, node, inputs, outputs)
         if body := keywords.get("body"):
@@ -233,12 +243,10 @@ class _Flattener:
             guards = *scope.guards, (inputs[0], outcome)
             taken.append(self._block(graphs[name], scope.nested(guards=guards)))
         outputs = [next(self._values) for _ in node.output]
-        for output, pair, info in zip(
-            outputs, zip(*taken, strict=True), graphs["then_branch"].output, strict=True
-        ):
+        for output, pair in zip(outputs, zip(*taken, strict=True), strict=True):
             merge = Node(MERGE, [inputs[0], *pair], [output], {}, scope.guards, "If node")
             scope.graph.nodes.append(merge)
-            self._types.declare(output, info.type)
+            self._types.declare(output, self._types.of(pair[0]))
         return outputs
 
     def _expand(
@@ -250,12 +258,13 @@ class _Flattener:
         scope: _Scope,
     ) -> list[int | None]:
         inner = scope.nested(
-            names=collections.ChainMap(dict(itertools.zip_longest(function.input, inputs))),
+            # A graph that is one of the node's attributes may read the values around the node.
+            names=scope.names.new_child(dict(itertools.zip_longest(function.input, inputs))),
             opsets={**scope.opsets, **protos.opsets_of(function)},
             attributes={**defaults, **{each.name: each for each in node.attribute}},
             caller=scope.caller or node,
         )
-        self._nodes(function.node, inner, {})
+        self._nodes(function.node, inner)
         pairs = zip(function.output, node.output, strict=False)
         return self._look_up((own if wanted else "" for own, wanted in pairs), inner)
 

@@ -54,6 +54,8 @@ class Node:
     guards: Guards
     #: As errors call it.
     label: str
+    #: Whether a half type may not hold its values.
+    is_sensitive: bool = False
 
     @functools.cached_property
     def parameters(self) -> list[Input]:

@@ -59,6 +59,8 @@ class Model:
         self.inputs = tuple(map(ValueInfo.of, true_inputs(file.proto.graph)))
         self.outputs = tuple(graph.declared)
         self._name = file.name
+        listed = {each.name for each in file.proto.graph.input}
+        self._stored = sorted(listed - {each.name for each in self.inputs})
         self._program = Program(graph, Settings(constants, half, cuda_graph))
 
     def __call__(self, /, *arrays: Any, **named: Any) -> tuple[db.Tensor, ...]:
@@ -93,7 +95,8 @@ class Model:
         names = [each.name for each in self.inputs]
         given, rest = names[: len(arrays)], names[len(arrays) :]
         faults = [f"got {len(arrays)} arrays"] * (len(arrays) > len(names))
-        faults += [f"has no input {name!r}" for name in named if name not in names]
+        faults += [f"has no input {name!r}" for name in named if name not in names + self._stored]
+        faults += [f"stores {name!r}, which is fixed" for name in named if name in self._stored]
         faults += [f"got {name!r} twice" for name in named if name in given]
         faults += [f"did not get {name!r}" for name in rest if name not in named]
         if faults:
@@ -130,4 +133,4 @@ def _has_shape(shape: Sequence[int], declared: Sequence[int | str | None]) -> bo
 def _literal(numbers: Any, info: ValueInfo) -> Any:
     array = np.asarray(numbers)
     is_rounded = array.dtype.kind == "f" and info.dtype is not None and info.dtype.kind in "biu"
-    return array if is_rounded and array.size else np.asarray(numbers, info.dtype)
+    return array if is_rounded and array.size else np.asarray(array.tolist(), info.dtype)

@@ -16,6 +16,7 @@ from dnnbind.onnx._values import FLOAT32, HALVES, DType, Known
 
 #: The types that stand for each other in such a model.
 MIXED = (FLOAT32, *HALVES)
+_PASSING = "Expand", "Reshape", "Softmax", "Squeeze", "Transpose", "Unsqueeze"
 
 
 class Dtypes(NamedTuple):
@@ -25,19 +26,51 @@ class Dtypes(NamedTuple):
     results: DType | None = None
 
 
+def mark_sensitive(nodes: Sequence[Node]) -> None:
+    """Mark the nodes whose values a half type may not hold.
+
+    Those are the nodes on the way to a softmax or a logarithm, where masks and tiny values live;
+    and the layers that read sums of squares, as after a spectrogram.
+    """
+    wanted, squares = set[int](), set[int]()
+    for node in reversed(nodes):
+        name = node.operator.name
+        passes_on = name in _PASSING or any(each.role is Role.OPERAND for each in node.parameters)
+        node.is_sensitive = passes_on and not wanted.isdisjoint(node.outputs)
+        if node.is_sensitive or name in ("Softmax", "LogSoftmax", "Log"):
+            wanted.update(node.arrays)
+    for node in nodes:
+        name, reads_squares = node.operator.name, not squares.isdisjoint(node.arrays)
+        node.is_sensitive |= reads_squares and node.operator.precision is Precision.HALF
+        if name == "Pow" or _is_square(node) or (reads_squares and name in ("Add", *_PASSING)):
+            squares.update(node.outputs)
+
+
+def _is_square(node: Node) -> bool:
+    is_product = node.operator.name == "Mul" and node.inputs[0] == node.inputs[1]
+    return is_product or node.operator.name == "ReduceSumSquare"
+
+
 def dtypes_for(node: Node, operands: Sequence[db.Tensor | Known], half: DType) -> Dtypes:
     """Return the dtypes for a node, given the arrays that share one."""
     if not (floats := [each for each in operands if each.dtype in MIXED]):
         return Dtypes()
-    computed = {each.dtype for each in floats if isinstance(each, db.Tensor)}
-    is_square = node.operator.name == "Mul" and node.inputs[0] == node.inputs[1]
-    if node.operator.precision is Precision.WIDE or is_square:
+    name, precision = node.operator.name, node.operator.precision
+    is_layer = precision is Precision.HALF
+    is_widened = node.is_sensitive and (is_layer or name == "Softmax")
+    if precision is Precision.WIDE or _is_square(node) or is_widened:
         return Dtypes(FLOAT32)
+    tensors = [each for each in floats if isinstance(each, db.Tensor)]
+    narrow = max((each.size for each in tensors if each.dtype == half), default=None)
+    wide = max((each.size for each in tensors if each.dtype != half), default=None)
     # An outer product is no layer. It makes the angles of position encodings.
-    is_outer = floats[0].ndim < 2 or (node.operator.name == "MatMul" and floats[0].shape[-1] == 1)
-    if half not in computed and (node.operator.precision is not Precision.HALF or is_outer):
+    is_outer = floats[0].ndim < 2 or (name == "MatMul" and floats[0].shape[-1] == 1)
+    if narrow is None and (is_outer or not is_layer):
         return Dtypes(FLOAT32 if len({each.dtype for each in floats}) > 1 else None)
     if not all(each.fits(half) for each in floats if isinstance(each, Known)):
         return Dtypes(FLOAT32)
-    is_arithmetic = any(each.role is Role.OPERAND for each in node.parameters)
-    return Dtypes(FLOAT32, half) if is_arithmetic and len(computed) > 1 else Dtypes(half)
+    if narrow is None or wide is None or is_layer:
+        return Dtypes(half)
+    # A residual sum stays half, and so does half data that is scaled by its statistics.
+    stays_half = name in ("Add", "Sub", "Sum") or (name in ("Mul", "Div") and wide < narrow)
+    return Dtypes(FLOAT32, half if stays_half and not node.is_sensitive else None)

@@ -14,6 +14,7 @@ import numpy as np
 import dnnbind as db
 from dnnbind.onnx._evaluate import evaluate
 from dnnbind.onnx._graph import Graph, Node
+from dnnbind.onnx._precision import mark_sensitive
 from dnnbind.onnx._schedule import Part, parts_of
 from dnnbind.onnx._values import FLOAT32, INT64, DType, Known, Value, downloaded, each_array
 
@@ -32,6 +33,7 @@ class Program:
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self.captured, self._declared = graph.captured, graph.declared
         nodes = [_with_program(node, settings) for node in graph.nodes]
+        mark_sensitive(nodes)
         self._inputs, self._outputs, self._counter = graph.inputs, graph.outputs, graph.calls
         self._parts = parts_of(dataclasses.replace(graph, nodes=nodes), settings.constants)
         self._calls = itertools.count()

@@ -74,6 +74,14 @@ def check_node(node: NodeProto, schema: defs.OpSchema, opset: int) -> None:
         context = checker.C.CheckerContext()
         context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
         checker.check_node(node, context)
+    given = {each.name for each in node.attribute}
+    missing = [
+        name for name, each in schema.attributes.items() if each.required and name not in given
+    ]
+    if missing := missing + [
+        each.name for each in schema.inputs[len(node.input) : schema.min_input]
+    ]:
+        raise checker.ValidationError(f"a {node.op_type} lacks {missing[0]}")
 
 
 def defaults_of(schema: defs.OpSchema) -> dict[str, AttributeProto]:

@@ -1,4 +1,4 @@
-"""The types of values, which are inferred only where an operator's function depends on them."""
+"""The types that values have in the file, whatever they are computed in. They are inferred late."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import onnx
 from onnx import helper, shape_inference
 
-from dnnbind.onnx._values import Known
+from dnnbind.onnx._values import DTYPES, DType, Known
 
 
 class _Pending(NamedTuple):
@@ -21,7 +21,7 @@ class _Pending(NamedTuple):
 
 
 class Types:
-    """What the file declares, and else what ONNX infers from the nodes so far."""
+    """What ONNX infers from the inputs and the nodes so far."""
 
     def __init__(self, constants: Mapping[int, Known]) -> None:
         self._constants = constants
@@ -45,9 +45,13 @@ class Types:
 
     def of(self, value: int | None) -> onnx.TypeProto:
         """Return a value's type, which is blank if it is not known."""
-        while value not in self._types and self._pending:
+        while value not in self._types and value not in self._constants and self._pending:
             self._infer(*self._pending.popleft())
         return self._found(value)
+
+    def dtype(self, value: int | None) -> DType | None:
+        """Return a tensor's dtype, if that is known."""
+        return DTYPES.get(self.of(value).tensor_type.elem_type)
 
     def _found(self, value: int | None) -> onnx.TypeProto:
         if value is not None and (known := self._constants.get(value)):

@@ -45,7 +45,11 @@ def run_model(model: Any, inputs: Any, device: str | None = None, **kwargs: Any)
 
 
 def run_node(
-    node: onnx.NodeProto, inputs: Any, device: str | None = None, **kwargs: Any
+    node: onnx.NodeProto,
+    inputs: Any,
+    device: str | None = None,
+    outputs_info: Any = None,
+    **kwargs: Any,
 ) -> tuple[Any, ...]:
     """Run one node, as the opset `opset_version` defines it, or else the newest."""
     names = [name for name in node.input if name]

@@ -121,7 +121,7 @@ def command(text):
 
 
 def test_the_command_runs_times_and_saves(folder, device):
-    done = command(f"m.onnx x=x.npy ids=ids.npy --output out.npz --explain --device {device}")
+    done = command(f"m.onnx x=x.npy --output out.npz ids=ids.npy --explain --device {device}")
     assert (done.returncode, done.stderr) == (0, "")
     assert re.search(r"output y: float32 \(3, 2\)\n.*\nload: .*\nfirst .*\nlater ", done.stdout)
     assert "launches:" in done.stdout

@@ -123,19 +123,23 @@ def test_one_error_lists_all_that_is_refused():
         g = Cast<to = 22>(x)
         h, i, j = LSTM<input_forget = 1>(x, x, x)
         k, l = GRU<activations = ["Affine", "Tanh"]>(x, x, x)
+        m = MaxPool<kernel_shape = [2], pads = [1, 0], auto_pad = "VALID">(x)
+        n = Dropout(x, , on)
         y = If(c) <
             then_branch = p () => (float t) { t = BitCast<to = 6>(x) },
             else_branch = q () => (float t) { t = Identity(a) }
         >
     }"""
     with pytest.raises(db.NotSupportedError) as caught:
-        db.onnx.load(parse(text))
+        db.onnx.load(parse(text, on=True))
     assert [line.strip() for line in str(caught.value).splitlines()[1:]] == [
         "BitCast which opset 18 does not have",
         "Cast of type int4",
         "Det (2 times)",
+        "Dropout with training_mode on; export the model for inference",
         "GRU with activations=('Affine', 'Tanh')",
         "LSTM with input_forget=1",
+        "MaxPool with both pads and auto_pad",
         "Relu with the unknown attribute slope",
         "Resize with mode='lanczos'",
         "an input or output of type string",
@@ -154,6 +158,7 @@ def test_an_opset_with_other_definitions_is_refused(opset, words):
     [
         ("y = Relu(z)", "nothing defines the value 'z'"),
         ("y = Relu(z)  z = Relu(y)", "cycle"),
+        ("y = Relu(x)  y = Neg(x)", "defines the value 'y' twice"),
         ("y = Add(x)", "input size 1"),
         ("y = Concat(x, x)", "'axis' is missing"),
         ("y = LeakyRelu<alpha = 1>(x)", "Mismatched attribute type"),

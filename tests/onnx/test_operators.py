@@ -279,6 +279,30 @@ def test_a_cast_to_an_integer_truncates_and_wraps(source, device):
         assert_agree(db.onnx.load(model)(**feed), [x.astype(target)])
 
 
+@pytest.mark.parametrize(
+    ("name", "opset", "arrays", "attributes"),
+    [
+        ("Shrink", 9, [np.uint8([7, 2, 1])], {"lambd": 2.5, "bias": 1.5}),
+        ("Trilu", 14, [np.ones((2, 3), bool)], {"upper": 0}),
+        ("Hardmax", 13, [np.zeros((2, 0), "float32")], {}),
+        (
+            "RNN",
+            14,
+            [*np.ones((3, 1, 1, 1), "float32"), None, np.int32([0]), np.ones((1, 1, 1), "float32")],
+            {"hidden_size": 1, "outputs": 2},
+        ),
+    ],
+)
+def test_an_unusual_node_agrees(name, opset, arrays, attributes, device):
+    assert_like_peer(*one_node(name, opset, *arrays, **attributes))
+
+
+def test_a_blank_output_still_takes_its_part():
+    model, feed = one_node("Split", 13, np.arange(6), outputs=2)
+    model.graph.node[0].output.append("")
+    assert [each.tolist() for each in db.onnx.load(model)(**feed)] == [[0, 1], [2, 3]]
+
+
 def test_integer_division_and_powers_are_exact(device):
     a, b = np.int64([7, -7, 7, -7, 2**62 + 1]), np.int64([2, 2, -2, -2, 3])
     model, feed = one_node("Div", 14, a, b, given=2)

@@ -11,9 +11,9 @@ RNG = np.random.default_rng(0)
 X, W = floats(RNG, 5, 64), floats(RNG, 64, 64)
 
 
-def after_a_layer(nodes, shape="5, 64", gain=1, **weights):
+def after_a_layer(nodes, shape="5, 64", **weights):
     text = f"(float[5, 64] x) => (float[{shape}] y) {{ h = MatMul(x, w) {nodes} }}"
-    return parse(text, 13, w=W * gain, **{k: np.float32(v) for k, v in weights.items()})
+    return parse(text, 13, **{k: np.float32(v) for k, v in ({"w": W} | weights).items()})
 
 
 @pytest.mark.parametrize("dtype", list(TOLERANCES))
@@ -35,17 +35,29 @@ def test_layers_compute_in_the_half_type(dtype, device):
         ("y = ReduceL2<axes = [1]>(h)", "5, 1"),
         ("y = Mul(h, large)", "5, 64"),
         ("z = Sub(h, h) e = Add(z, tiny) r = Div(tiny, e) y = Mul(h, r)", "5, 64"),
+        ("z = Sub(x, x) m = Add(z, lowest) s = Add(h, m) y = Softmax(s)", "5, 64"),
+        ("s = Mul(h, h) t = Add(s, s) y = MatMul(t, w)", "5, 64"),
+        ("m = Mul(x, large) y = Concat<axis = 0>(h, m)", "10, 64"),
+        ("t = Tanh(h) m = Mul(t, twenty) e = Exp(m) y = Mul(h, e)", "5, 64"),
+        ("t = Tanh(h) m = Mul(t, twenty) p = Softmax(m) y = Log(p)", "5, 64"),
         ("hide = Less(h, large) s = Where(hide, lowest, h) y = Softmax(s)", "5, 64"),
     ],
 )
 def test_what_float16_cannot_hold_is_float32(nodes, shape, device):
-    numbers = {"two": 2, "large": 1e6, "tiny": 1e-12, "lowest": np.finfo("float32").min}
-    proto = after_a_layer(nodes, shape, gain=300, **numbers)
-    assert_like_peer(proto, {"x": X}, dtype="float16", tolerance=TOLERANCES["float16"])
+    numbers = {
+        "two": 2,
+        "twenty": 20,
+        "large": 1e6,
+        "tiny": 1e-12,
+        "lowest": np.finfo("float32").min,
+    }
+    # These products are exact in float16, and their squares overflow.
+    proto = after_a_layer(nodes, shape, w=512 * np.eye(64), **numbers)
+    assert_like_peer(proto, {"x": X.round()}, dtype="float16", tolerance=TOLERANCES["float16"])
 
 
 def test_weights_beyond_float16_keep_their_layer_in_float32(device):
-    assert_like_peer(after_a_layer("y = Relu(h)", gain=1e5), {"x": X}, dtype="float16")
+    assert_like_peer(after_a_layer("y = Relu(h)", w=W * 1e5), {"x": X}, dtype="float16")
 
 
 def test_a_spelled_out_norm_is_still_one_step(device):
@@ -70,6 +82,14 @@ def test_a_float16_file_runs_as_declared_or_in_another_type(device):
     proto, feed = parse(text, w=W.astype("float16")), {"x": X.astype("float16")}
     for dtype, tolerance in ((None, 4e-3), ("float32", 1e-3), ("bfloat16", 4e-2)):
         assert_like_peer(proto, feed, dtype=dtype, tolerance=tolerance)
+
+
+def test_a_cast_that_changes_the_type_is_kept(device):
+    text = """(float16[5, 64] x) => (float[5, 64] y) {
+        h = MatMul(x, w)  wide = Cast<to = 1>(h)  size = Abs(wide)  y = Mul(wide, size)
+    }"""
+    proto, feed = parse(text, w=np.float16(512 * np.eye(64))), {"x": np.float16(X.round())}
+    assert_like_peer(proto, feed, dtype="float16")
 
 
 @pytest.mark.parametrize("dtype", ["int8", "float64", "half precision"])

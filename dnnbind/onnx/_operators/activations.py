@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 import dnnbind as db
 from dnnbind import Tensor
 from dnnbind.onnx._operators.axes import along, axis_of
+from dnnbind.onnx._operators.casts import converted
 from dnnbind.onnx._operators.table import Host, Number, operator
 from dnnbind.onnx._values import is_integer
 
@@ -54,7 +55,20 @@ def _hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Any:
     return db.clip(x * alpha + beta, 0, 1)
 
 
-@operator("Dropout", outputs=2)
+@operator("Shrink")
+def _shrink(x: Tensor, *, bias: float, lambd: float) -> Any:
+    """ONNX's function would round the attributes for integers."""
+    real = x.to(dtype="float64") if is_integer(x.dtype) else x
+    y = db.where(real < -lambd, real + bias, db.where(real > lambd, real - bias, 0))
+    return converted(y, x.dtype)
+
+
+def _check_inference(given: Mapping[str, Any]) -> str | None:
+    drops = given.get("training_mode") and given.get("ratio", 1)
+    return "training_mode on; export the model for inference" if drops else None
+
+
+@operator("Dropout", outputs=2, check=_check_inference)
 def _dropout(
     x: Tensor,
     ratio: Host | None = None,
@@ -65,13 +79,15 @@ def _dropout(
     version: int,
 ) -> Any:
     """Outside training, neither `ratio` nor `seed` has an effect."""
-    if training_mode and (ratio is None or ratio.item()):
-        raise db.NotSupportedError("training_mode is on; export the model for inference")
+    if fault := _check_inference({"training_mode": training_mode, "ratio": ratio is None or ratio}):
+        raise db.NotSupportedError(fault)
     kept = np.ones((), bool if version >= 10 else x.dtype)
     return (x, np.broadcast_to(kept, x.shape))[:outputs]
 
 
 def _hardmax(x: Tensor, axis: int) -> Any:
+    if not x.size:
+        return x
     best = db.argmax(x, axis, keepdims=True)
     return db.equal(best, along(np.arange(x.shape[axis]), axis, x.ndim)).to(dtype=x.dtype)
 

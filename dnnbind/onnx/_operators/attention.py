@@ -27,6 +27,7 @@ def _attention(
     q_num_heads: int | None = None,
     kv_num_heads: int | None = None,
     softmax_precision: Literal[1, 10, 16] = 1,
+    version: int,
 ) -> Any:
     is_packed = q.ndim == 3
     if is_packed:
@@ -35,7 +36,7 @@ def _attention(
     if past_key is not None:
         k, v = db.concat([past_key, k], 2), db.concat([past_value, v], 2)
     if mask is not None:
-        mask = _full_mask(mask, q, k.shape[2])
+        mask = _full_mask(mask, q, 1 if version < 24 and mask.shape[-1:] == (1,) else k.shape[2])
     if is_causal and past:  # the queries come after the cached keys
         seen = db.less_equal(np.arange(k.shape[2]), np.arange(q.shape[2])[:, None] + past)
         hidden = False if mask is None or mask.dtype == bool else -math.inf
@@ -54,7 +55,7 @@ def _heads(x: Tensor, count: int | None) -> Tensor:
 
 
 def _full_mask(mask: Tensor, q: Tensor, keys: int) -> Any:
-    """A mask that is too short hides the remaining keys."""
+    """A mask that is too short hides the remaining keys. Before opset 24, one key broadcasts."""
     if mask.dtype not in (bool, q.dtype):
         mask = mask.to(dtype=widened(q).dtype)
     if not mask.ndim or mask.shape[-1] >= keys:

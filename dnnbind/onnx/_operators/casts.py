@@ -9,20 +9,17 @@ import numpy as np
 import dnnbind as db
 from dnnbind import Tensor
 from dnnbind.onnx._operators.table import Like, Own, operator
-from dnnbind.onnx._values import FLOAT32, HALVES, DType, is_integer
+from dnnbind.onnx._values import FLOAT32, DType, is_integer
 
 
 @operator("Cast")
-def _cast(x: Own, *, to: DType, half: DType | None) -> Any:
-    # In a model that mixes these types, each value has the one that suits it.
-    is_mixed = half is not None and {x.dtype, to} <= {FLOAT32, *HALVES}
-    return x if is_mixed else converted(x, to)
+def _cast(x: Own, *, to: DType) -> Any:
+    return converted(x, to)
 
 
 @operator("CastLike")
-def _cast_like(x: Own, target: Like, *, half: DType | None) -> Any:
-    is_mixed = half is not None and target.dtype in HALVES
-    return _cast(x, to=FLOAT32 if is_mixed else target.dtype, half=half)
+def _cast_like(x: Own, target: Like, *, dtype: DType | None = None) -> Any:
+    return converted(x, target.dtype if dtype is None else dtype)
 
 
 def converted(x: Tensor, dtype: Any) -> Any:

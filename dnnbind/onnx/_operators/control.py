@@ -10,7 +10,7 @@ import dnnbind as db
 from dnnbind import Tensor
 from dnnbind.onnx._operators.axes import axis_of, moved, part, stacked
 from dnnbind.onnx._operators.table import Either, Number, Operator, Own, operator
-from dnnbind.onnx._values import INT64, DType, Shape
+from dnnbind.onnx._values import FLOAT32, HALVES, INT64, DType, Shape
 
 
 class Body(Protocol):
@@ -31,6 +31,8 @@ def _merge(condition: Number, if_true: Either = None, if_false: Either = None) -
 
 
 def _output(x: Own, *, dtype: DType | None) -> Any:
+    if dtype is not None and x.dtype != dtype and not {x.dtype, dtype} <= {FLOAT32, *HALVES}:
+        raise TypeError(f"it is declared as {dtype}, but the model computes {x.dtype}")
     return x if dtype is None else x.to(dtype=dtype)
 
 
@@ -42,16 +44,16 @@ OUTPUT = Operator("Output", _output)
 
 @operator("Loop", outputs=None, waits=True)
 def _loop(
-    count: Number = None, condition: Number = None, *values: Own, body: Body, outputs: int
+    count: Number = None, condition: Own | None = None, *values: Own, body: Body, outputs: int
 ) -> Any:
-    state, captured = _split(values, len(values) - body.captured)
-    goes_on, steps = db.full((), condition is None or condition, dtype=bool), []
+    state, captured = _cut(values, len(values) - body.captured)
+    goes_on, steps = db.full((), True, dtype=bool) if condition is None else condition, []
     for i in itertools.count() if count is None else range(count):
         # ONNX Runtime heeds the body's condition even if the node has none.
         if not goes_on:
             break
         goes_on, *results = body(db.full((), i, dtype=INT64), goes_on, *state, *captured)
-        state, scanned = _split(results, len(state))
+        state, scanned = _cut(results, len(state))
         steps.append(scanned)
     stacks = (_stack(body, steps, i, 1 + len(state), 0) for i in range(outputs - len(state)))
     return *state, *stacks
@@ -68,8 +70,8 @@ def _scan(
     scan_output_directions: Shape = (),
     outputs: int,
 ) -> Any:
-    own, captured = _split(values, len(values) - body.captured)
-    state, scanned = _split(own, len(own) - num_scan_inputs)
+    own, captured = _cut(values, len(values) - body.captured)
+    state, scanned = _cut(own, len(own) - num_scan_inputs)
     slices, steps = [], []
     for x, axis, back in itertools.zip_longest(scanned, scan_input_axes, scan_input_directions):
         along = axis_of(axis or 0, x.ndim)
@@ -77,7 +79,7 @@ def _scan(
     for inputs in zip(*slices, strict=True):
         # The copies are all aligned alike, so that one program serves them.
         results = body(*state, *(x.clone() for x in inputs), *captured)
-        state, found = _split(results, len(state))
+        state, found = _cut(results, len(state))
         steps.append(found)
     rows = itertools.zip_longest(
         range(outputs - len(state)), scan_output_axes, scan_output_directions
@@ -88,7 +90,7 @@ def _scan(
     return *state, *stacks
 
 
-def _split(values: Sequence[Any], count: int) -> tuple[Sequence[Any], Sequence[Any]]:
+def _cut(values: Sequence[Any], count: int) -> tuple[Sequence[Any], Sequence[Any]]:
     return values[:count], values[count:]
 
 

@@ -11,21 +11,21 @@ import dnnbind as db
 from dnnbind import Tensor
 from dnnbind.onnx._operators.axes import along, stacked
 from dnnbind.onnx._operators.table import Ints, Own, Precision, operator
-from dnnbind.onnx._operators.windows import AutoPad, Window, halved
+from dnnbind.onnx._operators.windows import MAX_RANK, AutoPad, Window, check_window, halved
 from dnnbind.onnx._values import Shape, widened
 
 _CONVOLUTIONS = {3: db.conv1d, 4: db.conv2d, 5: db.conv3d}
 
 
-def _taps(x: Tensor, w: Tensor, kernel_shape: Shape | None) -> Shape:
-    if x.ndim > max(_CONVOLUTIONS):
-        raise db.NotSupportedError(f"shape {x.shape} has more than three spatial axes")
+def _kernel_shape(x: Tensor, w: Tensor, kernel_shape: Shape | None) -> Shape:
+    if x.ndim > 2 + MAX_RANK:
+        raise db.NotSupportedError(f"shape {x.shape} has more than {MAX_RANK} spatial axes")
     if x.ndim < 3 or kernel_shape not in (None, w.shape[2:]):
         raise ValueError(f"x of {x.shape}, w of {w.shape} and kernel_shape {kernel_shape} disagree")
     return w.shape[2:]
 
 
-@operator("Conv", precision=Precision.HALF)
+@operator("Conv", precision=Precision.HALF, check=check_window)
 def _convolve(
     x: Tensor,
     w: Tensor,
@@ -38,7 +38,7 @@ def _convolve(
     pads: Shape | None = None,
     strides: Shape | None = None,
 ) -> Any:
-    taps = _taps(x, w, kernel_shape)
+    taps = _kernel_shape(x, w, kernel_shape)
     _, stride, dilation, padding = Window.of(x.shape[2:], taps, strides, dilations, pads, auto_pad)
     convolve: Any = _CONVOLUTIONS[x.ndim]
     return convolve(
@@ -46,7 +46,7 @@ def _convolve(
     )
 
 
-@operator("ConvTranspose", precision=Precision.HALF)
+@operator("ConvTranspose", precision=Precision.HALF, check=check_window)
 def _convolve_transposed(
     x: Tensor,
     w: Tensor,
@@ -62,7 +62,7 @@ def _convolve_transposed(
     strides: Shape | None = None,
 ) -> Any:
     size, pads = x.shape[2:], pads if auto_pad == "NOTSET" else None
-    window = Window.of(size, _taps(x, w, kernel_shape), strides, dilations, pads)
+    window = Window.of(size, _kernel_shape(x, w, kernel_shape), strides, dilations, pads)
     padding, extra = window.padding, np.array(output_padding or [0] * len(size))
     if output_shape or auto_pad.startswith("SAME"):
         whole = (np.array(size) - 1) * window.strides + window.spans + extra
@@ -81,7 +81,7 @@ def _convolve_transposed(
     return y if bias is None else y + along(bias, 1, y.ndim)
 
 
-@operator("DeformConv", precision=Precision.HALF)
+@operator("DeformConv", precision=Precision.HALF, check=check_window)
 def _convolve_deformed(
     x: Tensor,
     w: Tensor,
@@ -98,7 +98,7 @@ def _convolve_deformed(
 ) -> Any:
     """The taps are sampled into channels, which a convolution of one tap then mixes."""
     (n, c), size = x.shape[:2], x.shape[2:]
-    window = Window.of(size, _taps(x, w, kernel_shape), strides, dilations, pads)
+    window = Window.of(size, _kernel_shape(x, w, kernel_shape), strides, dilations, pads)
     outputs, taps = window.outputs(size), math.prod(window.taps)
     shifts = widened(offset).reshape(n * offset_group, taps, len(size), math.prod(outputs))
     tap, output = (np.indices(each).reshape(len(size), -1) for each in (window.taps, outputs))

@@ -40,7 +40,7 @@ def _eye_like(x: Like, *, dtype: DType | None = None, k: int) -> Any:
 def _triangle(x: Tensor, k: Number = 0, *, upper: int) -> Any:
     rows, columns = x.shape[-2:]
     diagonal = db.subtract(np.arange(columns), np.arange(rows)[:, None])
-    return db.where(diagonal >= k if upper else diagonal <= k, x, 0)
+    return db.where(diagonal >= k if upper else diagonal <= k, x, False)
 
 
 @operator("OneHot")

@@ -46,6 +46,8 @@ def _scatter_elements(
     x: Tensor, indices: Own, updates: Tensor, *, axis: int, reduction: _Reduction = "none"
 ) -> Any:
     axis, strides = _check_elements(x, indices, axis), _row_major(x.shape)
+    if updates.shape != indices.shape:
+        raise ValueError(f"updates has shape {updates.shape}, but indices has {indices.shape}")
     positions = _offsets(indices, x.shape[axis], strides[axis])
     for other, size in enumerate(indices.shape):
         if other != axis:

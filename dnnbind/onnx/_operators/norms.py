@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import dnnbind as db
@@ -21,7 +22,12 @@ def _parameters(x: Tensor, **given: Tensor | None) -> dict[str, Any]:
     return {name: each.to(dtype=FLOAT32 if is_mixed else x.dtype) for name, each in present.items()}
 
 
-@operator("BatchNormalization", outputs=3, check=lambda given: _check_training(**given))
+def _check_training(given: Mapping[str, Any]) -> str | None:
+    is_implied = given["outputs"] > 1 and not given.get("training_mode")
+    return "statistics as outputs, but no training_mode" if is_implied else None
+
+
+@operator("BatchNormalization", outputs=3, check=_check_training)
 def _batch_norm(
     x: Tensor,
     scale: Own,
@@ -45,10 +51,6 @@ def _batch_norm(
         for old, new in zip((mean, var), batch, strict=True)
     )
     return y.reshape(x.shape), *running
-
-
-def _check_training(outputs: int, training_mode: int = 0, **others: Any) -> str | None:
-    return "statistics as outputs, but no training_mode" * (outputs > 1 and not training_mode)
 
 
 @operator("InstanceNormalization")
@@ -96,7 +98,7 @@ def _over_last_axes(norm: Any, x: Tensor, axis: int, eps: float, **given: Tensor
 
 
 @operator("LpNormalization")
-def _lp_norm(x: Tensor, *, axis: int, p: Literal[1, 2]) -> Any:
+def _lp_normalization(x: Tensor, *, axis: int, p: Literal[1, 2]) -> Any:
     wide = widened(x)
     total = db.sum(abs(wide) if p == 1 else wide * wide, axis, keepdims=True)
     y = wide / (total if p == 1 else db.sqrt(total))

@@ -12,11 +12,11 @@ import dnnbind as db
 from dnnbind import Tensor
 from dnnbind.onnx._operators.axes import along, stacked
 from dnnbind.onnx._operators.table import Ints, Own, operator
-from dnnbind.onnx._operators.windows import AutoPad, Window
+from dnnbind.onnx._operators.windows import AutoPad, Window, check_window
 from dnnbind.onnx._values import FLOAT32, Shape, is_integer, widened
 
 
-@operator("MaxPool", outputs=2)
+@operator("MaxPool", outputs=2, check=check_window)
 def _max_pool(
     x: Tensor,
     *,
@@ -52,7 +52,9 @@ def _check_average(given: Mapping[str, Any]) -> str | None:
     """ONNX's reference counts the taps that stick out there, and ONNX Runtime does not."""
     is_dilated = max(given.get("dilations") or [1]) > 1
     is_disputed = is_dilated and given.get("ceil_mode") and given["count_include_pad"]
-    return "dilations, ceil_mode and count_include_pad at once" if is_disputed else None
+    return (
+        "dilations, ceil_mode and count_include_pad at once" if is_disputed else check_window(given)
+    )
 
 
 @operator("AveragePool", check=_check_average)
@@ -79,7 +81,7 @@ def _average_pool(
     return (totals / db.sum(_taps(ones, window, ceil, counts_padding, 0), 0)).to(dtype=x.dtype)
 
 
-@operator("LpPool")
+@operator("LpPool", check=check_window)
 def _lp_pool(
     x: Tensor,
     *,

@@ -69,6 +69,8 @@ def _run(
     keywords |= {name: swapped(each) for name, each in states.items() if each is not None}
     keywords["activations"] = activations[0] if activations else None
     y, *last = layer(swapped(x), _gates(w, order), _gates(r, order), **keywords)
+    if (lengths := keywords["lengths"]) is not None:  # as in ONNX Runtime, an empty one gives zeros
+        last = [db.where(lengths[:, None] > 0, each, 0) for each in last]
     y = y.reshape(*y.shape[:2], len(r), r.shape[-1])
     return y.permute((1, 0, 2, 3) if layout else (0, 2, 1, 3)), *map(swapped, last)
 

@@ -72,8 +72,9 @@ class _Filter(NamedTuple):
     antialias: bool = False
 
     def nearest(self, axis: _Axis) -> Any:
-        """Return the input of each output. As in ONNX Runtime, the position is a float32."""
-        x = axis.positions(self.transformation, np.float32).astype(np.float64)
+        """Return the input of each output. The position is rounded as in ONNX Runtime."""
+        dtype = np.float64 if self.transformation == "half_pixel_symmetric" else np.float32
+        x = axis.positions(self.transformation, dtype).astype(np.float64)
         rounding = self.rounding or ("ceil" if axis.scale < 1 else "floor")
         x += {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
         is_up = rounding in ("ceil", "round_prefer_floor")
@@ -195,7 +196,7 @@ def _resampled(x: Tensor, axes: dict[int, _Axis], method: _Filter) -> Any:
         for axis, each in axes.items():
             x = db.take(x, method.nearest(each), axis=axis, mode="clip")
         return x
-    y = x.to(dtype=FLOAT32) if is_integer(x.dtype) else widened(x)
+    y = x.to(dtype=np.result_type(x.dtype, FLOAT32)) if is_integer(x.dtype) else widened(x)
     for axis, each in sorted(axes.items(), key=lambda item: item[1].scale):
         inputs, weights = method.taps(each)
         taps = db.take(y, inputs, axis=axis, mode="clip")

@@ -86,8 +86,8 @@ def _split(
     length, count = x.shape[axis_of(axis, x.ndim)], num_outputs or outputs
     size = -(-length // count)
     sizes = split or [min(size, max(length - i * size, 0)) for i in range(count)]
-    if len(sizes) < outputs:
-        raise ValueError(f"{len(sizes)} parts cannot fill {outputs} outputs")
+    if len(sizes) != outputs:
+        raise ValueError(f"it makes {len(sizes)} parts, but has {outputs} outputs")
     return tuple(db.split(x, sizes=sizes, axis=axis))
 
 

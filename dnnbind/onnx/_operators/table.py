@@ -6,8 +6,7 @@
   `Literal` limits the values. An input that older opsets have as an attribute serves as both.
 - A node that sets any other attribute, input or output is expanded, if ONNX defines the operator
   as a function, and else refused.
-- `version` is the opset in which the node's definition began, `outputs` the number of its outputs,
-  and `half` the type that the model computes in, if that was chosen at load.
+- `version` is the opset in which the node's definition began, and `outputs` the number of outputs.
 """
 
 from __future__ import annotations
@@ -87,7 +86,7 @@ class Operator:
     precision: Precision = Precision.FOLLOWS
     #: Whether it reads values to learn its results' shapes, so that it cannot be compiled.
     waits: bool = False
-    #: Given the attributes, it names what the function does not honour, if anything.
+    #: Given the keywords and the constant inputs, it names what the function does not honour.
     check: Callable[[Mapping[str, Any]], str | None] | None = None
 
     @functools.cached_property

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
 
 from dnnbind.onnx._values import Shape
 
 AutoPad = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID"]
 Pairs = tuple[tuple[int, int], ...]
+
+#: Of the spatial axes.
+MAX_RANK = 3
 
 
 class Window(NamedTuple):
@@ -65,6 +70,18 @@ class Window(NamedTuple):
                 for taps, gap, stride, count in axes
             )
         )
+
+
+def check_window(given: Mapping[str, Any]) -> str | None:
+    """Name any attribute of a window that cannot be honoured."""
+    if any(given.get("pads") or ()) and given.get("auto_pad", "NOTSET") != "NOTSET":
+        return "both pads and auto_pad"
+    for name in ("kernel_shape", "strides", "dilations"):
+        if len(values := given.get(name) or (1,)) > MAX_RANK or min(values) < 1:
+            return f"{name}={values}"
+    return (
+        f"more than {MAX_RANK} spatial axes" if np.ndim(given.get("w", 0)) > 2 + MAX_RANK else None
+    )
 
 
 def halved(totals: Sequence[int], auto_pad: AutoPad) -> Pairs:
