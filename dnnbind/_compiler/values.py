@@ -40,9 +40,9 @@ class Ref(NamedTuple):
     spec: Spec
 
     @classmethod
-    def new(cls, spec: Spec, role: Role = Role.TEMPORARY) -> Ref:
+    def new(cls, spec: Spec) -> Ref:
         """Return all of a new value, which has the shape, dtype and memory order of `spec`."""
-        return cls(Value(spec.nbytes, role), 0, spec.packed(spec.device))
+        return cls(Value(spec.nbytes), 0, spec.packed(spec.device))
 
     @property
     def shape(self) -> Shape:
