@@ -1,6 +1,7 @@
 """What each pass makes of a function, and what it leaves alone."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -164,6 +165,19 @@ def test_an_instance_norm_between_reshapes_is_a_group_norm(gain, layout):
 
     steps = steps_of(fn, make(3, 8, 6, 5, layout=layout))
     assert (steps[-4:-1] == ["conv2d", "group_norm + multiply + tanh", "conv2d"]) == (gain == 1)
+
+
+def test_patches_of_an_nchw_image_are_written_as_tokens():
+    make = maker("float16")
+    w, first = make(16, 3, 8, 8), make(1, 1, 16)
+
+    def fn(x):
+        tokens = db.conv2d(x, w, stride=8).reshape(1, 16, -1).permute(0, 2, 1)
+        return db.layer_norm(db.concat([first, tokens], 1))
+
+    fast, x = db.compile(fn, freeze=True), make(1, 3, 16, 24)
+    assert_alike(fast(x), fn(x))
+    assert re.search(r"concat +float16 \(1, 1, 16\)", fast.explain(x))  # only `first` is copied
 
 
 def test_equal_casts_are_one_and_join_a_change_of_layout():

@@ -174,6 +174,8 @@ def after_reductions(graph: Graph) -> Iterator[Node]:
     reduced: set[Value] = set()
     for node in graph.nodes():
         is_derived = expression_of(node) and not reduced.isdisjoint(node.reads)
+        # A scale, a bias or a mask is a second array, so no formula reaches past it.
+        is_derived = is_derived and all(r.value in reduced for r in node.inputs if r.is_broadcast)
         if is_derived or type(node.problem) is ReduceProblem:
             reduced.update(node.writes)
     return (n for n in graph.nodes(backwards=True) if n.output.value in reduced and not n.is_copy)

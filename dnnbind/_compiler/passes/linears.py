@@ -6,7 +6,7 @@ import math
 
 from dnnbind._compiler.graph import Graph
 from dnnbind._compiler.node import Node
-from dnnbind._compiler.values import Ref
+from dnnbind._compiler.values import Ref, Role
 from dnnbind._core.problems.conv import ConvProblem, Direction
 from dnnbind._core.problems.linear import LinearProblem
 from dnnbind._core.problems.matmul import MatmulProblem
@@ -78,6 +78,7 @@ def _pointwise(graph: Graph, node: Node) -> None:
 
 def _patches(graph: Graph, node: Node) -> None:
     """Each patch becomes a row, whose taps and channels are in the memory order of `x`."""
+    node = _writing_channels_last(graph, node)
     x, w, y = node.named["x"], node.named["w"], node.output
     inner, strides = [axis for axis in x.spec.order if axis], x.spec.strides
     steps = (strides[0], *(s * n for s, n in zip(strides[2:], w.shape[2:], strict=True)))
@@ -87,6 +88,15 @@ def _patches(graph: Graph, node: Node) -> None:
         _as_rows(graph, node, r, len(inner)) for r in (patches, w.permuted((0, *inner)))
     )
     graph.replace(node, _as_linear(node, rows, filters))
+
+
+def _writing_channels_last(graph: Graph, node: Node) -> Node:
+    """Return the convolution with the order in which a dense layer writes, if its readers allow."""
+    y, position = node.output, graph.position(node)
+    if y.value.role is Role.TEMPORARY and graph.producer(y.value) and not y.spec.channels_last:
+        new = Ref.new(packed_spec(y.shape, y.spec.dtype, y.spec.device, channels_last=True))
+        graph.update(graph.rebased([node, *graph.readers(y.value)], y, new) or {})
+    return graph.at(position) or node
 
 
 def _as_rows(graph: Graph, node: Node, ref: Ref, axes: int) -> Ref:
