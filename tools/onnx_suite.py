@@ -38,6 +38,12 @@ dtypes are compared. Half types may be off by two rounding errors.
 #: The loader resolves these itself.
 _STRUCTURAL = "Constant", "Identity", "If"
 _RANDOM = "Bernoulli"
+#: onnx 1.24 corrected what these expect, to the results of ONNX Runtime and PyTorch.
+_CORRECTED = (
+    "test_maxunpool_export_with_output_shape",
+    "test_resize_downsample_scales_cubic_align_corners",
+    "test_resize_downsample_scales_linear_align_corners",
+)
 # An expected half result may have been rounded after each step.
 _HALF_TOLERANCES = {"float16": 2**-9, "bfloat16": 2**-6}
 
@@ -54,6 +60,8 @@ def cases() -> list[Case]:
     """Return the suite. Its expanded cases are listed under the operator that was expanded."""
     with warnings.catch_warnings(action="ignore"):
         tests = sorted(load_model_tests(kind="node"), key=lambda each: each.name)
+    if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):
+        tests = [each for each in tests if each.name not in _CORRECTED]
     last = {each.name: each.model.graph.node[-1].op_type for each in tests}
     return [Case(last.get(t.name.partition("_expanded")[0], last[t.name]), t) for t in tests]
 

@@ -30,15 +30,20 @@ def mark_sensitive(nodes: Sequence[Node]) -> None:
     """Mark the nodes whose values a half type may not hold.
 
     Those are the nodes on the way to a softmax or a logarithm, where masks and tiny values live;
-    and the layers that read sums of squares, as after a spectrogram.
+    the layers that read sums of squares, as after a spectrogram; and the layers whose results
+    decide a shape, as a speech model's durations do.
     """
-    wanted, squares = set[int](), set[int]()
+    wanted, squares, deciding = set[int](), set[int](), set[int]()
     for node in reversed(nodes):
         name = node.operator.name
         passes_on = name in _PASSING or any(each.role is Role.OPERAND for each in node.parameters)
         node.is_sensitive = passes_on and not wanted.isdisjoint(node.outputs)
         if node.is_sensitive or name in ("Softmax", "LogSoftmax", "Log"):
             wanted.update(node.arrays)
+        deciding.update(node.on_host)
+        if not deciding.isdisjoint(node.outputs):
+            deciding.update(node.arrays)
+            node.is_sensitive |= node.operator.precision is Precision.HALF
     for node in nodes:
         name, reads_squares = node.operator.name, not squares.isdisjoint(node.arrays)
         node.is_sensitive |= reads_squares and node.operator.precision is Precision.HALF

@@ -91,7 +91,7 @@ def test_a_piper_voice_agrees(device):
 
     half, (expected,) = db.onnx.load(path, dtype="float16"), peer(path).run(None, feeds[0])
     speech = half(**feeds[0])[0].numpy()
-    assert np.corrcoef(speech.ravel(), expected.ravel())[0, 1] > 0.99
+    assert np.corrcoef(speech.ravel(), expected.ravel())[0, 1] > 0.999
     noisy = feeds[1] | {"scales": np.float32([0.667, 1, 0.8])}
     first, second = (half(**noisy)[0].numpy().ravel()[:2000] for _ in range(2))
     assert 0 < abs(first - second).max() <= 2

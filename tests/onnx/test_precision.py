@@ -84,6 +84,14 @@ def test_a_float16_file_runs_as_declared_or_in_another_type(device):
         assert_like_peer(proto, feed, dtype=dtype, tolerance=tolerance)
 
 
+def test_rounding_changes_no_shape(device):
+    text = """(float[2, 2] x) => (float[N] y) {
+        h = MatMul(x, w)  top = ReduceMax<keepdims = 0>(h)  end = Ceil(top)  y = Range(one, end, one)
+    }"""
+    proto = parse(text, w=np.eye(2, dtype="float32"), one=np.float32(1))
+    assert_like_peer(proto, {"x": np.full((2, 2), 5.0001, "float32")}, dtype="float16")
+
+
 def test_a_cast_that_changes_the_type_is_kept(device):
     text = """(float16[5, 64] x) => (float[5, 64] y) {
         h = MatMul(x, w)  wide = Cast<to = 1>(h)  size = Abs(wide)  y = Mul(wide, size)
