@@ -86,7 +86,8 @@ def test_a_float16_file_runs_as_declared_or_in_another_type(device):
 
 def test_rounding_changes_no_shape(device):
     text = """(float[2, 2] x) => (float[N] y) {
-        h = MatMul(x, w)  top = ReduceMax<keepdims = 0>(h)  end = Ceil(top)  y = Range(one, end, one)
+        h = MatMul(x, w)  top = ReduceMax<keepdims = 0>(h)  end = Ceil(top)
+        y = Range(one, end, one)
     }"""
     proto = parse(text, w=np.eye(2, dtype="float32"), one=np.float32(1))
     assert_like_peer(proto, {"x": np.full((2, 2), 5.0001, "float32")}, dtype="float16")
