@@ -80,7 +80,8 @@ def split(rng, opset):
 def squeeze(rng, opset):
     name, x = pick(rng, "Squeeze", "Unsqueeze"), floats(rng, 1, 3, 1, 2)
     axes = pick(rng, [0], [2, 0], [-2] if opset >= 11 else [2], None if name == "Squeeze" else [4])
-    return one_node(name, opset, x, axes=axes) if opset < 13 else one_node(name, opset, x, axes)
+    is_input = opset >= 13 and axes
+    return one_node(name, opset, x, axes) if is_input else one_node(name, opset, x, axes=axes)
 
 
 def slices(rng, opset):

@@ -27,6 +27,8 @@ _Transformation = Literal[
     "tf_crop_and_resize",
 ]
 _PYTORCH_CUBIC = -0.75
+# As in ONNX Runtime, a position that is almost halfway between two inputs counts as that.
+_TIE = 0.5 + 1e-6
 
 
 class _Axis(NamedTuple):
@@ -76,7 +78,7 @@ class _Filter(NamedTuple):
         dtype = np.float64 if self.transformation == "half_pixel_symmetric" else np.float32
         x = axis.positions(self.transformation, dtype).astype(np.float64)
         rounding = self.rounding or ("ceil" if axis.scale < 1 else "floor")
-        x += {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
+        x += {"round_prefer_floor": -_TIE, "round_prefer_ceil": _TIE}.get(rounding, 0)
         is_up = rounding in ("ceil", "round_prefer_floor")
         return (np.ceil(x) if is_up else np.floor(x)).astype(INT64).clip(0, axis.inputs - 1)
 
