@@ -377,11 +377,18 @@ def test_a_dump_does_not_saturate(dtype, word, tmp_path):
 # No arithmetic
 
 MOVING = (db.split, db.tile, db.pad, db.broadcast_to)
-COMPUTING = [operation for operation in CALLS if operation not in MOVING]
+DRAWING = (db.random_uniform, db.random_normal)
+COMPUTING = [operation for operation in CALLS if operation not in MOVING + DRAWING]
 
 
 def refused(name, culprit=""):
     return pytest.raises(TypeError, match=f"{culprit}.*{name}, which has no arithmetic.*; convert")
+
+
+@pytest.mark.parametrize("operation", DRAWING, ids=lambda operation: operation.__name__)
+def test_no_numbers_are_drawn(operation, name):
+    with pytest.raises(TypeError, match=name):
+        operation(3, seed=0, dtype=name)
 
 
 @pytest.mark.parametrize("operation", COMPUTING, ids=lambda operation: operation.__name__)

@@ -58,7 +58,7 @@ class _Axis(NamedTuple):
             case "pytorch_half_pixel" if m == 1:
                 return x
             case "half_pixel_symmetric":
-                return n / 2 * (1 - m / (scale * n)) + (x + 0.5) / scale - 0.5
+                return (n - m / scale) / 2 + (x + 0.5) / scale - 0.5
         return (x + 0.5) / scale - 0.5
 
 
