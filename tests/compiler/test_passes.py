@@ -180,6 +180,31 @@ def test_patches_of_an_nchw_image_are_written_as_tokens():
     assert re.search(r"concat +float16 \(1, 1, 16\)", fast.explain(x))  # only `first` is copied
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize(
+    ("keys", "block"),
+    [
+        ([np.s_[:, 0]], (3, 1, 16)),
+        ([np.s_[1:, -1, :4]], (2, 1, 16)),
+        ([np.s_[:, 5:2:-2], np.s_[2, 6]], (3, 4, 16)),
+        ([np.s_[:, 0], np.s_[:, 9]], (3, 10, 16)),
+        ([np.s_[..., 0]], (3, 10, 16)),
+    ],
+)
+def test_rows_that_nothing_reads_are_not_computed(keys, block, dtype):
+    make = maker(dtype)
+    up, down, scale, shift = make(32, 16), make(16, 32, spread=0.2), make(16), make(10, 1)
+
+    def fn(x):
+        x = db.cumsum(x, 1) + shift
+        y = db.layer_norm(x + db.linear(relu(db.linear(x, up)), down), scale=scale)
+        return [db.softmax(y[key]) for key in keys]
+
+    fast, x = db.compile(fn, freeze=True), make(3, 10, 16, spread=0.1)
+    assert_alike(fast(x), fn(x))
+    assert re.search(rf"linear \+ add +{dtype} {re.escape(str(block))}", fast.explain(x))
+
+
 def test_equal_casts_are_one_and_join_a_change_of_layout():
     w = maker("float16")(8, 4, 1, 3)
 

@@ -6,7 +6,7 @@ import math
 
 from tools.random_programs.activations import activate, activation_name, decomposed_activation, same
 from tools.random_programs.arrays import rearrangement, reduction, views, write
-from tools.random_programs.builder import Builder, Value
+from tools.random_programs.builder import Builder, UnsuitableError, Value
 from tools.random_programs.epilogues import add_residual, epilogue, per_channel, rescale, vector
 
 # Convolutions
@@ -170,6 +170,23 @@ def linear(b: Builder) -> None:
     epilogue(b, _project(b, _rows(b), b.choose(8, 16)), -1)
 
 
+def few_rows(b: Builder) -> None:
+    """Add layers that treat each row alone, and read only some rows of the result."""
+    if not (x := _rows(b)).sample.size:
+        raise UnsuitableError("an empty array has no rows to pick")
+    for _ in range(b.choose(1, 2, 3)):
+        if b.chance(0.5):
+            x = _project(b, x, b.choose(8, 16))
+        elif b.chance(0.5):
+            x = b.let(f"db.layer_norm({x}, axis={b.usually(-1, 0, -2)})")
+        else:
+            x = add_residual(b, x)
+    keys = "0", "-1:", ":, 0", "..., -1, :", "..., 2:0:-1, :", "..., 1:2, ::2", "..., 0"
+    for _ in range(b.usually(1, 2)):
+        view = b.usually(f"{x}", f"{x}.T", f"{x}.reshape(-1, {x.shape[-1]})")
+        b.results.append(b.let(f"db.sin({view}[{b.choose(*keys)}])"))
+
+
 def siblings(b: Builder) -> None:
     """Add several linear layers or convolutions of one input."""
     b.freeze |= b.chance(0.7)  # only constant weights are joined
@@ -331,6 +348,7 @@ STEPS = {
     convolution_chain: 6,
     patch_embedding: 2,
     linear: 8,
+    few_rows: 4,
     squeeze_and_excite: 5,
     concatenation: 5,
     resampling: 3,

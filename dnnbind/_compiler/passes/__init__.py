@@ -20,6 +20,7 @@ from dnnbind._compiler.passes.scales import fold_scales
 from dnnbind._compiler.passes.siblings import merge_sibling_linears
 from dnnbind._compiler.passes.softmaxes import recognize_softmaxes
 from dnnbind._compiler.passes.subexpressions import merge_common_subexpressions
+from dnnbind._compiler.passes.unread_rows import drop_unread_rows
 from dnnbind._compiler.passes.weights import repack_weights
 
 #: In the order in which they run. Any of them may be left out.
@@ -46,6 +47,7 @@ PASSES = (
     fuse_epilogues,
     fuse_gates,
     merge_sibling_linears,
+    drop_unread_rows,
     fuse_adds_into_norms,
     repack_weights,
     fuse_elementwise,
