@@ -17,6 +17,7 @@ from onnx.backend.test.loader import load_model_tests
 import dnnbind as db
 from dnnbind.onnx import backend
 from dnnbind.onnx._operators import OPERATORS
+from dnnbind.onnx._protos import is_function
 
 PAGE = Path(__file__).parents[1] / "docs" / "onnx-operators.md"
 INTRODUCTION = """\
@@ -38,7 +39,7 @@ dtypes are compared. Half types may be off by two rounding errors.
 #: The loader resolves these itself.
 _STRUCTURAL = "Constant", "Identity", "If"
 _RANDOM = "Bernoulli"
-#: onnx 1.24 corrected what these expect, to the results of ONNX Runtime and PyTorch.
+#: onnx 1.24 corrected what these expect, to the results of ONNX Runtime.
 _CORRECTED = (
     "test_maxunpool_export_with_output_shape",
     "test_resize_downsample_scales_cubic_align_corners",
@@ -104,12 +105,7 @@ def is_about_dtype(refusal: str) -> bool:
 
 def is_listed(operator: str) -> bool:
     """Tell whether dnnbind runs an operator: by a function of its own, or by ONNX's."""
-    return operator in (*OPERATORS, *_STRUCTURAL) or _is_function(operator)
-
-
-def _is_function(operator: str) -> bool:
-    schema = onnx.defs.get_schema(operator) if onnx.defs.has(operator) else None
-    return bool(schema and (schema.has_function or schema.has_context_dependent_function))
+    return operator in (*OPERATORS, *_STRUCTURAL) or is_function(onnx.defs.get_schema(operator))
 
 
 def page(outcomes: Mapping[str, list[str | None]]) -> str:

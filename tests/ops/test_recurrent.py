@@ -21,6 +21,7 @@ from tests.helpers.support import (
     problem_of,
     random_array,
 )
+from tests.onnx.models import one_node, peer
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -125,7 +126,6 @@ def test_against_pytorch(cell, direction):
 
 
 def by_onnx_runtime(operation, arrays, direction, clip, reset_after=True, activations=None):
-    helper, runtime = pytest.importorskip("onnx.helper"), pytest.importorskip("onnxruntime")
     passes, _, units = arrays["r"].shape
     gates = {db.lstm: [0, 3, 1, 2], db.gru: [1, 0, 2], db.rnn: [0]}[operation]
 
@@ -133,25 +133,18 @@ def by_onnx_runtime(operation, arrays, direction, clip, reset_after=True, activa
         return array.reshape(passes, len(order), -1)[:, order].reshape(array.shape)
 
     biases = arrays["bias"], arrays.get("recurrent_bias", 0 * arrays["bias"])
-    feeds = {"x": arrays["x"], "w": ordered(arrays["w"]), "r": ordered(arrays["r"])}
-    feeds |= {"b": np.hstack([*map(ordered, biases)]), "n": arrays["lengths"], "h": arrays["h"]}
-    attributes, names = {"direction": direction, "hidden_size": units, "clip": clip}, ["y", "yh"]
+    inputs = [arrays["x"], ordered(arrays["w"]), ordered(arrays["r"])]
+    inputs += np.hstack([*map(ordered, biases)]), arrays["lengths"], arrays["h"]
+    attributes = {"direction": direction, "hidden_size": units, "clip": clip}
     if operation is db.lstm:
-        feeds |= {"c": arrays["c"], "p": ordered(arrays["peepholes"], [0, 2, 1])}
-        names.append("yc")
+        inputs += arrays["c"], ordered(arrays["peepholes"], [0, 2, 1])
     elif operation is db.gru:
         attributes["linear_before_reset"] = int(reset_after)
     if activations:
         attributes["activations"] = [name.title() for name in activations] * passes
-    node = helper.make_node(operation.__name__.upper(), list(feeds), names, **attributes)
-    inputs = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
-        for name, a in feeds.items()
-    ]
-    outputs = list(map(helper.make_empty_tensor_value_info, names))
-    graph, opsets = helper.make_graph([node], "g", inputs, outputs), [helper.make_opsetid("", 14)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
-    y, *last = runtime.InferenceSession(model, providers=["CPUExecutionProvider"]).run(None, feeds)
+    name, outputs = operation.__name__.upper(), 3 if operation is db.lstm else 2
+    model, feed = one_node(name, 14, *inputs, given=len(inputs), outputs=outputs, **attributes)
+    y, *last = peer(model).run(None, feed)
     return y.transpose(0, 2, 1, 3).reshape(*arrays["x"].shape[:2], -1), *last
 
 
