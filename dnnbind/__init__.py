@@ -10,7 +10,7 @@ from dnnbind import bindings, boxes, errors, image
 from dnnbind._core.device import Device
 from dnnbind._core.geometry import Conv2dParam
 from dnnbind._core.layout import Layout
-from dnnbind._core.options import configure, options
+from dnnbind._core.options import configure, get_options, options
 from dnnbind._core.version import VERSION as _VERSION
 from dnnbind._diagnostics import diagnostics
 from dnnbind._dispatch.operands import TensorSpec
@@ -246,6 +246,7 @@ __all__ = [
     "from_dlpack",
     "full",
     "gemv",
+    "get_options",
     "greater",
     "greater_equal",
     "grid_sample",

@@ -8,17 +8,18 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from dnnbind._backends.base import Backend
-from dnnbind._compiler import externals
 from dnnbind._compiler.constants import ConstantPool, Constants, problems_for
 from dnnbind._compiler.explain import Origin, explanation
-from dnnbind._compiler.externals import Aliasing, External
+from dnnbind._compiler.externals import External
 from dnnbind._compiler.graph import Graph
 from dnnbind._compiler.program import Checks, Program
 from dnnbind._compiler.progress import Progress
+from dnnbind._compiler.sources import Aliasing, Sources
 from dnnbind._compiler.structure import Skeleton
 from dnnbind._compiler.tracer import Tracer
 from dnnbind._compiler.translate import Translation, translate
 from dnnbind._compiler.values import Role
+from dnnbind._compiler.weight_updates import weight_updates
 from dnnbind._core.options import current_options
 from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
@@ -36,6 +37,7 @@ class Settings(NamedTuple):
     fn: Callable[..., Any]
     freeze: bool
     cuda_graph: bool
+    fold: bool
     passes: Sequence[Pass]
 
     @property
@@ -48,7 +50,7 @@ class Compilation:
     """A program, and what a call needs around it."""
 
     program: Program
-    externals: list[External]
+    sources: Sources
     #: That of the call that was traced; ``None`` if the program holds for any.
     aliasing: Aliasing | None
     #: What the function returns, and the position among the results of its first array.
@@ -57,14 +59,6 @@ class Compilation:
     #: The memory that it has added, on the host and the device.
     nbytes: int
     explain: Callable[[], str]
-
-    def sources(self, views: Sequence[View]) -> list[View]:
-        """Return a view for each external, given those of a call's arrays."""
-        return _sources(self.externals, views)
-
-
-def _sources(used: Sequence[External], views: Sequence[View]) -> list[View]:
-    return [each.view or views[each.argument or 0] for each in used]
 
 
 def build(
@@ -79,20 +73,21 @@ def build(
     tracer, returned = traced
     constants = None if stream.capture() else Constants(pool, backend, stream)
     used = tracer.externals
-    externals.check_staging(used, _sources(used, views))
+    Sources(used).check_staging(views)
     with contextlib.closing(Progress(settings.title)) as progress:
-        translation = translate(tracer, constants, settings.freeze)
+        translation = translate(tracer, constants, settings.freeze, settings.fold)
         for rewrite in settings.passes:
             rewrite(translation.graph)
         checks = _remaining_checks(translation, tracer.checks)
         program, origins = _plan(settings, backend, translation, used, checks, progress)
 
     may_alias = any(m.is_written for m in used) and any(m.argument is not None for m in used)
+    sources = Sources(used)  # anew, as `translate` has changed which of them are written
     refusals, count = list(translation.graph.refusals), len(tracer.calls) - len(tracer.results)
     return Compilation(
         program,
-        used,
-        externals.aliasing(used, _sources(used, views)) if may_alias else None,
+        sources,
+        sources.aliasing(sources.of(views)) if may_alias else None,
         returned,
         len(tracer.checks),
         program.host_bytes + min(constants.new_bytes if constants else 0, _MAX_COUNTED_BYTES),
@@ -105,7 +100,7 @@ def _remaining_checks(translation: Translation, checks: Checks) -> Checks:
     graph, remaining = translation.graph, {}
     for position, check in checks.items():
         (node,) = graph.writers(translation.results[position].value)
-        if graph.constants and node.is_copy and node.inputs[0].value.role is Role.CONSTANT:
+        if graph.constants and node.is_copy and graph.is_known(node.inputs[0].value):
             check(graph.constants.read(graph, node.inputs[0]).item())
             graph.remove(node)
         else:
@@ -124,6 +119,7 @@ def _plan(
     """Prepare every problem that is left, and compute the constants that the program reads."""
     graph = translation.graph
     nodes = [node for node in graph.nodes() if node.output.value.role is not Role.CONSTANT]
+    nodes = weight_updates(graph) + nodes
     values = list(dict.fromkeys(v for n in nodes for v in n.reads if v.role is Role.CONSTANT))
     wanted = graph.constants.resolve(graph, values) if graph.constants else []
 

@@ -35,7 +35,7 @@ class Recipe(NamedTuple):
 
 
 class Constant:
-    """Either the copy of some of the user's arrays, its `sources`, or the result of a `recipe`."""
+    """Some of the user's arrays or their copy, of `sources`; or the result of a `recipe`."""
 
     def __init__(self, sources: Sequence[View] = (), recipe: Recipe | None = None) -> None:
         #: They are held so that no other array takes their addresses, by which they are known.
@@ -90,6 +90,8 @@ class Constants:
         #: The memory that this graph has added to the pool.
         self.new_bytes = 0
         self.frozen: dict[Value, Constant] = {}
+        #: Those of `frozen` that are the user's own arrays, and may change between calls.
+        self.borrowed: set[Value] = set()
         self._backend, self._stream = backend, stream
 
     def freeze(self, block: Block) -> None:
@@ -104,6 +106,15 @@ class Constants:
             self.pool.known[key] = constant
             self.new_bytes += block.value.nbytes
         self.frozen[block.value] = constant
+
+    def borrow(self, block: Block) -> None:
+        """Let a block's arrays count as a constant where they are, for ``fold=True``."""
+        first, span = block.members[0].view, range(block.base, block.base + block.value.nbytes)
+        assert first
+        constant = self.pool.known.setdefault((self._backend.device, span), Constant())
+        constant.view = as_bytes(first, span)
+        self.frozen[block.value] = constant
+        self.borrowed.add(block.value)
 
     def resolve(self, graph: Graph, values: Sequence[Value]) -> list[Constant]:
         """Return the constants that these values of a graph are."""

@@ -17,13 +17,9 @@ from dnnbind._compiler.values import Value
 from dnnbind._core.dtypes import UINT8
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec, make_spec
 from dnnbind._core.view import View
-from dnnbind.errors import NotSupportedError
 
 # The digest of a larger array covers only a sample, and so does not identify the array.
 _SMALL_BYTES, _SAMPLE_SIZE = 1 << 20, 1 << 12
-
-#: For each set of arrays that overlap, and of which one is written: each one's index and distance.
-Aliasing = tuple[tuple[tuple[int, int], ...], ...]
 
 
 @dataclass(eq=False)
@@ -113,31 +109,10 @@ def overlapping(spans: dict[int, range]) -> list[list[int]]:
     return sets
 
 
-def aliasing(externals: Sequence[External], sources: Sequence[View]) -> Aliasing:
-    """Return what a program must know of a call's addresses: the overlaps that a write sees."""
-    spans = dict(enumerate(map(span_of, sources)))
-    return tuple(
-        sorted(
-            tuple((i, sources[i].ptr - sources[members[0]].ptr) for i in members)
-            for members in overlapping(spans)
-            if len(members) > 1 and any(externals[i].is_written for i in members)
-        )
-    )
-
-
 def written_state(externals: Sequence[External]) -> list[View]:
     """Return the arrays that the function closes over and writes, if only through an argument."""
     blocks = (b.members for b in blocks_of(externals) if any(m.is_written for m in b.members))
     return [m.view for members in blocks for m in members if m.view and not m.is_private]
-
-
-def check_staging(externals: Sequence[External], sources: Sequence[View]) -> None:
-    """Raise if a write to one upload should show in another."""
-    if any(externals[i].staged for members in aliasing(externals, sources) for i, _ in members):
-        raise NotSupportedError(
-            "the function writes to a host array that overlaps another one which it uses; "
-            "move their memory to the GPU with asarray"
-        )
 
 
 def blocks_of(externals: Sequence[External]) -> list[Block]:

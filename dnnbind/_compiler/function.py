@@ -15,7 +15,7 @@ from dnnbind._compiler import structure
 from dnnbind._compiler.arenas import Arenas
 from dnnbind._compiler.build import Compilation, Pass, Settings, build
 from dnnbind._compiler.constants import ConstantPool
-from dnnbind._compiler.externals import aliasing, written_state
+from dnnbind._compiler.externals import written_state
 from dnnbind._compiler.passes import PASSES
 from dnnbind._compiler.structure import Skeleton
 from dnnbind._compiler.trace import inline, trace
@@ -42,14 +42,19 @@ _MAX_PROGRAMS, _MAX_BYTES = 512, 1 << 30
 
 @overload
 def compile(
-    fn: Callable[..., Any], /, *, freeze: bool = False, cuda_graph: bool = True
+    fn: Callable[..., Any], /, *, freeze: bool = False, fold: bool = False, cuda_graph: bool = True
 ) -> Compiled: ...
 @overload
 def compile(
-    *, freeze: bool = False, cuda_graph: bool = True
+    *, freeze: bool = False, fold: bool = False, cuda_graph: bool = True
 ) -> Callable[[Callable[..., Any]], Compiled]: ...
 def compile(
-    fn: Callable[..., Any] | None = None, /, *, freeze: bool = False, cuda_graph: bool = True
+    fn: Callable[..., Any] | None = None,
+    /,
+    *,
+    freeze: bool = False,
+    fold: bool = False,
+    cuda_graph: bool = True,
 ) -> Any:
     """Return a function that gives the results of `fn` in fewer launches. It is a decorator too.
 
@@ -61,6 +66,7 @@ def compile(
     Args:
         fn: Any function of dnnbind's operations. Arrays that it closes over are read at each call.
         freeze: Copy those that it never writes at the first call instead, and fold and repack them.
+        fold: Fold and repack them without freezing: anew at each call, which reads them all.
         cuda_graph: Replay the launches as a CUDA graph. While that is captured, in the second call,
             another library's wait for the whole GPU on another thread fails.
 
@@ -74,8 +80,8 @@ def compile(
     ([0.0, 3.0], 1)
     """
     if fn is None:
-        return functools.partial(compile, freeze=freeze, cuda_graph=cuda_graph)
-    return Compiled(fn, freeze=freeze, cuda_graph=cuda_graph)
+        return functools.partial(compile, freeze=freeze, fold=fold, cuda_graph=cuda_graph)
+    return Compiled(fn, freeze=freeze, fold=fold, cuda_graph=cuda_graph)
 
 
 class _Call(NamedTuple):
@@ -99,13 +105,14 @@ class Compiled:
         fn: Callable[..., Any],
         *,
         freeze: bool = False,
+        fold: bool = False,
         cuda_graph: bool = True,
         _passes: Sequence[Pass] = PASSES,
     ) -> None:
         if not callable(fn):
             raise TypeError(f"compile takes a function first, not {type(fn).__name__}")
         functools.update_wrapper(self, fn, updated=())
-        flags = flag("freeze", freeze), flag("cuda_graph", cuda_graph)
+        flags = flag("freeze", freeze), flag("cuda_graph", cuda_graph), flag("fold", fold)
         self._settings = Settings(fn, *flags, _passes)
         self._compilations: BoundedCache[Compilation]
         self._compilations = BoundedCache(_MAX_PROGRAMS, _MAX_BYTES, lambda each: each.nbytes)
@@ -122,8 +129,7 @@ class Compiled:
         compilation, sources = self._find(call)
         program = compilation.program
         stream, arenas = _stream_for(program.backend, call), self._arenas[program.backend.device]
-        written = [each.argument for each in compilation.externals if each.is_written]
-        written_arguments = [position for position in written if position is not None]
+        written_arguments = compilation.sources.written_arguments
         for position in written_arguments:
             _check_writable(position, call.imported[position])
 
@@ -152,10 +158,10 @@ class Compiled:
         """Each object gets its own programs for a method, which go when the object does."""
         if instance is None:
             return self
-        fn, freeze, cuda_graph, passes = self._settings
+        fn, settings = self._settings.fn, self._settings[1:]
         method = vars(instance).get(name := f"_compiled_{self._settings.title}_{id(self)}")
         if getattr(method and method.__wrapped__, "__self__", None) is not instance:  # or a copy's
-            method = _compiled(MethodType(fn, instance), freeze, cuda_graph, passes)
+            method = _compiled(MethodType(fn, instance), *settings)
             vars(instance)[name] = method
         return method
 
@@ -164,7 +170,7 @@ class Compiled:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has no programs yet."""
-        return _compiled, tuple(self._settings[:3])
+        return _compiled, tuple(self._settings[:4])
 
     @functools.cached_property
     def _takes_stream(self) -> bool:
@@ -193,10 +199,10 @@ class Compiled:
                 structure.check_hashable(call.skeleton)
                 raise
             compilation = compilation or self._compile(key, call)
-            sources = compilation.sources(call.views)
+            sources = compilation.sources.of(call.views)
             if compilation.aliasing is None:
                 return compilation, sources
-            if (pattern := aliasing(compilation.externals, sources)) == compilation.aliasing:
+            if (pattern := compilation.sources.aliasing(sources)) == compilation.aliasing:
                 return compilation, sources
             key = key, pattern  # written arrays overlap otherwise than in that trace
 
@@ -229,10 +235,14 @@ class Compiled:
 
 
 def _compiled(
-    fn: Callable[..., Any], freeze: bool, cuda_graph: bool, passes: Sequence[Pass] = PASSES
+    fn: Callable[..., Any],
+    freeze: bool,
+    cuda_graph: bool,
+    fold: bool = False,
+    passes: Sequence[Pass] = PASSES,
 ) -> Compiled:
     """Pickles name this function."""
-    return Compiled(fn, freeze=freeze, cuda_graph=cuda_graph, _passes=passes)
+    return Compiled(fn, freeze=freeze, fold=fold, cuda_graph=cuda_graph, _passes=passes)
 
 
 def _stream_for(backend: Backend, call: _Call) -> DeviceStream:

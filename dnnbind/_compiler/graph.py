@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 Position = tuple[float, ...]
 
 _PRIVATE = Role.TEMPORARY, Role.CONSTANT
+# A GPU reads and writes about so many bytes again in the time that a small launch takes.
+_BYTES_PER_LAUNCH = 4 << 20
 
 
 class Graph:
@@ -66,6 +68,25 @@ class Graph:
 
     def is_immutable(self, value: Value) -> bool:
         return not self._writers[value] or self.producer(value) is not None
+
+    def may_change(self, value: Value) -> bool:
+        """Tell whether a constant is one for a single call, as it rests on borrowed weights."""
+        borrowed = self.constants.borrowed if self.constants else set()
+        seen, pending = set(), [value] if borrowed else []
+        while pending:
+            if (each := pending.pop()) not in seen:
+                seen.add(each)
+                pending += (read for node in self._writers[each] for read in node.reads)
+        return not borrowed.isdisjoint(seen)
+
+    def is_known(self, value: Value) -> bool:
+        """Tell whether a value is the same in all calls, so that a pass may rely on its content."""
+        return value.role is Role.CONSTANT and not self.may_change(value)
+
+    def is_worth_rewriting(self, w: Ref, saved_bytes: int = 0) -> bool:
+        """Tell whether a copy of constant weights costs less than a launch, and a pass of bytes."""
+        is_free = not self.may_change(w.value) or self.producer(w.value) is not None
+        return is_free or w.spec.nbytes <= _BYTES_PER_LAUNCH + saved_bytes
 
     def only_reader(self, ref: Ref) -> Node | None:
         """Return the one node that reads a single-assigned value."""

@@ -28,7 +28,7 @@ class Translation(NamedTuple):
     results: list[Ref]
 
 
-def translate(tracer: Tracer, constants: Constants | None, freeze: bool) -> Translation:
+def translate(tracer: Tracer, constants: Constants | None, freeze: bool, fold: bool) -> Translation:
     """Return the graph of a finished trace."""
     blocks = blocks_of(tracer.externals)
     nodes: list[Node] = []
@@ -42,6 +42,9 @@ def translate(tracer: Tracer, constants: Constants | None, freeze: bool) -> Tran
         if constants and (is_private or (freeze and _may_freeze(block, constants))):
             block.value.role = Role.CONSTANT
             constants.freeze(block)
+        elif constants and fold and _may_fold(block):
+            block.value.role = Role.CONSTANT
+            constants.borrow(block)
         places |= {each: (value, each.ptr - block.base) for each in block.members}
 
     nodes += (_node(call, places) for call in tracer.calls)
@@ -55,6 +58,10 @@ def _is_written(block: Block) -> bool:
 
 def _may_freeze(block: Block, constants: Constants) -> bool:
     return all(each.view for each in block.members) and not constants.pool.is_written(block)
+
+
+def _may_fold(block: Block) -> bool:
+    return all(each.view and not (each.staged or each.is_written) for each in block.members)
 
 
 def _fresh_copy(block: Block, tracer: Tracer) -> Node:

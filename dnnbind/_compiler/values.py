@@ -20,7 +20,8 @@ class Role(enum.Enum):
     RESULT = enum.auto()
     #: In an argument, or in an array that the function closes over.
     EXTERNAL = enum.auto()
-    #: In memory that is filled once, and that all programs of a function share.
+    #: In memory that is filled once, and that all programs of a function share. But see
+    #: `weight_updates`.
     CONSTANT = enum.auto()
 
 

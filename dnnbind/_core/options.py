@@ -8,7 +8,8 @@ import dataclasses
 import functools
 import io
 import threading
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Mapping
 from typing import Any, TypedDict, TypeVar, Unpack
 
 from dnnbind._core.arguments import choice, flag, integer, stream_handle
@@ -104,10 +105,11 @@ class Options:
         self.trace: Any = merged.pop("trace", None)
         self.policy = _interned(**vars(DEFAULT_POLICY) | merged)
 
-    def settings(self) -> dict[str, Any]:
-        """Return every option's value, as `options` takes it."""
+    @functools.cached_property
+    def settings(self) -> Mapping[str, Any]:
+        """Every option's value, as `options` takes it."""
         named = {"device": self.device, "stream": self.stream, "allocator": self.allocator}
-        return named | vars(self.policy)
+        return types.MappingProxyType(named | vars(self.policy))
 
 
 _defaults, _configuring = _Defaults({}), threading.RLock()
@@ -123,6 +125,19 @@ def current_options() -> Options:
     if local.defaults is not _defaults:
         _local.set(local := Options(local.own))
     return local
+
+
+def get_options() -> Mapping[str, Any]:
+    """Return the value of every option, for this thread or task, in the form that `options` takes.
+
+    It is cheap enough for every call of a layer. The result is read-only, and as long as it is the
+    same object, no option has changed.
+
+    >>> with db.options(tf32=True):
+    ...     db.get_options()["tf32"]
+    True
+    """
+    return current_options().settings
 
 
 def _checked(settings: Settings) -> dict[str, Any]:
@@ -196,7 +211,7 @@ class _Scope(io.IOBase, contextlib.ContextDecorator):
         inner = Options(outer.own | self._settings)
         try:
             vars(self)["close"] = functools.partial(_local.reset, _local.set(inner))
-            return inner.settings()
+            return dict(inner.settings)
         except BaseException:
             _local.set(outer)
             raise

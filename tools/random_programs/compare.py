@@ -39,6 +39,7 @@ class Settings:
     passes: tuple[Callable[..., Any], ...]
     description: str
     cuda_graph: bool
+    fold: bool
 
     @classmethod
     def draw(cls, seed: int) -> Settings:
@@ -52,7 +53,7 @@ class Settings:
             f"only {one.__name__}": tuple(each for each in PASSES if each is one),
         }
         (description,) = rng.choices(list(options), [11, 1, 5, 3])
-        return cls(options[description], description, rng.random() < 0.85)
+        return cls(options[description], description, rng.random() < 0.85, rng.random() < 0.7)
 
 
 def _leaves(result: Any, path: str = "result") -> Iterator[tuple[str, db.Tensor]]:
@@ -173,6 +174,7 @@ def run(program: Program, settings: Settings, device: str, seed: int) -> None:
     compiled = Compiled(
         instance.function,
         freeze=program.freeze,
+        fold=settings.fold,
         cuda_graph=settings.cuda_graph,
         _passes=settings.passes,
     )
@@ -208,7 +210,7 @@ def run(program: Program, settings: Settings, device: str, seed: int) -> None:
 def describe(seed: int) -> str:
     """Return a seed's settings and program."""
     program, settings = generate(seed), Settings.draw(seed)
-    flags = f"freeze={program.freeze}, cuda_graph={settings.cuda_graph}"
+    flags = f"freeze={program.freeze}, fold={settings.fold}, cuda_graph={settings.cuda_graph}"
     return f"# seed {seed}: {settings.description}, {flags}\n{program}"
 
 

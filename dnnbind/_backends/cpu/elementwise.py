@@ -22,7 +22,7 @@ from dnnbind._core.elementwise.expression import (
 )
 from dnnbind._core.elementwise.table import TABLE
 from dnnbind._core.problems.base import Scalars
-from dnnbind._core.problems.elementwise import ElementwiseProblem
+from dnnbind._core.problems.elementwise import ElementwiseBatchProblem, ElementwiseProblem
 from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
 
@@ -52,6 +52,12 @@ def elementwise(problem: ElementwiseProblem, views: Sequence[View], scalars: Sca
         for box in _boxes(problem.result):
             parts = [widen(_without_repeats(each[box])) for each in inputs]
             result[box] = convert(evaluate(root, parts, scalars), result.dtype)
+
+
+def batch(problem: ElementwiseBatchProblem, views: Sequence[View], scalars: Scalars) -> None:
+    """Evaluate one part after another."""
+    for part, slots, own in problem.placed():
+        elementwise(part, [views[i] for i in slots], scalars[own.start : own.stop])
 
 
 def evaluate(root: Expression, inputs: list[Array], scalars: Scalars = ()) -> Array:

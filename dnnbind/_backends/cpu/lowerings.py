@@ -41,7 +41,7 @@ from dnnbind._core.problems.boxes import DecodeProblem, IouProblem, NmsProblem
 from dnnbind._core.problems.conv import ConvProblem, Direction, ImageProblem
 from dnnbind._core.problems.cross_entropy import CrossEntropyProblem
 from dnnbind._core.problems.dropout import DropoutProblem
-from dnnbind._core.problems.elementwise import ElementwiseProblem
+from dnnbind._core.problems.elementwise import ElementwiseBatchProblem, ElementwiseProblem
 from dnnbind._core.problems.grid_sample import GridSampleProblem
 from dnnbind._core.problems.linear import GatedLinearProblem, LinearProblem
 from dnnbind._core.problems.matmul import MatmulProblem
@@ -76,6 +76,7 @@ from dnnbind._core.view import View
 
 _FUNCTIONS: dict[type[Problem], Callable[[Any, Sequence[View], Scalars], None]] = {
     ElementwiseProblem: elementwise.elementwise,
+    ElementwiseBatchProblem: elementwise.batch,
     MatmulProblem: matmul.matmul,
     NormProblem: norm.norm,
     AddNormProblem: norm.norm,

@@ -35,18 +35,18 @@ def _is_foldable(graph: Graph, node: Node) -> bool:
     return fits and all(graph.producer(value) for value in node.writes)
 
 
-def _is_number(ref: Ref) -> bool:
-    is_small = ref.value.role is Role.CONSTANT and ref.value.nbytes <= _SMALL_BYTES
-    return is_small and ref.spec.reach[1] - ref.spec.reach[0] == ref.spec.dtype.itemsize
+def _is_number(graph: Graph, ref: Ref) -> bool:
+    is_one = ref.spec.reach[1] - ref.spec.reach[0] == ref.spec.dtype.itemsize
+    return is_one and ref.value.nbytes <= _SMALL_BYTES and graph.is_known(ref.value)
 
 
 def _inline_numbers(graph: Graph, node: Node) -> None:
-    if not any(map(_is_number, node.inputs)):
+    if not any(_is_number(graph, ref) for ref in node.inputs):
         return
     inlined = Inlined()
 
     def read(ref: Ref) -> Expression:
-        if not (graph.constants and _is_number(ref)) or is_float8(ref.spec.dtype):
+        if not (graph.constants and _is_number(graph, ref)) or is_float8(ref.spec.dtype):
             return inlined.input(ref)
         number = widen(graph.constants.read(graph, ref.restrided((), ()))).item()
         return inlined.scalar(number, compute_dtype(ref.spec.dtype))

@@ -42,7 +42,7 @@ def _as_read(graph: Graph, result: Ref) -> Ref | None:
 def _has_neutral_parameters(graph: Graph, node: Node) -> bool:
     for name, neutral in _NEUTRAL.items():
         if ref := node.named.get(name):
-            if not graph.constants or ref.value.role is not Role.CONSTANT:
+            if not graph.constants or not graph.is_known(ref.value):
                 return False
             if (widen(graph.constants.read(graph, ref)) != neutral).any():
                 return False

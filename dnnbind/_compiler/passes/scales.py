@@ -83,6 +83,9 @@ def _fold(
         if len(inputs) > 2:  # an epilogue takes a mere bias
             graph.refuse(layer, node, "the weights may change; freeze=True would fold them")
         return None
+    if slope is not None and not graph.is_worth_rewriting(w, y.spec.nbytes):
+        graph.refuse(layer, node, "scaling the weights at each call would take longer")
+        return None
     before = ranges or _ranges_of(graph, layer, w_axis)
     if not _fits(before, after := _ranges_after(graph, layer, before, node, slope, inputs), layer):
         graph.refuse(layer, node, f"the folded weights would leave the range of {y.spec.dtype}")

@@ -33,6 +33,8 @@ def _may_merge(graph: Graph, node: Node) -> bool:
     y, readers = node.output, graph.readers(node.output.value)
     if "residual" in node.named or any(p.value.role is not Role.CONSTANT for p in parameters):
         return False
+    if not graph.is_worth_rewriting(node.named["w"]):
+        return False
     if y.value.role is not Role.TEMPORARY or not graph.producer(y.value):
         return False
     # These readers would have to pack their slice again.

@@ -15,8 +15,8 @@ def repack_weights(graph: Graph) -> None:
         problem = node.problem
         if type(problem) is ConvProblem and problem.direction is not Direction.FILTER:
             channels_last = problem.first.channels_last
-        elif isinstance(problem, LinearProblem):
-            channels_last = False
+        elif isinstance(problem, LinearProblem) and graph.is_known(node.named["w"].value):
+            channels_last = False  # cuBLAS reads columns too, which beats a transpose at each call
         else:
             continue
         w, spec = node.named["w"], problem.w

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 from dnnbind._core.dtypes import bits_dtype
 from dnnbind._core.elementwise.expression import Expression, Input, Scalar, inputs_for
-from dnnbind._core.problems.base import Problem
+from dnnbind._core.problems.base import Problem, indexed_names
 from dnnbind._core.spec import Spec
 
 
@@ -49,3 +49,29 @@ class ElementwiseProblem(Problem):
     def is_fill(self) -> bool:
         bits = self.result.dtype
         return self.expression == Scalar(0, bits) and bits.kind == "u" and not self.inputs
+
+
+@dataclass(frozen=True)
+class ElementwiseBatchProblem(Problem):
+    """Independent elementwise problems. The operands are all their inputs, then their results."""
+
+    parts: tuple[ElementwiseProblem, ...]
+    #: How many of the scalars each part takes, in turn.
+    scalar_counts: tuple[int, ...]
+
+    @property
+    def operands(self) -> dict[str, Spec]:
+        specs = [*(spec for part in self.parts for spec in part.inputs), *self.results]
+        return dict(zip(indexed_names("operands", len(specs)), specs, strict=True))
+
+    @property
+    def results(self) -> tuple[Spec, ...]:
+        return tuple(part.result for part in self.parts)
+
+    def placed(self) -> Iterator[tuple[ElementwiseProblem, list[int], range]]:
+        """Yield each part, with the positions of its operands and of its scalars."""
+        first_result = sum(len(part.inputs) for part in self.parts)
+        operand = scalar = 0
+        for i, (part, count) in enumerate(zip(self.parts, self.scalar_counts, strict=True)):
+            inputs = range(operand, operand := operand + len(part.inputs))
+            yield part, [*inputs, first_result + i], range(scalar, scalar := scalar + count)

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from dnnbind._backends.cuda.jit.codegen import functor
+from dnnbind._backends.cuda.jit.codegen import Functor, functor
 from dnnbind._backends.cuda.jit.compile import Compiler
 from dnnbind._backends.cuda.jit.indexing import Axes, access, operand
 from dnnbind._backends.cuda.jit.launch import (
+    PARAMETER_FIELDS,
     SMALL_PROBLEM,
     THREADS,
     KernelLaunch,
@@ -16,6 +19,7 @@ from dnnbind._backends.cuda.jit.launch import (
     template,
 )
 from dnnbind._backends.cuda.jit.transpose import transpose_kernel
+from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import bits_dtype
 from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.spec import FULL_ALIGNMENT
@@ -26,15 +30,64 @@ _MAX_ITEMS = 4
 _MIN_ROWS = 2
 
 
+class Instance(NamedTuple):
+    """The template's arguments. Problems with the same ones can share a launch."""
+
+    operation: Functor
+    arguments: tuple[Any, ...]
+
+
+class Entry(NamedTuple):
+    """One problem of a launch."""
+
+    instance: Instance
+    operands: int
+    blocks: int
+    sizes: Shape
+
+    @property
+    def capacity(self) -> int:
+        """How many such entries fit a kernel's parameter."""
+        scalars = len(self.instance.operation.scalars) or 1
+        return PARAMETER_FIELDS // (self.operands + scalars + len(self.sizes) + 1)
+
+
 def elementwise_kernel(compiler: Compiler, problem: ElementwiseProblem) -> KernelLaunch:
     """Return the launch for any expression. It takes the inputs' addresses, then the result's."""
-    if problem.is_copy:
-        (src,), dst = problem.inputs, problem.result
-        if src.dtype == dst.dtype:  # one kernel serves each width, and keeps a NaN's payload
-            bits = bits_dtype(dst.dtype)
-            problem = ElementwiseProblem.copy(src.viewed_as(bits), dst.viewed_as(bits))
-        if tiled := transpose_kernel(compiler, problem.result, *problem.inputs):
-            return tiled
+    problem = _moving_bits(problem)
+    if problem.is_copy and (tiled := transpose_kernel(compiler, problem.result, *problem.inputs)):
+        return tiled
+    return batch_kernel(compiler, [entry_for(problem)], 1)
+
+
+def batch_kernel(compiler: Compiler, entries: Sequence[Entry], capacity: int) -> KernelLaunch:
+    """Return the launch for entries of one instance. It takes their addresses and their scalars."""
+    (operation, arguments), operands, _, sizes = entries[0]
+    name = template("elementwise", capacity, operation.name, *arguments)
+    unused = capacity - len(entries)
+    *first_blocks, blocks = itertools.accumulate((each.blocks for each in entries), initial=0)
+    table = [field for each in entries for field in each.sizes] + [0] * len(sizes) * unused
+    scalars = (operation.scalars or "8x") * len(entries)
+    unused_scalars = unused * (len(operation.scalars) or 1)
+    return KernelLaunch(
+        compiler("jit/elementwise.cu", name, operation.source),
+        blocks,
+        [*[0] * unused_scalars, *table, *first_blocks, *[blocks] * unused],
+        scalars=f"{8 * operands * unused}x{scalars}",
+    )
+
+
+def _moving_bits(problem: ElementwiseProblem) -> ElementwiseProblem:
+    """Within one dtype, one kernel copies each width, and keeps a NaN's payload."""
+    if not problem.is_copy or problem.inputs[0].dtype != problem.result.dtype:
+        return problem
+    bits = bits_dtype(problem.result.dtype)
+    return ElementwiseProblem.copy(*(s.viewed_as(bits) for s in (*problem.inputs, problem.result)))
+
+
+def entry_for(problem: ElementwiseProblem) -> Entry:
+    """Fit the kernel to a problem's operands."""
+    problem = _moving_bits(problem)
     specs = result, *inputs = problem.result, *problem.inputs
     axes, operation = Axes.of(specs), functor(problem.expression, len(inputs))
     # Broadcast inputs come from the cache, so their types do not limit the vector width.
@@ -65,10 +118,6 @@ def elementwise_kernel(compiler: Compiler, problem: ElementwiseProblem) -> Kerne
         items,
         template("Inputs", *range(1, len(specs))),
     )
-    name = template("elementwise", operation.name, *indexing, result.dtype, *reads)
-    return KernelLaunch(
-        compiler("jit/elementwise.cu", name, operation.source),
-        ceil_div(chunks.size, per_block),
-        (axes.shape[0], *axes.inner_strides, rows, *chunks.fields),
-        scalars=operation.scalars or "8x",
-    )
+    instance = Instance(operation, (*indexing, result.dtype.name, *reads))
+    sizes = axes.shape[0], *axes.inner_strides, rows, *chunks.fields
+    return Entry(instance, len(specs), ceil_div(chunks.size, per_block), sizes)

@@ -18,6 +18,8 @@ THREADS, WARP, SECTOR_BYTES = 256, 32, 32
 #: Below this many elements a launch takes about as long as the memory traffic. Such a problem gets
 #: a general kernel, as fitting one to its sizes would cost a compilation and gain little.
 SMALL_PROBLEM = 1 << 20
+#: The 8-byte fields that fit the 4 KiB of parameters which every card and driver allows.
+PARAMETER_FIELDS = 512
 # Leaves room for a loop's last step past the end.
 _MAX_FOR_INT32 = 2**31 - 2**26
 

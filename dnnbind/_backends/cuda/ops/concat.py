@@ -10,13 +10,11 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dnnbind._backends.cuda.jit.launch import KernelLaunch, template
+from dnnbind._backends.cuda.jit.launch import PARAMETER_FIELDS, KernelLaunch, template
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList
 from dnnbind._core.problems.rearrange import ConcatProblem
 from dnnbind._core.spec import Spec
 
-# The 8-byte fields that fit the 4 KiB of parameters which every card and driver allows.
-_PARAMETER_FIELDS = 512
 # One round of 16-byte loads by a block.
 _TILE_BYTES = 16 << 10
 # From this size on a launch costs little beside the copy. Below it, positions fit 32 bits.
@@ -65,7 +63,7 @@ def _add_batches(launches: LaunchList, problem: ConcatProblem, blocks: Sequence[
     header += [result.strides[axis] for axis in strided]
     # An input takes an address and an entry. The output's address and a closing entry are extra.
     entry = 2 + len(strided)
-    capacity = (_PARAMETER_FIELDS - len(header)) // (1 + entry) - 1
+    capacity = (PARAMETER_FIELDS - len(header)) // (1 + entry) - 1
     kernel = launches.compiler(
         "ops/concat.cu", template("concat", len(strided), capacity, _TILE_BYTES)
     )

@@ -41,7 +41,7 @@ from dnnbind._core.problems.boxes import DecodeProblem, IouProblem, NmsProblem
 from dnnbind._core.problems.conv import ConvProblem, ImageProblem
 from dnnbind._core.problems.cross_entropy import CrossEntropyProblem
 from dnnbind._core.problems.dropout import DropoutProblem
-from dnnbind._core.problems.elementwise import ElementwiseProblem
+from dnnbind._core.problems.elementwise import ElementwiseBatchProblem, ElementwiseProblem
 from dnnbind._core.problems.grid_sample import GridSampleProblem
 from dnnbind._core.problems.linear import GatedLinearProblem, LinearProblem
 from dnnbind._core.problems.matmul import MatmulProblem
@@ -86,6 +86,7 @@ _CHOICES: dict[type[Problem], Callable[[Any, Search], Iterable[Candidate]]] = {
 #: called if the results are empty.
 _LOWERINGS: dict[type[Problem], Callable[[LaunchList, Any], None]] = {
     ElementwiseProblem: elementwise.elementwise,
+    ElementwiseBatchProblem: elementwise.batch,
     MatmulProblem: matmul.matmul,
     NormProblem: norm.norm,
     AddNormProblem: norm.norm,
