@@ -22,11 +22,12 @@ from benchmarks import (
     resnet,
     scaling,
     startup,
+    training,
     transformer,
 )
 from benchmarks.measure import second_thread
 from benchmarks.networks import suite as networks
-from benchmarks.networks.front_ends import Onnx, Plain
+from benchmarks.networks.front_ends import Onnx, Plain, Torch
 
 GPU_SUITES = {
     "images": images.run,
@@ -53,6 +54,9 @@ GPU_SUITES = {
     "resnet": resnet.graphs,
     "networks": functools.partial(networks.run, Plain),
     "onnx": functools.partial(networks.run, Onnx),
+    "backend": functools.partial(networks.run, Torch),
+    "training": training.steps,
+    "converted": training.layers,
 }
 SUITES = GPU_SUITES | {"cpu": cpu.run, "scaling": scaling.run}
 

@@ -30,9 +30,11 @@ def run() -> None:
     _time("torch tensors", _conv(16, foreign=True))
     with ThreadPoolExecutor(_THREADS) as threads:
         threaded = _time(f"from {_THREADS} threads at once", _conv(17), threads)
-    _time("integrations.torch.conv2d", _conv(18, foreign=True, function=differentiable))
+    layer = _time("integrations.torch.conv2d", _conv(18, foreign=True, function=differentiable))
+    recorded = _time("the same, with autograd", _recorded(19))
     verdict("Tensors", min(small), 1.3)
     verdict(f"{_THREADS} threads", threaded, 0.8)
+    verdict("integrations.torch.conv2d", min(layer, recorded), 0.5)
 
     heading("Host time of its plan, with out (µs)", "dnnbind", "PyTorch", "ratio")
     own = _time("64 x 13 x 13", _plan(13)), _time("8 x 9 x 9", _plan(9, channels=8))
@@ -86,6 +88,14 @@ def _conv(
     return _layer(size, channels, bind)
 
 
+def _recorded(size: int) -> _Case:
+    def bind(x: torch.Tensor, w: torch.Tensor) -> Work:
+        w.requires_grad_()
+        return lambda: differentiable(x, w, padding=1)
+
+    return _layer(size, 64, bind)
+
+
 def _plan(size: int, channels: int = 64, foreign: bool = False) -> _Case:
     def bind(x: Any, w: Any) -> Work:
         x, w, out = _operands(foreign, x, w, torch.empty_like(x))
@@ -131,7 +141,8 @@ def _time(name: str, case: _Case, threads: ThreadPoolExecutor | None = None) -> 
         case.theirs()
     works = [_repeated(call, threads) for call in (case.ours, case.theirs)]
     seconds = median_seconds(works, _RUNS, between=torch.cuda.synchronize)
-    check(torch.from_dlpack(case.ours()), case.exact)
+    result = case.ours()
+    check(result.detach() if torch.is_tensor(result) else torch.from_dlpack(result), case.exact)
     calls = _CALLS * (_THREADS if threads else 1)
     line(name, *(each * 1e6 / calls for each in seconds), seconds[1] / seconds[0])
     return seconds[1] / seconds[0]

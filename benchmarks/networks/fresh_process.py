@@ -1,4 +1,4 @@
-"""A process without PyTorch that compiles a network, and times its first call on each input.
+"""A new process that compiles a network, and times its first call on each input.
 
 The arguments are the network's name, the device, the file of a front end, and .npy files of images.
 Each result goes to a file beside its input. It prints a JSON list: the time of day at the first
@@ -34,7 +34,7 @@ def main(name: str, device: str, network_file: str, *image_files: str) -> None:
         db.synchronize()
         seconds.append(time.perf_counter() - start)
         finished.append(time.time())
-        np.save(path.with_suffix(RESULT_SUFFIX), y.numpy())
+        np.save(path.with_suffix(RESULT_SUFFIX), db.asarray(y).numpy())
     print(json.dumps([finished[0], *seconds]))
 
 

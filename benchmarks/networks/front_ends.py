@@ -1,9 +1,10 @@
-"""The ways into dnnbind's compiler that are timed: a plain function, and an ONNX file.
+"""The ways into dnnbind's compiler that are timed: a function, an ONNX file, and PyTorch.
 
-This file imports no PyTorch, so that `fresh_process` starts without it.
+This file imports PyTorch only where it must, so that `fresh_process` can start without it.
 """
 
 import copy
+import logging.handlers
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -88,5 +89,51 @@ class Onnx:
         return self._model.explain(x)
 
 
-FrontEnd = type[Plain] | type[Onnx]
-BY_SUFFIX = {each.suffix: each for each in (Plain, Onnx)}
+class Torch:
+    """``torch.compile`` with dnnbind's back end, on the module and images that Inductor gets."""
+
+    suffix = ".pt"
+
+    def __init__(self, name: str, path: Path) -> None:
+        import torch._inductor.config  # noqa: PLC0415 - Inductor's time leaves its import out too
+
+        torch.set_grad_enabled(False)
+        self._module = torch.load(path, weights_only=False)
+
+    @staticmethod
+    def save(name: str, module: Any, path: Path) -> None:
+        """Store a module."""
+        import torch  # noqa: PLC0415
+
+        torch.save(module, path)
+
+    @staticmethod
+    def tensor(images: np.ndarray) -> Any:
+        """Return (N, C, H, W) images on the device, as the network takes them."""
+        import torch  # noqa: PLC0415
+
+        x = torch.from_numpy(np.ascontiguousarray(np.moveaxis(images, 1, 3)))
+        return x.to(str(db.default_device())).movedim(3, 1)
+
+    def load(self) -> Callable[[Any], Any]:
+        """Return the network. The time to the first result begins here, before the import."""
+        import torch  # noqa: PLC0415
+
+        from dnnbind.integrations.torch import backend  # noqa: PLC0415
+
+        return torch.compile(self._module, backend=backend)
+
+    def explain(self, x: Any) -> str:
+        """Return the compiler's table, which the back end logs as it compiles."""
+        import torch  # noqa: PLC0415
+
+        log, records = logging.getLogger("dnnbind"), logging.handlers.BufferingHandler(10**6)
+        log.addHandler(records), log.setLevel(logging.DEBUG)
+        torch.compiler.reset()
+        self.load()(x)
+        log.removeHandler(records), log.setLevel(logging.NOTSET)
+        return records.buffer[-1].getMessage()
+
+
+FrontEnd = type[Plain] | type[Onnx] | type[Torch]
+BY_SUFFIX = {each.suffix: each for each in (Plain, Onnx, Torch)}

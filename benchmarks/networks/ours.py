@@ -18,7 +18,7 @@ import torch
 
 from benchmarks.measure import queued_microseconds
 from benchmarks.networks import fresh_process
-from benchmarks.networks.front_ends import FrontEnd, Onnx, Plain
+from benchmarks.networks.front_ends import FrontEnd, Onnx, Plain, Torch
 from benchmarks.networks.modules import (
     check_result,
     images,
@@ -39,11 +39,14 @@ class Ours(NamedTuple):
     #: From loading the network, while the cases share the machine as Inductor's do.
     cold_cache: float
     warm_cache: float
-    #: From the start of the process, with a warm cache and the machine to itself.
+    #: From the start of the process, with a warm cache. This and the rest have the machine to
+    #: themselves, except through PyTorch.
     from_start: float
-    #: Of sizes that no cache has seen, with the machine to itself.
+    #: Of sizes that no cache has seen.
     new_batch: float
-    new_image_size: float | None = None
+    new_image_size: float | None
+    #: Of a size after those, by when Dynamo has stopped tracing.
+    further_size: float
 
 
 def time_ours(front_end: FrontEnd, cases: Sequence[Case] = CASES) -> dict[Case, Ours]:
@@ -62,6 +65,7 @@ def _prepare(
     shapes = [(batch, size), (batch + _MORE_IMAGES, size)]
     if NETWORKS[name].takes_any_size:
         shapes.append((batch, size + _MORE_PIXELS))
+    shapes.append((batch + 2 * _MORE_IMAGES, shapes[-1][1]))
     expected = {}
     for i, shape in enumerate(shapes):
         x = images(*shape, "cuda", "float16")
@@ -70,19 +74,22 @@ def _prepare(
     torch.cuda.empty_cache()
 
     first = dict([next(iter(expected.items()))])
-    cold, warm = (_fresh_process(name, path, first)[1] for _ in range(2))
+    cold = _fresh_process(name, path, first)[1]
+    # Dynamo traces twice more, for seconds. The cases would take minutes to do that in turn.
+    warm = _fresh_process(name, path, expected if front_end is Torch else first)
     os.environ.update(_caches(folder))
     time_calls = _compile(front_end(name, path), *first.popitem())
 
     def measure() -> Ours:
-        from_start, _, *new_sizes = _fresh_process(name, path, expected)
-        return Ours(*time_calls(), cold, warm, from_start, *new_sizes)
+        seconds = warm if front_end is Torch else _fresh_process(name, path, expected)
+        from_start, _, new_batch, *image, further = seconds
+        return Ours(*time_calls(), cold, warm[1], from_start, new_batch, *image or [None], further)
 
     return measure
 
 
 def _compile(
-    front_end: Plain | Onnx, file: Path, expected: torch.Tensor
+    front_end: Plain | Onnx | Torch, file: Path, expected: torch.Tensor
 ) -> Callable[[], tuple[float, int]]:
     """Compile a case and call it once. Return a function for its time and its launches."""
     fast, x = front_end.load(), front_end.tensor(np.load(file))

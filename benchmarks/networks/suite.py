@@ -1,4 +1,4 @@
-"""The suites `networks` and `onnx`: float16, at batches of 1 and 32."""
+"""The suites `networks`, `onnx` and `backend`: float16, at batches of 1 and 32."""
 
 import importlib.util
 import statistics
@@ -62,11 +62,11 @@ def _print_first_results(rows: Rows) -> None:
 
 
 def _print_new_sizes(rows: Rows) -> None:
-    heading("With the machine to itself (s)", "from start", "new batch", "new image")
+    heading("Further first results (s)", "from start", "new batch", "new image", "further")
     worst = 0.0
     for label, (own, _) in rows.items():
         batch, image = own.new_batch, own.new_image_size
-        line(label, own.from_start, batch, "-" if image is None else image)
-        worst = max(worst, batch, image or 0)
+        line(label, own.from_start, batch, "-" if image is None else image, own.further_size)
+        worst = max(worst, batch, image or 0, own.further_size)
     outcome = "met" if worst <= _NEW_SIZE_SECONDS else "MISSED"
     print(f"  worst new size: {worst:.2f} s, target {_NEW_SIZE_SECONDS} s: {outcome}")

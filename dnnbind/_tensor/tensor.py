@@ -69,10 +69,12 @@ class Tensor(Operators):
         device: DeviceLike,
         strides: Shape | None = None,
         owner: Any = None,
+        stream: Any = None,
     ) -> Self:
         """Borrow memory. `owner` is kept alive; nothing is freed. `strides` count elements.
 
-        Ordering the memory against work that dnnbind does not see is up to the caller.
+        The memory counts as last written on `stream`. Ordering it against other work that dnnbind
+        does not see is up to the caller.
         """
         ptr, sizes, element = integer("ptr", ptr, 0), integers("shape", shape, 0), as_dtype(dtype)
         steps = layout_strides(sizes) if strides is None else integers("strides", strides)
@@ -82,7 +84,7 @@ class Tensor(Operators):
             raise ValueError(f"ptr {ptr:#x} is not a valid address for {element} data")
         backend = backend_for(Device(device))
         spec = make_spec(sizes, steps, element, backend.device, ptr % FULL_ALIGNMENT)
-        return cls(View(Buffer(choose_stream(backend, None), owner), ptr, spec))
+        return cls(View(Buffer(choose_stream(backend, stream), owner), ptr, spec))
 
     @classmethod
     def from_nhwc(

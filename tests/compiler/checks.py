@@ -32,9 +32,9 @@ def assert_alike(result, expected):
         np.testing.assert_allclose(as_float64(array), exact, rtol=0, atol=tolerance)
 
 
-def steps_of(fn, *args, freeze=True):
+def steps_of(fn, *args, freeze=True, fold=False):
     """Check three calls against the eager function. Return each step's operations."""
-    fast, expected = db.compile(fn, freeze=freeze), fn(*args)
+    fast, expected = db.compile(fn, freeze=freeze, fold=fold), fn(*args)
     for _ in range(3):
         assert_alike(fast(*args), expected)
     heading, *rows = fast.explain(*args).splitlines()

@@ -17,7 +17,7 @@ from dnnbind._core.elementwise.expression import Apply, apply, inputs_for
 from dnnbind._core.elementwise.table import TABLE
 from dnnbind._core.options import Policy
 from dnnbind._core.problems.boxes import NmsProblem
-from dnnbind._core.problems.elementwise import ElementwiseProblem
+from dnnbind._core.problems.elementwise import ElementwiseBatchProblem, ElementwiseProblem
 from dnnbind._core.problems.linear import GatedLinearProblem
 from dnnbind._core.problems.nonzero import ListNonzeroProblem
 from dnnbind._core.problems.norm import AddNormProblem
@@ -132,6 +132,8 @@ def sample_array_functions():
 
 
 def sample_copies():
+    casts = ElementwiseProblem.copy(spec("float32"), spec("float16"))
+    yield ElementwiseBatchProblem((casts, casts), (0, 0))
     for shape, layout in (((2, 3, 4), "NCHW"), ((2, 3, 4, 5, 6), "NHWC")):
         pair = db.TensorSpec(shape, "uint8"), db.TensorSpec(shape, "uint8", layout)
         yield problem_of(db.concat, pair, 2)

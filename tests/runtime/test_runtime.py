@@ -81,6 +81,17 @@ def test_options_nest_and_override_the_process():
         db.configure(deterministic=False, workspace_limit=1 << 30)
 
 
+def test_get_options_is_one_object_until_an_option_changes():
+    before = db.get_options()
+    with db.options(tf32=True) as inner:
+        assert db.get_options() == inner == before | {"tf32": True}
+    assert db.get_options() is before
+    db.configure()
+    assert db.get_options() is not before
+    with pytest.raises(TypeError):
+        before["tf32"] = True
+
+
 def test_a_configure_that_overtakes_another_leaves_no_stale_options():
     code = """
         import dnnbind as db

@@ -209,6 +209,12 @@ def test_close_leaves_views_alive():
             use()
 
 
+def test_from_ptr_takes_the_stream_that_wrote(device):
+    owner = db.full(2, 3, stream=(stream := db.Stream()))
+    view = db.Tensor.from_ptr(owner.ptr, (2,), "float32", device=device, stream=stream)
+    assert (view.stream.ptr, view.tolist()) == (stream.ptr, [3, 3])
+
+
 def test_from_ptr_keeps_its_owner_alive(device):
     owner = db.asarray([1, 2, 3, 4])
     view = db.Tensor.from_ptr(owner.ptr, (2,), "int64", device=device, strides=(2,), owner=owner)[:]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dnnbind._compiler.graph import Graph
 from dnnbind._compiler.node import Node
-from dnnbind._compiler.values import Ref, Role
+from dnnbind._compiler.values import Ref
 from dnnbind._core.dtypes import widen
 from dnnbind._core.problems.norm import Norm, NormProblem
 

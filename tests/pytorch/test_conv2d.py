@@ -1,4 +1,4 @@
-"""`integrations.torch`, against PyTorch's own convolution, on every device."""
+"""`integrations.torch.conv2d`, against PyTorch's own convolution, on every device."""
 
 import copy
 import functools
@@ -8,33 +8,16 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import dnnbind as db
 from dnnbind.integrations import torch as ours
-from tests.helpers.support import TOLERANCE, hold_up, script_output
+from tests.helpers.support import hold_up, script_output
+from tests.pytorch.checks import FORMATS, assert_like_eager, assert_near, leaves
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
-
-FORMATS = torch.contiguous_format, torch.channels_last
-
-
-@pytest.fixture(autouse=True)
-def _seeded_and_exact():
-    torch.manual_seed(0)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
-
-
-def leaves(device, *shapes, dtype=torch.float64):
-    return [torch.randn(n, dtype=dtype, device=device, requires_grad=True) for n in shapes]
-
-
-def assert_near(actual, expected, dtype=None):
-    tolerance = TOLERANCE[str(dtype or actual.dtype).removeprefix("torch.")]
-    atol = tolerance * max(1.0, float(expected.detach().abs().max()))
-    torch.testing.assert_close(actual, expected, rtol=0, atol=atol, check_dtype=False)
 
 
 def network(conv, device):
@@ -160,13 +143,6 @@ def test_compiled_code_takes_any_size(layout, device):
         assert_near(*(torch.autograd.grad(y.square().sum(), x)[0] for y in results))
 
 
-def test_the_operators_are_well_registered(device):
-    x, w, bias = leaves(device, (2, 2, 5, 5), (3, 2, 3, 3), (3,))
-    with db.options(deterministic=True):
-        report = torch.library.opcheck(ours._forward, (x, w, bias, [1] * 9, None))
-    assert set(report.values()) == {"SUCCESS"}
-
-
 def test_autocast_chooses_the_dtype(device):
     x, w = leaves(device, (1, 2, 4, 4), (3, 2, 3, 3), dtype=torch.float32)
     with torch.autocast(x.device.type, torch.bfloat16):
@@ -183,14 +159,15 @@ def test_autocast_chooses_the_dtype(device):
     ],
 )
 def test_backward_reuses_the_options_of_forward(wrap, device, monkeypatch):
-    seen, backward = [], db.conv_backward_filter
+    seen, plan = [], db.plan
 
-    def spy(*args, **keywords):
-        with db.options() as settings:
-            seen.append((settings["tf32"], settings["deterministic"]))
-        return backward(*args, **keywords)
+    def spy(operation, *args, **keywords):
+        if operation is db.conv_backward_filter:
+            seen.append((db.get_options()["tf32"], db.get_options()["deterministic"]))
+        return plan(operation, *args, **keywords)
 
-    monkeypatch.setattr(db, "conv_backward_filter", spy)
+    monkeypatch.setattr(db, "plan", spy)
+    monkeypatch.setattr(ours._convolution._WGRAD, "_launches", {})
     conv = wrap(ours.conv2d)
     x, w = leaves(device, (1, 2, 4, 4), (3, 2, 3, 3), dtype=torch.float32)
     with db.options(tf32=True):
@@ -254,12 +231,40 @@ def test_dnnbinds_own_capture_is_refused(device):
         db.capture(lambda: ours.conv2d(x, w))
 
 
-def test_what_it_cannot_differentiate_raises():
-    x, w = (t.detach() for t in leaves("cpu", (1, 2, 4, 4), (3, 2, 3, 3)))
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(lambda x: ours.conv2d(x, w), (x,), (torch.ones_like(x),))
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError):
-        ours.conv2d(torch.autograd.forward_ad.make_dual(x, torch.ones_like(x)), w)
+def test_forward_mode_and_transforms_are_pytorchs(device):
+    x, w = (t.detach() for t in leaves(device, (2, 2, 4, 4), (3, 2, 3, 3)))
+
+    def results(conv):
+        with forward_ad.dual_level():
+            tangent = forward_ad.unpack_dual(conv(forward_ad.make_dual(x, x.sin()), w)).tangent
+        each = torch.func.vmap(torch.func.grad(lambda w, x: conv(x, w).square().sum()), (None, 0))
+        return tangent, torch.func.jvp(lambda x: conv(x, w), (x,), (x.cos(),))[1], each(w, x)
+
+    assert_like_eager(results(ours.conv2d), results(functional.conv2d))
+
+
+def test_a_photo_gets_pytorchs_format(device):
+    x = torch.randn(5, 6, 3, device=device).permute(2, 0, 1)[None]
+    assert ours.Conv2d(3, 4, 3, device=device)(x).view(1, -1).shape == (1, 48)
+
+
+def test_a_meta_input_is_checked():
+    with pytest.raises(ValueError, match="channels"):
+        ours.Conv2d(3, 4, 3, device="meta")(torch.empty(1, 5, 8, 8, device="meta"))
+
+
+def test_odd_gradients_are_read_rightly(device):
+    """PyTorch has tensors that are negated lazily, zeros without memory, and batches of them."""
+    x, w = leaves(device, (1, 2, 4, 4), (3, 2, 3, 3))
+    negated = torch.randn(1, 3, 2, 2, dtype=torch.complex128, device=device).conj().imag
+
+    def gradients(conv):
+        y = conv(x, w)
+        grad = functools.partial(torch.autograd.grad, inputs=(x, w), retain_graph=True)
+        batch = grad(y, grad_outputs=torch.stack([negated, y.detach()]), is_grads_batched=True)
+        return grad(y, grad_outputs=negated), grad(y.sgn().sum()), batch
+
+    assert_like_eager(gradients(ours.conv2d), gradients(functional.conv2d))
 
 
 @pytest.mark.gpu
@@ -290,7 +295,11 @@ def test_a_training_step_can_be_captured():
 def test_compiled_code_may_use_cuda_graphs():
     model = torch.compile(network(ours.Conv2d, "cuda"), mode="reduce-overhead")
     expected = losses(network(nn.Conv2d, "cuda"), "cuda")
-    np.testing.assert_allclose(losses(model, "cuda"), expected, atol=1e-4)
+    with torch.profiler.profile() as profile:
+        np.testing.assert_allclose(losses(model, "cuda"), expected, atol=1e-4)
+    # Python runs only to warm up and to record: in a few of the twelve steps, for three layers.
+    calls = [each for each in profile.events() if each.name == "dnnbind::conv_backward_filter"]
+    assert 3 <= len(calls) < 3 * 8
 
 
 @pytest.mark.gpu
