@@ -28,7 +28,7 @@ _LAYERS: dict[str, Callable[[int], nn.Module]] = {
     "MaxPool2d, 2": lambda _: nn.MaxPool2d(2),
     "AvgPool2d, 2": lambda _: nn.AvgPool2d(2),
 }
-_POWERS = range(19, 28, 2)
+_POWERS = range(22, 28)
 
 
 def steps() -> None:

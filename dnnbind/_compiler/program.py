@@ -18,6 +18,7 @@ from dnnbind._compiler.values import Role, Value
 from dnnbind._core.bounded_cache import BoundedCache
 from dnnbind._core.dtypes import UINT8
 from dnnbind._core.options import Allocator
+from dnnbind._core.ordering import SteadyReads
 from dnnbind._core.problems.base import Scalars
 from dnnbind._core.spec import packed_spec
 from dnnbind._core.stream import DeviceStream
@@ -42,7 +43,10 @@ class _Phase(NamedTuple):
 
 
 class Program:
-    """A call's addresses are: externals read, constants, externals written, results, the arena."""
+    """The addresses of its steps are: 0, externals read, externals written, results, the arena.
+
+    Constants, and the arrays that the function closes over and only reads, are at offsets from 0.
+    """
 
     def __init__(
         self,
@@ -58,23 +62,33 @@ class Program:
         # Holding them keeps them in the pool, also those that became scalars.
         frozen = translation.graph.constants.frozen if translation.graph.constants else {}
         self._constants = [*constants.values(), *frozen.values()]
-        self._constant_views = [each.view for each in constants.values() if each.view]
         self.constant_bytes = sum(value.nbytes for value in constants)
         self._results = [ref.spec for ref in translation.results]
 
         blocks = [block for block in translation.blocks if block.value.role is Role.EXTERNAL]
         live = {each for block in blocks for each in block.members}
-        self._reads = [i for i, m in enumerate(externals) if m in live and not m.is_written]
+        steady: dict[Any, View] = {
+            value: each.view for value, each in constants.items() if each.view
+        }
+        steady |= {
+            m: m.view for m in externals if m in live and m.view and not (m.is_written or m.staged)
+        }
+        self._steady_views = list(steady.values())
+        self._steady = SteadyReads(view.buffer for view in self._steady_views)
+        passed = live - steady.keys()
+        self._reads = [i for i, m in enumerate(externals) if m in passed and not m.is_written]
         self._writes = [i for i, m in enumerate(externals) if m in live and m.is_written]
         self._uploads = [(i, m.staged) for i, m in enumerate(externals) if m in live and m.staged]
 
         read, written = ([externals[i] for i in each] for each in (self._reads, self._writes))
         returned = [ref.value for ref in translation.results]
-        slots = {each: slot for slot, each in enumerate([*read, *constants, *written, *returned])}
-        places = {value: (slots[value], 0) for value in (*constants, *returned)}
+        slots = {each: slot for slot, each in enumerate([*read, *written, *returned], 1)}
+        starts = {each: (slot, 0) for each, slot in slots.items()}
+        starts |= {each: (0, view.ptr) for each, view in steady.items()}
+        places = {value: starts[value] for value in (*constants, *returned)}
         for value, base, (first, *_) in blocks:
-            places[value] = slots[first], base - first.ptr
-        self.steps, self.memory_bytes = _steps(executables, places, arena=len(slots))
+            places[value] = starts[first][0], starts[first][1] + base - first.ptr
+        self.steps, self.memory_bytes = _steps(executables, places, arena=len(slots) + 1)
 
         distinct = {step.executable for step in self.steps}
         self.host_bytes = _HOST_BYTES_PER_STEP * len(self.steps)
@@ -95,17 +109,22 @@ class Program:
         self, sources: list[View], stream: DeviceStream, allocator: Allocator | None, arenas: Arenas
     ) -> list[View]:
         """Queue a call on a view for each external, and return its results."""
-        backend, capture, given = self.backend, stream.capture(), sources.copy()
+        backend, capture = self.backend, stream.capture()
+        given = sources.copy() if self._uploads else sources
         for i, spec in self._uploads:
             sources[i] = transfer.repack(given[i], spec, stream)
-        reads = [sources[i] for i in self._reads] + self._constant_views
+        reads = [sources[i] for i in self._reads]
         results = [allocate(backend, spec, stream, capture, allocator) for spec in self._results]
         writes = [sources[i] for i in self._writes] + results
         # A capture gives its own memory, and is a graph already.
         arena = None if capture else arenas.take(self.memory_bytes, stream)
         for plain, replayed, position in self._phases:
             executable = plain if capture else replayed
-            launch(backend, executable, stream, reads, writes, (), allocator, arena)
+            token = None if capture else self._steady.token_for(stream)
+            inputs = reads if token else reads + self._steady_views
+            launch(backend, executable, stream, inputs, writes, (), allocator, arena)
+            if token:
+                self._steady.after_launch(stream, token)
             if position is not None:
                 self._checks[position](Tensor(results[position]).item())
         if arena:
@@ -116,7 +135,13 @@ class Program:
         return results
 
     def _executable(self, run: Run) -> Executable:
-        executable = Executable(run, "program", ())
+        read, rest = len(self._reads), len(self._writes) + len(self._results) + 1
+
+        def run_on_slots(pointers: tuple[int, ...], stream: int, scalars: Scalars) -> None:
+            """The steady arrays may come after the externals read, only to be ordered."""
+            run((0, *pointers[:read], *pointers[-rest:]), stream, scalars)
+
+        executable = Executable(run_on_slots, "program", ())
         executable.workspace_bytes = nbytes = max(self.memory_bytes, 1)
         executable.workspace = packed_spec((nbytes,), UINT8, self.backend.device)
         return executable

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,10 @@ from dnnbind._core.stream import DeviceStream
 Streams = tuple[DeviceStream, ...]
 #: Takes a buffer's `lease` and all the streams that may use its memory, the writer first.
 ReleaseHook = Callable[[Finalizer, Streams], None]
+
+
+#: Its `token` is replaced whenever the streams of any watched buffer change.
+watched = types.SimpleNamespace(token=object())
 
 
 class Buffer:
@@ -33,6 +38,8 @@ class Buffer:
     lease: Finalizer
     #: Lets the allocator change what `lease` does, before another stream uses the memory.
     on_handover: ReleaseHook | None = None
+    #: Whether a change of its streams replaces `watched.token`. See `ordering.SteadyReads`.
+    is_watched = False
 
     def __init__(
         self,
@@ -49,6 +56,14 @@ class Buffer:
 
     def set_streams(self, users: Streams, shared: Streams) -> None:
         """Change `users` and `shared`. Every stream that is dropped has been waited for."""
+        if not self.is_watched:
+            self._record(users, shared)
+            return
+        watched.token = None  # which stays if an interrupt falls here
+        self._record(users, shared)
+        watched.token = object()
+
+    def _record(self, users: Streams, shared: Streams) -> None:
         if self.on_handover is None:
             self.users, self.shared = users, shared
             return

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import ParamSpec, TypeVar
 
-from dnnbind._core.buffer import Buffer, Streams
+from dnnbind._core.buffer import Buffer, Streams, watched
 from dnnbind._core.stream import DeviceStream
 
 # Beyond this many readers a buffer stops listing them, so that it keeps few streams alive.
@@ -33,6 +33,38 @@ class Epoch:
 
 
 epoch = Epoch()
+
+
+class SteadyReads:
+    """Buffers that each launch of a program reads, such as its weights.
+
+    Checking hundreds of them takes longer than the launch. So a stream that needs no event for any
+    is remembered, until one of them changes its streams.
+    """
+
+    def __init__(self, buffers: Iterable[Buffer]) -> None:
+        self._buffers = list(dict.fromkeys(buffers))
+        self._ordered: tuple[object, Streams] = None, ()
+        for buffer in self._buffers:
+            buffer.is_watched = True
+
+    def token_for(self, stream: DeviceStream) -> object:
+        """Return ``None`` unless a launch on `stream` may leave the buffers out."""
+        token, (checked, streams) = watched.token, self._ordered
+        if token is checked and stream in streams:
+            return token
+        alone = (stream,)
+        for each in self._buffers:
+            is_shared = each.shared and (each.shared != alone or each.needs_keepalive)
+            if is_shared or stream not in each.users:
+                return None
+        self._ordered = token, (*streams, stream) if token is checked else alone
+        return token
+
+    def after_launch(self, stream: DeviceStream, token: object) -> None:
+        """Make a stream that has taken up a buffer since `token_for` wait for the launch."""
+        if token is not watched.token:
+            order_after(stream, self._buffers, ())
 
 
 def locked(function: Callable[_P, _T]) -> Callable[_P, _T]:

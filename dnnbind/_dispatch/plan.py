@@ -68,7 +68,10 @@ def dispatch(
             break
         inputs.append(view)
         parts.append(view.spec)
-    if out is not None and view is not None:
+    if type(out) is tuple and view is not None:
+        outputs = outs.writable_views(out)
+        parts[3], view = tuple([each.spec for each in outputs]), view if outputs else None
+    elif out is not None and view is not None:
         if type(out) is Tensor:
             view = out._view
         elif view := (importer := GPU_IMPORTERS.get(type(out))) and importer(out):

@@ -61,7 +61,11 @@ def choose_stream(
         if named is not None:
             raise
         stream = implied or backend.default_stream
-    if implied and (implied.handle_is_valid if join_implied is None else join_implied):
+    if (
+        implied
+        and implied is not stream
+        and (implied.handle_is_valid if join_implied is None else join_implied)
+    ):
         return backend.redirect(stream, implied)
     return backend.redirect(stream, None) if backend.foreign_graphs else stream
 

@@ -177,6 +177,23 @@ def test_calls_on_two_streams_are_ordered_with_their_operands():
 
 
 @pytest.mark.gpu
+def test_weights_are_ordered_again_after_calls_that_needed_no_event():
+    w, x, other = db.zeros(64), db.zeros(64), db.Stream()
+    fast = db.compile(lambda x: x + w)
+    for value in (1, 2):
+        for _ in range(3):
+            fast(x)
+        hold_up(other)
+        w.fill(value, stream=other)
+        assert fast(x).tolist() == [value] * 64
+    with torch.cuda.stream(theirs := torch.cuda.Stream()):
+        shared = torch.from_dlpack(w)
+        hold_up(theirs)
+        shared.fill_(3)
+    assert fast(x).tolist() == [3] * 64
+
+
+@pytest.mark.gpu
 def test_a_compiled_function_joins_pytorchs_stream_and_graph():
     fast = db.compile(fn := network(), freeze=True)
     x, other = (torch.from_dlpack(each) for each in images(2))

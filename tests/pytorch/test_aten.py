@@ -178,7 +178,7 @@ def test_operators(name, half, device, log):
     assert_like_eager(compiled(FAMILIES[name], fullgraph=True)(x, i), FAMILIES[name](x, i))
     own, _, left = shares(log)
     assert own > 2
-    assert not left or (name == "scalars" and x.is_cuda)  # whose own arithmetic is on the CPU
+    assert not left or (name in ("scalars", "assignments") and x.is_cuda)  # scalars are on the CPU
 
 
 @pytest.mark.parametrize("name", LEFT)

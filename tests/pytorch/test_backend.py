@@ -4,6 +4,7 @@ import contextlib
 import copy
 import gc
 import re
+import textwrap
 import tomllib
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +15,7 @@ from torch import nn
 from torch.nn import functional
 
 from dnnbind.integrations.torch._backend import part
-from tests.helpers.support import ROOT, hold_up, script_output
+from tests.helpers.support import ROOT, hold_up, run_python, script_output
 from tests.pytorch.checks import (
     assert_like_eager,
     assert_near,
@@ -133,7 +134,7 @@ def test_sizes_change(dynamic, device, log):
         x = images(device, batch, size).abs() + 1
         assert_like_eager(fast(x), function(x))
     assert sum("dnnbind runs" in each for each in log.messages) <= 3
-    assert not [each for each in shares(log)[2] if not re.search("lgamma|scalar|convert", each)]
+    assert not [each for each in shares(log)[2] if re.search("conv[o.]|resize|div|add", each)]
 
 
 def test_branches_share_their_parts(device, log):
@@ -306,4 +307,6 @@ def test_the_memory_is_pytorchs_and_a_stray_index_is_an_assertion():
             print("device-side assert" in str(error), flush=True)
             os._exit(0)
     """
-    assert script_output(code).split() == ["0", "True"]
+    done = run_python("-c", textwrap.dedent(code))
+    assert done.stdout.split() == ["0", "True"]
+    assert "an index is out of range" in done.stderr

@@ -98,7 +98,8 @@ def test_results_formats_and_gradients(name, shapes, keywords, arrange, device):
     dtype = random.Random(f"{keywords} {arrange.__name__}").choice([torch.float32, torch.bfloat16])
     own, theirs = (bound(module, name, shapes, keywords) for module in (ours, functional))
     tensors = [arrange(each) for each in leaves(device, *shapes.values(), dtype=dtype)]
-    y, exact = own(*tensors), theirs(*(each.double() for each in tensors))
+    # PyTorch 2.11's gradient of a padded `avg_pool2d` is wrong on a GPU with channels last.
+    y, exact = own(*tensors), theirs(*(each.double().cpu() for each in tensors)).to(device)
     assert y.dtype == dtype
     assert_near(y, exact)
     dy = torch.randn_like(y)

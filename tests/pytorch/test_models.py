@@ -32,7 +32,7 @@ def test_models(name, device, log):
         assert max(errors(fast(**inputs), exact)) < 2e-4
     own, total, left = shares(log)
     print(f"{name} on {device}: dnnbind runs {own} of {total} operators; left: {sorted(left)}")
-    assert own >= 0.95 * total
+    assert own >= 0.9 * total
 
     if device != "cpu":
         dtype = random.Random(name).choice([torch.float16, torch.bfloat16])

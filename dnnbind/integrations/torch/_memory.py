@@ -48,7 +48,9 @@ class Place:
         self.device = "cpu" if index == CPU else f"cuda:{index}"
         stream: Any = db.Stream("cpu") if index == CPU else torch.cuda.current_stream(index)
         # An external stream has its handle for an id, and may be destroyed while the object lives.
-        self.stream = handle if handle and stream.stream_id == handle else stream
+        stream = handle if handle and stream.stream_id == handle else stream
+        # As one of dnnbind's, a call need not look it up.
+        self.stream = db.Tensor.from_ptr(0, (0,), "uint8", device=self.device, stream=stream).stream
 
 
 def current_place(index: int) -> Place:

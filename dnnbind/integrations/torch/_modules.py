@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, TypeVar
+import math
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,14 +15,14 @@ from dnnbind.integrations.torch._arguments import is_jit_tracing
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
+# PyTorch's layer norm gives each row a block of threads, which a row of this length leaves idle.
+_SHORT_ROW = 256
+
 
 class _Layer:
     """Takes the place of the PyTorch layer that is its other base, with the same state."""
 
-    #: From so many elements of a GPU's input on, the GPU saves more time than the host loses.
-    #: ``None`` if PyTorch's kernels are as fast.
-    min_elements: ClassVar[int | None] = None
-    #: Whether dnnbind takes smaller inputs too, and those on the CPU.
+    #: Whether dnnbind takes every input, and not only those on which it gains.
     takes_everything = True
 
     def _takes(self, x: Tensor) -> bool:
@@ -30,7 +31,14 @@ class _Layer:
         # A compiler fuses PyTorch's own layer with its neighbours.
         if torch.compiler.is_compiling() or type(x) is not Tensor or is_jit_tracing():
             return False
-        return x.is_cuda and x.numel() >= (self.min_elements or 0)
+        return x.is_cuda and x.numel() >= self._break_even(x)
+
+    def _break_even(self, x: Tensor) -> float:
+        """Return from how many elements on the GPU saves more time than the host loses.
+
+        The suite ``converted`` of the benchmarks measures that, with the backward pass.
+        """
+        return 1 << 26
 
 
 class _Conv(_Layer, nn.modules.conv._ConvNd):
@@ -81,7 +89,9 @@ class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
 class GroupNorm(_Layer, nn.GroupNorm):
     """`torch.nn.GroupNorm`, except that channels stay last on a GPU too, as they do on the CPU."""
 
-    min_elements = 1 << 20
+    def _break_even(self, x: Tensor) -> float:
+        # PyTorch leaves channels last here, and so the layers around it have to transpose too.
+        return 1 << 22 if x.ndim > 3 and x.stride(1) == 1 else 1 << 26
 
     def forward(self, input: Tensor) -> Any:
         if not self._takes(input):
@@ -95,7 +105,8 @@ class GroupNorm(_Layer, nn.GroupNorm):
 class LayerNorm(_Layer, nn.LayerNorm):
     """`torch.nn.LayerNorm` on `layer_norm`."""
 
-    min_elements = 1 << 23
+    def _break_even(self, x: Tensor) -> float:
+        return 1 << 26 if math.prod(self.normalized_shape) <= _SHORT_ROW else math.inf
 
     def forward(self, input: Tensor) -> Any:
         if not self._takes(input):
@@ -106,7 +117,8 @@ class LayerNorm(_Layer, nn.LayerNorm):
 class Upsample(_Layer, nn.Upsample):
     """`torch.nn.Upsample` on `interpolate`."""
 
-    min_elements = 1 << 20
+    def _break_even(self, x: Tensor) -> float:
+        return 1 << 26 if self.mode.startswith("nearest") else 1 << 24
 
     def forward(self, input: Tensor) -> Any:
         if not self._takes(input):
@@ -118,8 +130,6 @@ class Upsample(_Layer, nn.Upsample):
 class MaxPool2d(_Layer, nn.MaxPool2d):
     """`torch.nn.MaxPool2d` on `max_pool2d`."""
 
-    min_elements = 1 << 23
-
     def forward(self, input: Tensor) -> Any:
         if not self._takes(input):
             return super().forward(input)
@@ -130,8 +140,6 @@ class MaxPool2d(_Layer, nn.MaxPool2d):
 class AvgPool2d(_Layer, nn.AvgPool2d):
     """`torch.nn.AvgPool2d` on `avg_pool2d`."""
 
-    min_elements = 1 << 23
-
     def forward(self, input: Tensor) -> Any:
         if not self._takes(input):
             return super().forward(input)
@@ -139,8 +147,9 @@ class AvgPool2d(_Layer, nn.AvgPool2d):
         return _pooling.avg_pool2d(input, *window, self.count_include_pad, self.divisor_override)
 
 
-_LAYERS: list[Any] = [Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d]
-_LAYERS += GroupNorm, LayerNorm, Upsample, MaxPool2d, AvgPool2d
+# PyTorch runs these on cuDNN too, and from C++.
+_CONVOLUTIONS = Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
+_LAYERS = *_CONVOLUTIONS, GroupNorm, LayerNorm, Upsample, MaxPool2d, AvgPool2d
 #: By the class of PyTorch that each replaces.
 _REPLACEMENTS = {layer.__bases__[1]: layer for layer in _LAYERS}
 
@@ -160,7 +169,7 @@ def convert(model: _Model, *, everything: bool = False) -> _Model:
         raise TypeError(f"convert takes a torch.nn.Module, not {type(model).__name__}")
     for module in model.modules():
         layer = _REPLACEMENTS.get(type(module))
-        if layer and (everything or layer.min_elements):
+        if layer and (everything or layer not in _CONVOLUTIONS):
             module.__class__ = layer
             vars(module)["takes_everything"] = everything
         elif everything and isinstance(module, _Layer):

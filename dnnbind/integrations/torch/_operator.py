@@ -92,7 +92,9 @@ class Operator:
         self._empty, self.apply, self._images, self._is_linear = empty, apply, images, is_linear
         self._launches: dict[Any, _Launch] = {}
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
-        self._function: Any = type(f"dnnbind_{name}", (torch.autograd.Function,), methods)
+        function: Any = type(f"dnnbind_{name}", (torch.autograd.Function,), methods)
+        # `Function.apply` adds only what `torch.func` needs, in a tenth of a small call's time.
+        self._record = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
         results = ", ".join(["Tensor"] * returns)
         _library.define(f"{schema.removesuffix(')')}, str options) -> ({results})")
@@ -111,7 +113,7 @@ class Operator:
         if torch.compiler.is_compiling() or _is_intercepted(tensors):
             return self.overload(*tensors, *arguments, options)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-            return self._function.apply(*tensors, (arguments, options))
+            return self._record(*tensors, (arguments, options))
         return self._launch(tensors, arguments, options)
 
     def _launch(self, tensors: Tensors, arguments: Arguments, options: str) -> Any:

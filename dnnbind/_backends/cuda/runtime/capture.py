@@ -53,7 +53,7 @@ class _GraphBuffer(Buffer):
         self.lease = Finalizer(self.spare.append, number)
         self.set_streams((stream,), (self._launcher,) if self._launcher else ())
 
-    def set_streams(self, users: Streams, shared: Streams) -> None:
+    def _record(self, users: Streams, shared: Streams) -> None:
         exported = tuple(stream for stream in shared if stream is not self._launcher)
         later = exported if self._launcher else users + exported
         self.block.set_streams(tuple(dict.fromkeys(self._earlier + later)), self.block.shared)

@@ -52,9 +52,10 @@ class _Variant:
     #: Whether dnnbind has a program for it; ``None`` until that is known.
     compiles: bool | None = None
 
-    def model(self, inputs: list[db.Tensor], results: list[db.Tensor]) -> None:
-        """Fill the results. `dnnbind.compile` traces this."""
+    def model(self, *tensors: db.Tensor) -> None:
+        """Fill the results, which follow the inputs. `dnnbind.compile` traces this."""
         part, checks = self.part, list[db.Tensor]()
+        inputs, results = tensors[: -len(self.results)], tensors[-len(self.results) :]
         given = [*part.weights, *part.inputs]
         values: dict[fx.Node, Any] = dict(zip(given, [*self.weights, *inputs], strict=True))
         for node in part.nodes:
@@ -99,7 +100,7 @@ class Part:
         passed = inputs if variant.weights else weights + inputs
         if self._has_host_scalars:
             passed = tuple(_on_gpu(each, shared.device) for each in passed)
-        views = [view(each, place) for each in passed], [view(each, place) for each in results]
+        views = [view(each, place) for each in (*passed, *results)]
         with db.options(**shared.options):
             if not (variant.compiles or self._compiles(variant, views, place)):
                 return self._run_in_pytorch(variant.sizes, weights + inputs)
