@@ -67,7 +67,7 @@ MODULES = {
     "bindings.cudnn": "bindings.md#cudnn",
     "bindings.cublas": "bindings.md#cublas",
     "bindings.curand": "bindings.md#curand",
-    "integrations.torch": "embedding.md#pytorch",
+    "integrations.torch": "pytorch.md",
     "integrations.cupy": "embedding.md#from-cupyxcudnn",
 }
 NOTES = {

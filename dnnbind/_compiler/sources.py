@@ -25,8 +25,9 @@ class Sources:
         self._views: list[Any] = [each.view for each in externals]
         #: The position among a call's arrays, by the index among the externals.
         self._arguments = {i: m.argument for i, m in enumerate(externals) if m.argument is not None}
-        self._written = [i for i in self._arguments if externals[i].is_written]
-        self.written_arguments = [self._arguments[i] for i in self._written]
+        self.written_arguments = [
+            at for i, at in self._arguments.items() if externals[i].is_written
+        ]
 
         spans = {i: span_of(view) for i, view in enumerate(self._views) if view}
         self._among_closed_over = self._aliasing(spans, self._views)
@@ -42,14 +43,15 @@ class Sources:
 
     def aliasing(self, sources: Sequence[View]) -> Aliasing:
         """Return what a program must know of a call's addresses: the overlaps that a write sees."""
-        spans = {i: span_of(sources[i]) for i in self._arguments}
-        shared = (i for members in overlapping(spans) if len(members) > 1 for i in members)
-        if (
-            any(self._externals[i].is_written for i in shared)
-            or any(self._closed_over.meet(spans[i]) for i in self._written)
-            or any(map(self._state.meet, spans.values()))
-        ):
-            return self._aliasing(dict(enumerate(map(span_of, sources))), sources)
+        spans, end, written_end = [], 0, 0
+        for i in self._arguments:
+            span = span_of(sources[i])
+            spans.append((span.start, span.stop, self._externals[i].is_written))
+        for start, stop, is_written in sorted(spans):
+            others = self._closed_over if is_written else self._state
+            if start < (end if is_written else written_end) or others.meet(start, stop):
+                return self._aliasing(dict(enumerate(map(span_of, sources))), sources)
+            end, written_end = max(end, stop), max(written_end, stop * is_written)
         return self._among_closed_over
 
     def check_staging(self, views: Sequence[View]) -> None:
@@ -84,6 +86,5 @@ class _Addresses:
             self._starts.append(spans[members[0]].start)
             self._stops.append(max(spans[i].stop for i in members))
 
-    def meet(self, span: range) -> bool:
-        before = bisect.bisect_right(self._stops, span.start)
-        return before < bisect.bisect_left(self._starts, span.stop)
+    def meet(self, start: int, stop: int) -> bool:
+        return bisect.bisect_right(self._stops, start) < bisect.bisect_left(self._starts, stop)

@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     for name, array in outputs.items():
         print(f"output {name}: {array.dtype} {array.shape}")
     if arguments.output:
-        _save(arguments.output, dict(zip(outputs, results, strict=True)))
+        _save(arguments.output, outputs)
     later = [_timed(call)[1]]
     while len(later) < _CALLS and sum(later) < _SECONDS:
         later.append(_timed(call)[1])
@@ -78,13 +78,13 @@ def _read(path: Path) -> Any:
         raise ValueError(f"{path} is not a whole .npy file of numbers: {error}") from None
 
 
-def _save(path: Path, outputs: Mapping[str, db.Tensor]) -> None:
+def _save(path: Path, outputs: Mapping[str, Array]) -> None:
     """`numpy.savez` takes some names for its keywords, and loses the dtypes that NumPy lacks."""
     with zipfile.ZipFile(path, "w") as archive:
         for name, y in outputs.items():
             is_numpys = y.dtype.type.__module__ == "numpy"
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                np.lib.format.write_array(file, (y if is_numpys else y.to(dtype="float32")).numpy())
+                np.lib.format.write_array(file, y if is_numpys else y.astype("float32"))
 
 
 def _filled(

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import math
 import re
 import textwrap
 import tomllib
@@ -12,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 from dnnbind.integrations.torch._backend import part
@@ -135,6 +137,25 @@ def test_sizes_change(dynamic, device, log):
         assert_like_eager(fast(x), function(x))
     assert sum("dnnbind runs" in each for each in log.messages) <= 3
     assert not [each for each in shares(log)[2] if re.search("conv[o.]|resize|div|add", each)]
+
+
+def test_sizes_take_any_arithmetic(device):
+    def function(x):
+        side = x.shape[-1]
+        cropped = functional.pad(x[..., : int(side * 0.7)] + 1, (0, math.ceil(side / 4) * 4 - side))
+        halved = functional.interpolate(x, scale_factor=0.5, mode="bilinear")
+        return cropped, halved * math.acos(1 / side)
+
+    fast = compiled(function)
+    for size in (8, 9, 14):
+        assert_like_eager(fast(x := images(device, size=size)), function(x))
+
+
+def test_tangents_are_pytorchs(device):
+    with forward_ad.dual_level():
+        x = forward_ad.make_dual(images(device), images(device))
+        results = (each(x) for each in (compiled(lambda x: x.sin()), torch.sin))
+        assert_like_eager(*map(forward_ad.unpack_dual, results))
 
 
 def test_branches_share_their_parts(device, log):

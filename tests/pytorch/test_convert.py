@@ -123,6 +123,7 @@ def test_state_hooks_and_copies(everything, device):
     model.load_state_dict(plain.state_dict())
     assert_near(torch.fx.symbolic_trace(model)(x), expected)
     assert_near(torch.export.export(model, (x,)).module()(x), expected)
+    assert_near(torch.jit.script(model)(x), expected)
 
 
 def test_what_is_swapped():

@@ -4,6 +4,7 @@ import functools
 import inspect
 import random
 
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional
@@ -200,6 +201,47 @@ def test_random_pools(seed, device):
         own, theirs = (getattr(module, name) for module in (ours, functional))
         expected = theirs(x, kernel, window[1] or kernel, window[2], ceil_mode=bool(ceil_mode))
         assert_near(own(x, *window, ceil_mode=ceil_mode), expected)
+
+
+def test_any_integers_and_eps(device):
+    x, two = torch.randn(1, 2, 6, 6, device=device), torch.tensor(2)
+
+    def results(module):
+        pools = module.avg_pool2d(x, two, np.int64(2)), module.max_pool2d(x, (two, 3), [])
+        conv = module.conv2d(x, x.view(2, 1, 6, 6)[..., :2, :2], stride=two, groups=two)
+        return pools, conv, module.group_norm(x, np.int32(2), eps=two / 4)
+
+    assert_like_eager(results(ours), results(functional))
+
+
+def test_a_subclass_sees_pytorchs_function():
+    class Doubled(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            result = super().__torch_function__(function, types, args, kwargs)
+            return 2 * result if function is functional.conv2d else result
+
+    x = torch.randn(1, 1, 3, 3)
+    assert_near(ours.conv2d(x, x.as_subclass(Doubled)), 2 * functional.conv2d(x, x))
+    assert ours.max_pool2d(x.to_mkldnn(), 2).is_mkldnn
+
+
+def test_a_gradient_penalty_under_saved_tensor_hooks(device):
+    x, w = leaves(device, (2, 4, 4, 4), (4,))
+
+    def gradients(module):
+        with torch.autograd.graph.save_on_cpu():
+            y = module.max_pool2d(module.group_norm(x, 2, w), 2)
+            (dx,) = torch.autograd.grad(y.sin().sum(), x, create_graph=True)
+            return torch.autograd.grad(dx.square().sum(), (x, w))
+
+    assert_like_eager(gradients(ours), gradients(functional))
+
+
+def test_forward_mode_over_a_backward_pass_raises():
+    y = ours.avg_pool2d(x := torch.ones(1, 1, 2, 2, requires_grad=True), 2)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda dy: torch.autograd.grad(y, x, dy), (y.detach(),), (y.detach(),))
 
 
 def test_what_dnnbind_lacks_is_pytorchs(device):

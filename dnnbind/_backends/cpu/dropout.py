@@ -6,14 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dnnbind._backends.cpu.elementwise import VALUES_AT_ONCE
 from dnnbind._backends.cpu.random import philox
 from dnnbind._core.dtypes import Array, convert, widen
 from dnnbind._core.problems.base import Scalars
 from dnnbind._core.problems.dropout import DRAWS_PER_CALL, DropoutProblem
 from dnnbind._core.view import View
-
-# The temporaries of this many values stay in the cache.
-_VALUES_AT_ONCE = 1 << 16
 
 
 def dropout(problem: DropoutProblem, views: Sequence[View], scalars: Scalars) -> None:
@@ -21,8 +19,8 @@ def dropout(problem: DropoutProblem, views: Sequence[View], scalars: Scalars) ->
     x, result, (threshold, scale) = views[0].numpy(), views[-1].numpy(), scalars[:2]
     seed = views[1].numpy().item() % 2**64 if problem.seed else scalars[2]
     source, target = (a.reshape(-1) if a.flags.c_contiguous else a.flat for a in (x, result))
-    for start in range(0, x.size, _VALUES_AT_ONCE):
-        part = slice(start, start + _VALUES_AT_ONCE)
+    for start in range(0, x.size, VALUES_AT_ONCE):
+        part = slice(start, start + VALUES_AT_ONCE)
         values = widen(source[part])
         kept = _kept(seed, start, values.size, threshold)
         target[part] = convert(np.where(kept, values * values.dtype.type(scale), 0), x.dtype)

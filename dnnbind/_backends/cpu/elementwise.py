@@ -27,7 +27,7 @@ from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
 
 # The temporaries of this many values stay in the cache.
-_VALUES_AT_ONCE = 1 << 16
+VALUES_AT_ONCE = 1 << 16
 
 _order = functools.lru_cache(256)(evaluation_order)
 
@@ -103,7 +103,7 @@ def _without_repeats(values: Array) -> Array:
 
 def _boxes(spec: Spec) -> Iterator[Any]:
     """Yield indices that cover an array in small boxes, innermost axes first."""
-    cuts, room = [[slice(None)] for _ in spec.shape], _VALUES_AT_ONCE
+    cuts, room = [[slice(None)] for _ in spec.shape], VALUES_AT_ONCE
     for axis in reversed(spec.order):
         size, step = spec.shape[axis], max(room, 1)
         cuts[axis] = [slice(start, start + step) for start in range(0, size, step)]

@@ -6,13 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dnnbind._backends.cpu.elementwise import VALUES_AT_ONCE
 from dnnbind._core.dtypes import FLOAT64, Array, DType, bits_dtype, compute_dtype, convert
 from dnnbind._core.problems.base import Scalars
 from dnnbind._core.problems.random import RandomProblem
 from dnnbind._core.view import View
-
-# The temporaries of this many values stay in the cache.
-_VALUES_AT_ONCE = 1 << 16
 
 _ROUNDS = 10
 _MULTIPLIERS, _KEY_STEPS = (0xD2511F53, 0xCD9E8D57), (0x9E3779B9, 0xBB67AE85)
@@ -24,8 +22,8 @@ def random(problem: RandomProblem, views: Sequence[View], scalars: Scalars) -> N
     result, real = views[-1].numpy(), compute_dtype(problem.result.dtype)
     seed = views[0].numpy().item() % 2**64 if problem.seed else scalars[0]
     target = result.reshape(-1) if result.flags.c_contiguous else result.flat
-    for start in range(0, result.size, _VALUES_AT_ONCE):
-        stop = min(start + _VALUES_AT_ONCE, result.size)
+    for start in range(0, result.size, VALUES_AT_ONCE):
+        stop = min(start + VALUES_AT_ONCE, result.size)
         counters = np.arange(start, stop, 2, dtype=np.uint64) // 2
         pairs = philox(seed, counters, problem.series).view("<u8")
         values = _normal(pairs, real) if problem.is_normal else _uniform(pairs, real, problem)

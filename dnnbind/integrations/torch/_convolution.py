@@ -6,28 +6,24 @@ A *window* is the strides, the padding before and after each axis, the dilations
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import handle_torch_function, has_torch_function_variadic
 from torch.utils import flop_counter
 
 import dnnbind as db
 from dnnbind.integrations.torch._arguments import (
-    INTEGERS,
+    Ints,
+    Window,
     autocast,
-    check_tensors,
+    integer,
     is_for_pytorch,
     per_axis,
 )
 from dnnbind.integrations.torch._memory import empty, is_channels_last
 from dnnbind.integrations.torch._operator import Operator, Saved, Tensors
-
-Ints = int | Sequence[int]
-Window = Sequence[int]
 
 _AXES = {1: "W", 2: "H, W", 3: "D, H, W"}
 
@@ -53,7 +49,7 @@ def conv2d(
     >>> x.grad.tolist()
     [[[[1.0, 11.0, 10.0]]]]
     """
-    return _convolve(conv2d, 2, input, weight, bias, stride, padding, dilation, groups)
+    return _convolve("conv2d", 2, input, weight, bias, stride, padding, dilation, groups)
 
 
 def conv1d(
@@ -66,7 +62,7 @@ def conv1d(
     groups: int = 1,
 ) -> Any:
     """Like `torch.nn.functional.conv1d`, by the rules of `conv2d`."""
-    return _convolve(conv1d, 1, input, weight, bias, stride, padding, dilation, groups)
+    return _convolve("conv1d", 1, input, weight, bias, stride, padding, dilation, groups)
 
 
 def conv3d(
@@ -79,7 +75,7 @@ def conv3d(
     groups: int = 1,
 ) -> Any:
     """Like `torch.nn.functional.conv3d`, by the rules of `conv2d`."""
-    return _convolve(conv3d, 3, input, weight, bias, stride, padding, dilation, groups)
+    return _convolve("conv3d", 3, input, weight, bias, stride, padding, dilation, groups)
 
 
 def conv_transpose1d(
@@ -94,7 +90,7 @@ def conv_transpose1d(
 ) -> Any:
     """Like `torch.nn.functional.conv_transpose1d`, by the rules of `conv2d`."""
     window = stride, padding, output_padding, groups, dilation
-    return _convolve_transposed(conv_transpose1d, 1, input, weight, bias, *window)
+    return _convolve_transposed("conv_transpose1d", 1, input, weight, bias, *window)
 
 
 def conv_transpose2d(
@@ -109,7 +105,7 @@ def conv_transpose2d(
 ) -> Any:
     """Like `torch.nn.functional.conv_transpose2d`, by the rules of `conv2d`."""
     window = stride, padding, output_padding, groups, dilation
-    return _convolve_transposed(conv_transpose2d, 2, input, weight, bias, *window)
+    return _convolve_transposed("conv_transpose2d", 2, input, weight, bias, *window)
 
 
 def conv_transpose3d(
@@ -124,18 +120,16 @@ def conv_transpose3d(
 ) -> Any:
     """Like `torch.nn.functional.conv_transpose3d`, by the rules of `conv2d`."""
     window = stride, padding, output_padding, groups, dilation
-    return _convolve_transposed(conv_transpose3d, 3, input, weight, bias, *window)
+    return _convolve_transposed("conv_transpose3d", 3, input, weight, bias, *window)
 
 
 # ---- Arguments
 
 
-def _convolve(function: Any, rank: int, x: Any, w: Any, bias: Any, *arguments: Any) -> Any:
-    if has_torch_function_variadic(x, w, bias):
-        return handle_torch_function(function, (x, w, bias), x, w, bias, *arguments)
-    _check(function, rank, x, w, bias)
-    if is_for_pytorch(x):
-        return getattr(functional, function.__name__)(x, w, bias, *arguments)
+def _convolve(name: str, rank: int, x: Any, w: Any, bias: Any, *arguments: Any) -> Any:
+    if w is None or is_for_pytorch(x, w, bias):
+        return getattr(functional, name)(x, w, bias, *arguments)
+    _check_ranks(name, rank, x, w)
     try:
         window = (_window if torch.compiler.is_compiling() else _known_window)(w.shape, *arguments)
     except TypeError:  # a list or a symbol has no hash
@@ -143,25 +137,22 @@ def _convolve(function: Any, rank: int, x: Any, w: Any, bias: Any, *arguments: A
     return _batched(_FORWARD, x, w, bias, window or _window(w.shape, *arguments))
 
 
-def _convolve_transposed(function: Any, rank: int, x: Any, w: Any, bias: Any, *rest: Any) -> Any:
-    if has_torch_function_variadic(x, w, bias):
-        return handle_torch_function(function, (x, w, bias), x, w, bias, *rest)
-    _check(function, rank, x, w, bias)
-    stride, padding, output_padding, groups, dilation = rest
-    window = _window(w.shape, stride, per_axis("padding", padding, rank, 0), dilation, groups)
-    extra = per_axis("output_padding", output_padding, rank, 0)
-    # With a stride's worth of further outputs, the gradient is no plain convolution.
-    if is_for_pytorch(x) or any(extra[i] >= window[i] for i in range(rank)):
-        return getattr(functional, function.__name__)(x, w, bias, *rest)
-    return _batched(_TRANSPOSED, x, w, bias, window, extra)
+def _convolve_transposed(name: str, rank: int, x: Any, w: Any, bias: Any, *rest: Any) -> Any:
+    if w is not None and not is_for_pytorch(x, w, bias):
+        _check_ranks(name, rank, x, w)
+        stride, padding, output_padding, groups, dilation = rest
+        window = _window(w.shape, stride, per_axis("padding", padding, rank, 0), dilation, groups)
+        extra = per_axis("output_padding", output_padding, rank, 0)
+        # With a stride's worth of further outputs, the gradient is no plain convolution.
+        if all(extra[i] < window[i] for i in range(rank)):
+            return _batched(_TRANSPOSED, x, w, bias, window, extra)
+    return getattr(functional, name)(x, w, bias, *rest)
 
 
-def _check(function: Any, rank: int, x: Any, w: Any, bias: Any) -> None:
-    if not (isinstance(x, Tensor) and isinstance(w, Tensor)) or bias is not None:
-        check_tensors(x, weight=[] if w is None else w, bias=bias)
+def _check_ranks(name: str, rank: int, x: Tensor, w: Tensor) -> None:
     if w.ndim != rank + 2 or x.ndim not in (rank + 1, rank + 2):
         raise ValueError(
-            f"{function.__name__} takes input as (N, C, {_AXES[rank]}) or (C, {_AXES[rank]}), and "
+            f"{name} takes input as (N, C, {_AXES[rank]}) or (C, {_AXES[rank]}), and "
             f"a weight of {rank + 2} axes, not shapes {tuple(x.shape)} and {tuple(w.shape)}"
         )
 
@@ -180,8 +171,6 @@ def _window(w_shape: Window, stride: Any, padding: Any, dilation: Any, groups: A
         per_axis("stride", stride, rank, 1),
         per_axis("dilation", dilation, rank, 1),
     )
-    if not isinstance(groups, INTEGERS):
-        raise TypeError(f"groups must be an integer, not {groups!r}")
     if not isinstance(padding, str) or padding == "valid":
         pads = per_axis("padding", 0 if padding == "valid" else padding, rank, 0) * 2
     elif padding == "same" and strides == (1,) * rank:
@@ -189,7 +178,7 @@ def _window(w_shape: Window, stride: Any, padding: Any, dilation: Any, groups: A
         pads = (*[total // 2 for total in totals], *[total - total // 2 for total in totals])
     else:
         raise ValueError(f"padding must be cells, 'valid', or 'same' at stride 1, not {padding!r}")
-    return strides + pads + dilations + (groups,)
+    return strides + pads + dilations + (integer("groups", groups),)
 
 
 _known_window = functools.lru_cache(1024, typed=True)(_window)

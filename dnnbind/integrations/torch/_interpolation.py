@@ -5,16 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import SymInt, Tensor
 from torch.nn import functional
-from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 import dnnbind as db
 from dnnbind.integrations.torch._arguments import (
-    INTEGERS,
-    check_tensors,
+    autocast_to_float32,
     is_for_pytorch,
-    widened,
 )
 from dnnbind.integrations.torch._memory import empty, is_channels_last
 from dnnbind.integrations.torch._operator import Operator, Saved, Tensors
@@ -40,9 +37,6 @@ def interpolate(
     unless that factor is then recomputed.
     """
     arguments: Any = size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
-    if has_torch_function_variadic(input):
-        return handle_torch_function(interpolate, (input,), input, *arguments)
-    check_tensors(input)
     if is_for_pytorch(input):
         return functional.interpolate(input, *arguments)
     own_mode, sizes = _MODES.get((mode, input.ndim - 2)), None
@@ -53,7 +47,7 @@ def interpolate(
         sizes = _sizes(input.shape[2:], size, scale_factor, may_round)
     if not sizes or (recompute_scale_factor and size is not None):
         return functional.interpolate(input, *arguments)
-    tensors = (input,) if mode == "area" else widened(input)
+    tensors = (input,) if mode == "area" else autocast_to_float32(input)
     return _FORWARD(tensors, (sizes, own_mode, bool(align_corners), antialias))
 
 
@@ -64,7 +58,7 @@ def _sizes(old: Sequence[int], size: Any, factor: Any, may_round: bool) -> tuple
     if (size is None) == (factor is None) or len(values) != len(old):
         return None
     if size is not None:
-        is_valid = all(isinstance(each, INTEGERS) and each > 0 for each in values)
+        is_valid = all(isinstance(each, (int, SymInt)) and each > 0 for each in values)
         return tuple(values) if is_valid else None
     sizes = []
     for length, scale in zip(old, values, strict=True):

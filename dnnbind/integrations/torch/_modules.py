@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import has_torch_function_variadic
 
 from dnnbind.integrations.torch import _convolution, _interpolation, _norms, _pooling
 from dnnbind.integrations.torch._arguments import is_jit_tracing
@@ -17,6 +17,7 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 # PyTorch's layer norm gives each row a block of threads, which a row of this length leaves idle.
 _SHORT_ROW = 256
+_LARGE_IMAGES = 1 << 22
 
 
 class _Layer:
@@ -24,6 +25,12 @@ class _Layer:
 
     #: Whether dnnbind takes every input, and not only those on which it gains.
     takes_everything = True
+
+    def __prepare_scriptable__(self) -> Any:
+        """TorchScript gets PyTorch's layer, with the same parameters."""
+        layer = copy.copy(self)
+        layer.__class__ = type(self).__bases__[1] if type(self) in _LAYERS else type(self)
+        return layer
 
     def _takes(self, x: Tensor) -> bool:
         if self.takes_everything:
@@ -87,19 +94,18 @@ class ConvTranspose3d(_ConvTranspose, nn.ConvTranspose3d):
 
 
 class GroupNorm(_Layer, nn.GroupNorm):
-    """`torch.nn.GroupNorm`, except that channels stay last on a GPU too, as they do on the CPU."""
+    """`torch.nn.GroupNorm`, except that a large input on a GPU keeps its channels last."""
 
     def _break_even(self, x: Tensor) -> float:
         # PyTorch leaves channels last here, and so the layers around it have to transpose too.
-        return 1 << 22 if x.ndim > 3 and x.stride(1) == 1 else 1 << 26
+        return _LARGE_IMAGES if x.ndim > 3 and x.stride(1) == 1 else 1 << 26
 
     def forward(self, input: Tensor) -> Any:
         if not self._takes(input):
             return super().forward(input)
         arguments = input, self.num_groups, self.weight, self.bias, self.eps
-        if has_torch_function_variadic(input, self.weight, self.bias):
-            return _norms.group_norm(*arguments)
-        return _norms.normalize_groups(*arguments, keeps_format=True)
+        is_large = isinstance(input, Tensor) and input.numel() >= _LARGE_IMAGES
+        return _norms.normalize_groups(*arguments, keeps_format=bool(is_large))
 
 
 class LayerNorm(_Layer, nn.LayerNorm):

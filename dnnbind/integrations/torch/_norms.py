@@ -7,10 +7,9 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 import dnnbind as db
-from dnnbind.integrations.torch._arguments import check_tensors, is_for_pytorch, widened
+from dnnbind.integrations.torch._arguments import autocast_to_float32, integer, is_for_pytorch
 from dnnbind.integrations.torch._memory import empty, is_channels_last
 from dnnbind.integrations.torch._operator import Operator, Saved, Tensors, second_order
 
@@ -26,20 +25,17 @@ def group_norm(
 
     As there, the result on a GPU is contiguous. The layer that `convert` makes keeps channels last.
     """
-    if has_torch_function_variadic(input, weight, bias):
-        tensors = input, weight, bias
-        return handle_torch_function(group_norm, tensors, input, num_groups, weight, bias, eps)
-    check_tensors(input, weight=weight, bias=bias)
-    return normalize_groups(input, num_groups, weight, bias, eps, keeps_format=input.is_cpu)
+    return normalize_groups(input, num_groups, weight, bias, eps)
 
 
 def normalize_groups(
-    x: Tensor, groups: int, weight: Any, bias: Any, eps: float, keeps_format: bool
+    x: Tensor, groups: int, weight: Any, bias: Any, eps: float, keeps_format: bool = False
 ) -> Any:
-    """Return the group norm, with channels last if `x` has them and it `keeps_format`."""
-    if is_for_pytorch(x):
+    """Channels stay last on the CPU, and on a GPU if it `keeps_format`."""
+    if is_for_pytorch(x, weight, bias):
         return functional.group_norm(x, groups, weight, bias, eps)
-    return _GROUP(widened(x, weight, bias), (groups, eps, keeps_format))
+    arguments = integer("num_groups", groups), float(eps), keeps_format or x.is_cpu
+    return _GROUP(autocast_to_float32(x, weight, bias), arguments)
 
 
 def layer_norm(
@@ -51,12 +47,9 @@ def layer_norm(
 ) -> Any:
     """Like `torch.nn.functional.layer_norm`, by the rules of `conv2d`."""
     tensors, arguments = (input, weight, bias), (input, normalized_shape, weight, bias, eps)
-    if has_torch_function_variadic(*tensors):
-        return handle_torch_function(layer_norm, tensors, *arguments)
-    check_tensors(input, weight=weight, bias=bias)
-    if is_for_pytorch(input):
+    if is_for_pytorch(*tensors):
         return functional.layer_norm(*arguments)
-    return _LAYER(widened(*tensors), (tuple(normalized_shape), eps))
+    return _LAYER(autocast_to_float32(*tensors), (tuple(normalized_shape), float(eps)))
 
 
 def _empty_group(

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 import dnnbind as db
 from dnnbind.integrations.torch import _options
@@ -180,6 +181,8 @@ class Operator:
             ctx.save_for_backward(*tensors)
 
     def _backward(self, ctx: Any, *gradients: Tensor) -> Tensors:
+        if forward_ad._current_level >= 0:  # the operators would drop the tangents without a word
+            raise NotImplementedError("dnnbind's gradients have no forward-mode autograd")
         saved = Saved(ctx.saved_tensors, *ctx.call, ctx.needs_input_grad)  # type: ignore[call-arg]
         return *self.gradient(saved, *gradients), None
 
@@ -251,19 +254,25 @@ def second_order(function: Callable[..., Tensor]) -> Callable[..., Tensors]:
     """
 
     def gradient(saved: Saved, *gradients: Tensor) -> Tensors:
-        dy, *tensors = saved.tensors
-
-        def filled(present: Tensors) -> list[Any]:
-            values = iter(present)
-            return [None if each is None else next(values) for each in tensors]
-
-        def first_order(dy: Tensor, *present: Tensor) -> Any:
-            vjp = torch.func.vjp(lambda *xs: function(*filled(xs), *saved.arguments), *present)[1]
-            return vjp(dy)
-
-        present = [each for each in tensors if each is not None]
-        given = tuple(g for g, each in zip(gradients, tensors, strict=True) if each is not None)
-        ddy, *others = torch.func.vjp(first_order, dy, *present)[1](given)
-        return ddy, *filled(others)
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            dy, *tensors = map(_variable, saved.tensors)
+            present = [i for i, each in enumerate(tensors) if each is not None]
+            inputs, y = [tensors[i] for i in present], function(*tensors, *saved.arguments)
+            first = torch.autograd.grad(y, inputs, dy, create_graph=True)
+            given = [gradients[i] for i in present]
+            ddy, *second = torch.autograd.grad(
+                first, [dy, *inputs], given, create_graph=create_graph, allow_unused=True
+            )
+        return ddy, *(
+            second[present.index(i)] if i in present else None for i in range(len(tensors))
+        )
 
     return gradient
+
+
+def _variable(tensor: Tensor | None) -> Any:
+    """Return a new node of the graph, so that a gradient for it counts no other path."""
+    if tensor is None:
+        return None
+    return tensor.view_as(tensor) if tensor.requires_grad else tensor.detach().requires_grad_()

@@ -33,6 +33,11 @@ def decoded(text: str) -> dict[str, Any]:
     return dict(json.loads(text))
 
 
+def wants_determinism() -> bool:
+    """Tell whether either of PyTorch's flags asks for it."""
+    return torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms()
+
+
 def _encoded() -> str:
     options, (known, texts) = db.get_options(), _latest[0]
     if options is not known:
@@ -44,7 +49,7 @@ def _encoded() -> str:
         plain = {name: options[name] for name in _NAMES}
         texts = [json.dumps(plain), json.dumps(plain | {"deterministic": True})]
         _latest[0] = options, texts
-    return texts[torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms()]
+    return texts[wants_determinism()]
 
 
 def _attribute(name: str) -> str:

@@ -7,15 +7,11 @@ from typing import Any
 
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 import dnnbind as db
-from dnnbind.integrations.torch._arguments import check_tensors, is_for_pytorch, per_axis
+from dnnbind.integrations.torch._arguments import Ints, Window, is_for_pytorch, per_axis
 from dnnbind.integrations.torch._memory import empty, is_channels_last
 from dnnbind.integrations.torch._operator import Operator, second_order
-
-Ints = int | Sequence[int]
-Window = Sequence[int]
 
 
 def max_pool2d(
@@ -29,10 +25,7 @@ def max_pool2d(
 ) -> Any:
     """Like `torch.nn.functional.max_pool2d`, by the rules of `conv2d`. PyTorch finds indices."""
     arguments: Any = kernel_size, stride, padding, dilation, ceil_mode, return_indices
-    if has_torch_function_variadic(input):
-        return handle_torch_function(max_pool2d, (input,), input, *arguments)
-    check_tensors(input)
-    if return_indices or is_for_pytorch(input):
+    if is_for_pytorch(input) or return_indices:
         return functional.max_pool2d(input, *arguments)
     return _batched(_MAX, input, _window(kernel_size, stride, padding, dilation), bool(ceil_mode))
 
@@ -49,10 +42,7 @@ def avg_pool2d(
     """Like `torch.nn.functional.avg_pool2d`, by the rules of `conv2d`. PyTorch takes a divisor."""
     rest = padding, ceil_mode, count_include_pad, divisor_override
     arguments: Any = kernel_size, kernel_size if stride is None else stride, *rest
-    if has_torch_function_variadic(input):
-        return handle_torch_function(avg_pool2d, (input,), input, *arguments)
-    check_tensors(input)
-    if divisor_override is not None or is_for_pytorch(input):
+    if is_for_pytorch(input) or divisor_override is not None:
         return functional.avg_pool2d(input, *arguments)
     window = _window(kernel_size, stride, padding, 1)
     return _batched(_AVERAGE, input, window, bool(ceil_mode), bool(count_include_pad))
@@ -60,7 +50,8 @@ def avg_pool2d(
 
 def _window(kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> Window:
     kernel = per_axis("kernel_size", kernel_size, 2, 1)
-    strides = kernel if stride in (None, (), []) else per_axis("stride", stride, 2, 1)
+    is_default = stride is None or (isinstance(stride, (tuple, list)) and not stride)
+    strides = kernel if is_default else per_axis("stride", stride, 2, 1)
     pads, dilations = per_axis("padding", padding, 2, 0), per_axis("dilation", dilation, 2, 1)
     return kernel + strides + pads + dilations
 

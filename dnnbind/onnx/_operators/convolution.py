@@ -61,7 +61,7 @@ def _convolve_transposed(
     pads: Shape | None = None,
     strides: Shape | None = None,
 ) -> Any:
-    size, pads = x.shape[2:], pads if auto_pad == "NOTSET" else None
+    size = x.shape[2:]
     window = Window.of(size, _kernel_shape(x, w, kernel_shape), strides, dilations, pads)
     padding, extra = window.padding, np.array(output_padding or [0] * len(size))
     if output_shape or auto_pad.startswith("SAME"):

@@ -38,7 +38,7 @@ class Window(NamedTuple):
         """Return the window that ONNX's attributes describe, over an input of this spatial size."""
         rank = len(size)
         strides, dilations = strides or (1,) * rank, dilations or (1,) * rank
-        pads = pads if pads and auto_pad == "NOTSET" else (0,) * 2 * rank
+        pads = pads or (0,) * 2 * rank
         if not len(taps) == len(strides) == len(dilations) == len(pads) / 2 == rank:
             raise ValueError(f"the kernel {taps}, or its attributes, do not fit the size {size}")
         window = cls(taps, strides, dilations, tuple(zip(pads, pads[rank:], strict=False)))

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils import _pytree
 
@@ -27,7 +28,7 @@ def backend(
     """Compile a graph for inference. This is ``torch.compile(model, backend="dnnbind")``.
 
     Operators that dnnbind lacks stay with PyTorch, and are logged at level INFO. A graph that needs
-    gradients runs in PyTorch. Weights are read at each call, so they may change in any way.
+    gradients runs in PyTorch. Weights are read at each call, as by ``compile(fold=True)``.
 
     Args:
         graph: From Dynamo.
@@ -46,6 +47,12 @@ def backend(
         raise TypeError(f"unknown option {min(unknown)!r}; dnnbind's only one is 'cuda_graph'")
     if any(map(_has_gradient, graph.graph.nodes)):
         _log.warning("PyTorch runs a graph that needs gradients; dnnbind needs torch.no_grad()")
+        return graph.forward
+    # A part has no tangents, and would not keep its place among the events of several streams.
+    if forward_ad._current_level >= 0 or any(
+        "streams." in str(n.target) for n in graph.graph.nodes
+    ):
+        _log.info("PyTorch runs a graph that has tangents or streams of its own")
         return graph.forward
     # Tracing would take PyTorch's `interpolate` apart into dozens of gathers and products.
     for node in graph.graph.find_nodes(op="call_function", target=functional.interpolate):

@@ -100,7 +100,7 @@ def _is_candidate(node: fx.Node, symbols: Symbols, device: torch.device) -> bool
     if not (row and all(isinstance(each, (torch.Tensor, *SYMBOLIC)) for each in inputs)):
         return False
     results = _tensors(node.meta.get("val"))
-    if not (results and symbols.determine([results[0], *inputs])):
+    if node.kwargs.get("pin_memory") or not (results and symbols.determine([results[0], *inputs])):
         return False
     # A new tensor begins with its storage, though PyTorch's scatters keep their input's offset.
     is_placed = row.is_view or statically_known_true(results[0].storage_offset() == 0)

@@ -55,7 +55,8 @@ class _Variant:
     def model(self, *tensors: db.Tensor) -> None:
         """Fill the results, which follow the inputs. `dnnbind.compile` traces this."""
         part, checks = self.part, list[db.Tensor]()
-        inputs, results = tensors[: -len(self.results)], tensors[-len(self.results) :]
+        count = len(tensors) - len(self.results)
+        inputs, results = tensors[:count], tensors[count:]
         given = [*part.weights, *part.inputs]
         values: dict[fx.Node, Any] = dict(zip(given, [*self.weights, *inputs], strict=True))
         for node in part.nodes:

@@ -147,7 +147,7 @@ class _Partition:
         value, symbols = node.meta["val"], self._symbols
         cached = functools.lru_cache(_SIZES_KEPT)(lambda numbers: symbols.at(numbers).of(value))
 
-        def size(numbers: tuple[int, ...]) -> Any:
+        def size(numbers: tuple[int, ...]) -> Any:  # FX needs a function with a name
             return cached(numbers)
 
         return size

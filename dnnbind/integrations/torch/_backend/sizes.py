@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from types import CodeType
 from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.experimental.symbolic_shapes import free_symbols
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
+from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, free_symbols
+from torch.utils._sympy.printers import PythonPrinter
 
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
 
@@ -34,15 +35,14 @@ class Symbols:
         return not is_symbolic or set(free_symbols(value)) <= set(self._symbols)
 
     def at(self, numbers: Sequence[int]) -> Sizes:
-        return Sizes(dict(zip(self._symbols, numbers, strict=True)))
+        return Sizes(dict(zip(map(str, self._symbols), numbers, strict=True)))
 
 
-class Sizes(dict[Any, Any]):
-    """The value of each expression, given those of the symbols."""
+class Sizes:
+    """The values of the symbols, by name."""
 
-    def __missing__(self, expression: Any) -> Any:
-        self[expression] = value = sympy_interp(PythonReferenceAnalysis, self, expression)
-        return value
+    def __init__(self, numbers: dict[str, int]) -> None:
+        self._names = SYMPY_INTERP | numbers
 
     def of(self, value: Any) -> Any:
         """Return a number for a symbolic one, and a tuple of them for a shape."""
@@ -50,4 +50,10 @@ class Sizes(dict[Any, Any]):
             return tuple(map(self.of, value))
         if not isinstance(value, SYMBOLIC):
             return value
-        return value.node.pytype(self[value.node.expr])
+        return value.node.pytype(eval(_code(value.node.expr), self._names))
+
+
+@functools.lru_cache(4096)
+def _code(expression: Any) -> CodeType:
+    """An expression as Python, which is how Dynamo's guards evaluate it too."""
+    return compile(PythonPrinter().doprint(expression), "<size>", "eval")

@@ -105,7 +105,7 @@ def _multiply(call: Call, a: Any, b: Any) -> Any:
     return _arithmetic(db.logical_and if call.dtype == "bool" else db.multiply, call, a, b)
 
 
-@aten(*_both("div"), "div.Tensor_mode", "div.Scalar_mode")
+@aten(*_both("div"), *_both("true_divide"), "div.Tensor_mode", "div.Scalar_mode")
 def _divide(call: Call, a: Any, b: Any, *, rounding_mode: str | None = None) -> Any:
     if not rounding_mode:
         return _arithmetic(db.divide, call, a, b)

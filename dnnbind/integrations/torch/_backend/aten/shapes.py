@@ -86,8 +86,7 @@ def _unbind(call: Call, x: Tensor, dim: int = 0) -> Any:
 
 
 @aten("clone", "lift_fresh_copy", "_to_copy")
-def _convert(call: Call, x: Tensor, *, pin_memory: bool | None = None, **ignored: Any) -> Any:
-    require(not pin_memory, "ordinary memory")
+def _convert(call: Call, x: Tensor, **ignored: Any) -> Any:
     return cast(x, call.dtype)
 
 
@@ -176,8 +175,7 @@ aten(*(f"replication_pad{rank}d" for rank in (1, 2, 3)))(_padding("edge"))
 def _filling(number: float | None = None) -> Any:
     """Without a `number`, the last positional argument is the value."""
 
-    def fill(call: Call, *args: Any, pin_memory: bool | None = None, **ignored: Any) -> Any:
-        require(not pin_memory, "ordinary memory")
+    def fill(call: Call, *args: Any, **ignored: Any) -> Any:
         value = cast(args[-1] if number is None else number, call.dtype)
         return db.full(call.shape, value, dtype=call.dtype)
 
@@ -191,8 +189,7 @@ aten("empty.memory_format", "empty_like", "new_empty")(_filling(0))
 
 
 @aten("arange", "arange.start", "arange.start_step")
-def _arange(call: Call, *bounds: Any, pin_memory: bool | None = None, **ignored: Any) -> Any:
-    require(not pin_memory, "ordinary memory")
+def _arange(call: Call, *bounds: Any, **ignored: Any) -> Any:
     start, step = bounds[0] if bounds[1:] else 0, bounds[2] if bounds[2:] else 1
     numbers = cast(start, call.dtype) + cast(step, call.dtype) * np.arange(call.shape[0])
     return cast(db.asarray(numbers), call.dtype)

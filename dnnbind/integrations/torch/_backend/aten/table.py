@@ -20,6 +20,7 @@ from torch import fx
 
 import dnnbind as db
 from dnnbind import Tensor
+from dnnbind.integrations.torch._options import wants_determinism
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -39,7 +40,7 @@ class Flags(NamedTuple):
         return cls(
             precision("cuda", "conv") == "tf32",
             precision("cuda", "matmul") == "tf32",
-            torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms(),
+            wants_determinism(),
         )
 
     def scope(self, tf32: bool) -> contextlib.AbstractContextManager[object]:
