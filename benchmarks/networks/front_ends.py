@@ -121,18 +121,15 @@ class Torch:
 
         from dnnbind.integrations.torch import backend  # noqa: PLC0415
 
+        self._records = logging.handlers.BufferingHandler(10**6)
+        logging.getLogger("dnnbind").addHandler(self._records)
+        logging.getLogger("dnnbind").setLevel(logging.DEBUG)
         return torch.compile(self._module, backend=backend)
 
     def explain(self, x: Any) -> str:
         """Return the compiler's table, which the back end logs as it compiles."""
-        import torch  # noqa: PLC0415
-
-        log, records = logging.getLogger("dnnbind"), logging.handlers.BufferingHandler(10**6)
-        log.addHandler(records), log.setLevel(logging.DEBUG)
-        torch.compiler.reset()
-        self.load()(x)
-        log.removeHandler(records), log.setLevel(logging.NOTSET)
-        return records.buffer[-1].getMessage()
+        messages = (record.getMessage() for record in self._records.buffer)
+        return next(message for message in messages if message.startswith("step"))
 
 
 FrontEnd = type[Plain] | type[Onnx] | type[Torch]

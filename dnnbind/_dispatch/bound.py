@@ -65,6 +65,8 @@ class BoundCall:
             if not spec.on_gpu and placed[name].on_gpu
         ]
         self._downloads = any(spec.on_gpu != self.results[0].on_gpu for spec in out_specs)
+        #: Whether an input or an output is on the host, and the work on a GPU.
+        self.is_staged = bool(self.uploads or self._downloads)
         self._hazards = outs.hazards(given, out_specs, problem.works_in_place)
         #: Whether `launch` is all that it takes, provided that `out` overlaps no input.
         self.is_plain = len(self.returns) == 1 and not (

@@ -13,7 +13,6 @@ from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
 from dnnbind._dispatch.schema import Operation
 from dnnbind._tensor.output import check_matches
-from dnnbind._tensor.tensor import Tensor
 
 #: The positions of an output and an input; the range, both ends exclusive, in which the difference
 #: of their addresses means overlap; and whether the two may be the same memory. It is a plain tuple
@@ -42,18 +41,6 @@ def writing_to(operation: Operation, problem: Problem, out_specs: Sequence[Spec]
         raise _wrong_form(problem.returns)
     written = tuple(map(_written_for, out_specs, problem.results))
     return problem if written == problem.results else problem.writing_to(written)
-
-
-def writable_views(out: tuple[Any, ...]) -> list[View]:
-    """Return the views of a tuple of `Tensor`s and gaps; none, if it needs a closer look."""
-    views = []
-    for each in out:
-        if each is not None:
-            view = each._view if type(each) is Tensor else None
-            if view is None or view.buffer.readonly or view.spec.overlaps_itself:
-                return []
-            views.append(view)
-    return views
 
 
 def check_form(returns: tuple[bool, ...], out: Any) -> None:

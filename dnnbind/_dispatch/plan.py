@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any, NoReturn
 
@@ -14,6 +15,7 @@ from dnnbind._core.problems.base import Scalars
 from dnnbind._core.spec import Spec
 from dnnbind._core.view import View
 from dnnbind._dispatch import out as outs
+from dnnbind._dispatch.bare import BareLauncher
 from dnnbind._dispatch.bound import BoundCall
 from dnnbind._dispatch.cache import PLANS, Key, KeyParts, plan_cache
 from dnnbind._dispatch.operands import bind_arrays, gather, planned_inputs
@@ -68,10 +70,7 @@ def dispatch(
             break
         inputs.append(view)
         parts.append(view.spec)
-    if type(out) is tuple and view is not None:
-        outputs = outs.writable_views(out)
-        parts[3], view = tuple([each.spec for each in outputs]), view if outputs else None
-    elif out is not None and view is not None:
+    if out is not None and view is not None:
         if type(out) is Tensor:
             view = out._view
         elif view := (importer := GPU_IMPORTERS.get(type(out))) and importer(out):
@@ -256,6 +255,21 @@ class Plan:
             arrays = bind_arrays(list(self._bound.inputs), self._arity < 0, arrays, named)
         stream = self._stream if stream is None else stream
         return dispatch(self._schema, arrays, (), self._scalars, out, stream, self, workspace)
+
+    def launch(self, *pointers: int) -> None:
+        """Queue it on bare addresses, for a framework that owns the memory and orders its streams.
+
+        They are those of the operands, of the results, and of the workspace if `workspace_bytes` is
+        not 0. Each must lie, and be aligned, as planned, and a result must overlap no operand. That
+        is not checked, and nothing waits or is kept alive. The work goes to the plan's stream.
+        """
+        self._bare.launch(pointers)
+
+    @functools.cached_property
+    def _bare(self) -> BareLauncher:
+        if self._temporary_bytes:
+            raise ValueError("launch takes no out that overlaps an operand; call the plan instead")
+        return BareLauncher(self._bound, self._scalars, self._stream, self._allocator)
 
     def _new_variant(self, key: Key) -> BoundCall:
         """Return the call for these operands: another `out`, alignment or place may be allowed."""

@@ -259,3 +259,31 @@ def test_the_cache_is_bounded(device):
         print(sum(right), sum(isinstance(each, db.Plan) for each in gc.get_objects()))
     """
     assert script_output(code, DNNBIND_PLAN_CACHE_SIZE="8", DNNBIND_DEVICE=device) == "200 8"
+
+
+@pytest.mark.parametrize("limit", [1 << 30, 0])
+def test_launch_takes_bare_addresses(limit, device):
+    rng, stream = np.random.default_rng(0), db.Stream()
+    dy, x = (db.asarray(rng.standard_normal((2, 8, 6, 6), "float32")) for _ in range(2))
+    bias = db.zeros(8)
+    expected = db.group_norm_backward(dy, x, 2, bias=bias)
+    with db.options(workspace_limit=limit):
+        plan = db.plan(db.group_norm_backward, dy, x, 2, bias=bias, stream=stream)
+    results, workspace = (
+        (db.empty(x.shape), db.empty(8)),
+        db.empty(plan.workspace_bytes, dtype="uint8"),
+    )
+    pointers = [each.ptr for each in (dy, x, bias, *results, workspace) if each.size]
+    db.synchronize()
+    plan.launch(*pointers)
+    stream.synchronize()
+    assert [each.tolist() for each in results] == [expected[0].tolist(), expected[2].tolist()]
+    with pytest.raises(TypeError, match="addresses, not 1"):
+        plan.launch(x.ptr)
+    with pytest.raises(db.NotSupportedError, match="bare addresses"):
+        db.capture(lambda: plan.launch(*pointers))
+
+
+def test_launch_refuses_a_plan_that_waits(device):
+    with pytest.raises(ValueError, match="waits"):
+        db.plan(db.take, db.zeros(3), db.asarray([0])).launch(0, 0, 0)

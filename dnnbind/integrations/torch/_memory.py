@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._prims_common import suggest_memory_format
 
 import dnnbind as db
-
-Viewer = Callable[[int], db.Tensor]
 
 _INTEGERS = "bool", "uint8", "int8", "int16", "int32", "int64"
 _FLOATS = "float16", "bfloat16", "float32", "float64"
@@ -67,24 +65,13 @@ def view(tensor: torch.Tensor, place: Place) -> db.Tensor:
     As for PyTorch's own operators, nothing is kept alive or ordered against other streams. That is
     several times as quick as `dnnbind.asarray` is for a storage that it has not seen.
     """
-    return view_at(viewer_for(tensor, place), tensor.data_ptr())
-
-
-def viewer_for(tensor: torch.Tensor, place: Place) -> Viewer:
-    """Return what `view_at` needs for any tensor of this shape, these strides and this dtype."""
-    return _viewer(tensor.shape, tensor.stride(), tensor.dtype, place)
+    return _view(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, place)
 
 
 @functools.lru_cache(_MAX_VIEWS)
-def view_at(viewer: Viewer, ptr: int) -> db.Tensor:
-    """Like `view`, for an address."""
-    return viewer(ptr)
-
-
-@functools.lru_cache(_MAX_VIEWS)
-def _viewer(shape: torch.Size, strides: Any, dtype: torch.dtype, place: Place) -> Viewer:
+def _view(ptr: int, shape: torch.Size, strides: Any, dtype: torch.dtype, place: Place) -> db.Tensor:
     name = str(dtype).removeprefix("torch.")
-    return lambda ptr: db.Tensor.from_ptr(
+    return db.Tensor.from_ptr(
         ptr, shape, name, device=place.device, strides=strides, owner=_OWNER, stream=place.stream
     )
 

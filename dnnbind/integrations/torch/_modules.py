@@ -136,6 +136,9 @@ class Upsample(_Layer, nn.Upsample):
 class MaxPool2d(_Layer, nn.MaxPool2d):
     """`torch.nn.MaxPool2d` on `max_pool2d`."""
 
+    def _break_even(self, x: Tensor) -> float:
+        return 1 << 27
+
     def forward(self, input: Tensor) -> Any:
         if not self._takes(input):
             return super().forward(input)

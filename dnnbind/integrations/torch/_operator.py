@@ -7,6 +7,7 @@ Whatever traces or intercepts, such as ``torch.compile``, sees a custom operator
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,20 +19,19 @@ import dnnbind as db
 from dnnbind.integrations.torch import _options
 from dnnbind.integrations.torch._memory import (
     Place,
-    Viewer,
     allocator,
     current_place,
     empty,
     is_channels_last,
     view,
-    view_at,
-    viewer_for,
 )
 
 Tensors = Sequence[Any]
 Arguments = tuple[Any, ...]
 
 _MAX_LAUNCHES = 4096
+# A plan may rely on so much of an address.
+_ALIGNMENT = 16
 _PLAIN_TYPES = Tensor, torch.nn.Parameter
 _library: Any = torch.library.Library("dnnbind", "DEF")  # type: ignore[no-untyped-call]
 
@@ -57,10 +57,10 @@ class _Launch(NamedTuple):
     plan: db.Plan
     #: The positions of the tensors that are first copied to the other memory format.
     converted: list[int]
-    #: The tensors that are there, each with its position.
-    operands: list[tuple[int, Viewer]]
-    #: What allocates each result. One that the plan does not write has no viewer.
-    results: list[tuple[Callable[[], Tensor], Viewer | None]]
+    #: What allocates each result, and then any workspace.
+    allocations: list[Callable[[], Tensor]]
+    #: The positions among those of the ones that the plan takes.
+    written: list[int]
 
 
 class Operator:
@@ -91,6 +91,7 @@ class Operator:
     ) -> None:
         name, self._count = schema.partition("(")[0], schema.count("Tensor")
         self._empty, self.apply, self._images, self._is_linear = empty, apply, images, is_linear
+        self._returns = returns
         self._launches: dict[Any, _Launch] = {}
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
         function: Any = type(f"dnnbind_{name}", (torch.autograd.Function,), methods)
@@ -118,55 +119,57 @@ class Operator:
         return self._launch(tensors, arguments, options)
 
     def _launch(self, tensors: Tensors, arguments: Arguments, options: str) -> Any:
-        place = current_place(tensors[0].get_device())
+        place, pointers = current_place(tensors[0].get_device()), []
         key: tuple[Any, ...] = arguments, options, place
         for each in tensors:
-            key += (None,) if each is None else (each.shape, each.stride(), each.dtype, each.device)
-        launch = self._launches.get(key) or self._plan(key, tensors)
-        if launch.converted:
-            tensors = _in_other_format(tensors, launch.converted, place)
-        operands, results, out = [], [], []
-        for i, viewer in launch.operands:
-            operands.append(view_at(viewer, tensors[i].data_ptr()))
-        for allocate, target in launch.results:
-            results.append(result := allocate())
-            out.append(target and view_at(target, result.data_ptr()))
-        if len(results) == 1:
-            launch.plan(*operands, out=out[0])
-            return result
-        launch.plan(*operands, out=tuple(out))
-        return tuple(results)
+            if each is None:
+                key += (None,)
+            else:
+                pointers.append(ptr := each.data_ptr())
+                key += each.shape, each.stride(), each.dtype, each.device, ptr % _ALIGNMENT
+        plan, converted, allocations, written = self._launches.get(key) or self._plan(key, tensors)
+        if converted:
+            tensors = _in_other_format(tensors, converted, place)
+            pointers = [each.data_ptr() for each in tensors if each is not None]
+        made = list(map(operator.call, allocations))
+        for i in written:
+            pointers.append(made[i].data_ptr())
+        plan.launch(*pointers)
+        return made[0] if self._returns == 1 else tuple(made[: self._returns])
 
     def _plan(self, key: tuple[Any, ...], tensors: Tensors) -> _Launch:
         arguments, options, place = key[:3]
-        results, are_written = self._results(*tensors, *arguments)
+        results, written = self._results(*tensors, *arguments)
         wanted = is_channels_last(results[0])
         converted = [i for i in range(self._images) if is_channels_last(tensors[i]) != wanted]
         tensors = _in_other_format(tensors, converted, place)
         operands = [each if each is None else view(each, place) for each in tensors]
-        written = list(zip(results, are_written, strict=True))
-        out = tuple(view(each, place) if is_written else None for each, is_written in written)
-        with db.options(**_options.decoded(options), allocator=_workspace):
+        out = [view(each, place) if i in written else None for i, each in enumerate(results)]
+        with db.options(**_options.decoded(options), allocator=allocator):
             prepare = functools.partial(db.plan, out=_unpacked(out), stream=place.stream)
             plan = self.apply(prepare, *operands, *arguments)
-        launch = _Launch(
-            plan,
-            converted,
-            [(i, viewer_for(each, place)) for i, each in enumerate(tensors) if each is not None],
-            [(_allocating(t), viewer_for(t, place) if is_on else None) for t, is_on in written],
-        )
+        layouts: list[Any] = [(each.shape, each.stride(), each.dtype) for each in results]
+        if plan.workspace_bytes:
+            written.append(len(layouts))
+            layouts.append(((plan.workspace_bytes,), (1,), torch.uint8))
+        allocations: list[Callable[[], Tensor]] = [
+            functools.partial(torch.empty_strided, *layout, dtype=dtype, device=results[0].device)
+            for *layout, dtype in layouts
+        ]
+        launch = _Launch(plan, converted, allocations, written)
         if len(self._launches) >= _MAX_LAUNCHES:
             self._launches.clear()
         return self._launches.setdefault(key, launch)
 
-    def _results(self, first: Tensor, *others: Any) -> tuple[list[Tensor], list[bool]]:
+    def _results(self, first: Tensor, *others: Any) -> tuple[list[Tensor], list[int]]:
+        """Return the results, and the positions of those that are not left out."""
         names = (each.name for each in self.overload._schema.arguments[1:])
         for name, other in zip(names, others, strict=False):
             if isinstance(other, Tensor) and other.device != first.device:
                 raise ValueError(f"{name} is on {other.device}, but input is on {first.device}")
         made = self._empty(first, *others)
         results = [empty((0,), first) if each is None else each for each in made]
-        return results, [each is not None for each in made]
+        return results, [i for i, each in enumerate(made) if each is not None]
 
     # ---- The autograd function
 
@@ -226,11 +229,6 @@ def _unpacked(results: Sequence[Any]) -> Any:
     return tuple(results) if len(results) > 1 else results[0]
 
 
-def _allocating(like: Tensor) -> Callable[[], Tensor]:
-    layout = like.shape, like.stride()
-    return functools.partial(torch.empty_strided, *layout, dtype=like.dtype, device=like.device)
-
-
 def _in_other_format(tensors: Tensors, positions: list[int], place: Place) -> Tensors:
     """Copy some of the tensors. dnnbind transposes three times as fast as PyTorch."""
     tensors = list(tensors)
@@ -239,11 +237,6 @@ def _in_other_format(tensors: Tensors, positions: list[int], place: Place) -> Te
         view(tensors[i], place).clone(out=view(copy, place), stream=place.stream)
         tensors[i] = copy
     return tensors
-
-
-def _workspace(nbytes: int, device_index: int, stream_ptr: int) -> tuple[int, Any]:
-    allocate = db.get_options()["allocator"] or allocator
-    return allocate(nbytes, device_index, stream_ptr)
 
 
 def second_order(function: Callable[..., Tensor]) -> Callable[..., Tensors]:
