@@ -34,7 +34,8 @@ def run() -> None:
     recorded = _time("the same, with autograd", _recorded(19))
     verdict("Tensors", min(small), 1.3)
     verdict(f"{_THREADS} threads", threaded, 0.8)
-    verdict("integrations.torch.conv2d", min(layer, recorded), 0.5)
+    verdict("integrations.torch.conv2d", layer, 0.5)
+    verdict("the same, with autograd", recorded, 0.5)
 
     heading("Host time of its plan, with out (µs)", "dnnbind", "PyTorch", "ratio")
     own = _time("64 x 13 x 13", _plan(13)), _time("8 x 9 x 9", _plan(9, channels=8))

@@ -29,7 +29,7 @@ def main(name: str, device: str, network_file: str, *image_files: str) -> None:
         x = front_end.tensor(np.load(path))
         db.synchronize()
         start = time.perf_counter()
-        fast = fast or front_end.load()
+        fast = front_end.load() if fast is None else fast
         y = fast(x)
         db.synchronize()
         seconds.append(time.perf_counter() - start)

@@ -45,7 +45,7 @@ class Ours(NamedTuple):
     #: Of sizes that no cache has seen.
     new_batch: float
     new_image_size: float | None
-    #: Of a size after those, by when Dynamo has stopped tracing.
+    #: Of a size after those. Dynamo has stopped tracing by then, unless it began at a batch of 1.
     further_size: float
 
 

@@ -225,12 +225,13 @@ def test_modes(mode, device, log):
 
 def test_a_size_that_dnnbind_refuses_goes_to_pytorch(device, log):
     def function(x):
-        return x[3:].mean(0).isnan()
+        return x.to(torch.int8).t() + x.shape[0], x.sin()
 
     fast = compiled(function, dynamic=True)
-    for size in (6, 3):
+    for size in (6, 200, 200, 7):  # PyTorch wraps 200 round
         x = torch.ones(size, 2, device=device)
         assert_like_eager(fast(x), function(x))
+    assert sum("at this size" in each for each in log.messages) == 1
 
 
 @pytest.mark.parametrize("index", [-1, 4])

@@ -23,7 +23,7 @@ def group_norm(
 ) -> Any:
     """Like `torch.nn.functional.group_norm`, by the rules of `conv2d`.
 
-    As there, the result on a GPU is contiguous. The layer that `convert` makes keeps channels last.
+    As there, the result on a GPU is contiguous. A converted layer may keep channels last.
     """
     return normalize_groups(input, num_groups, weight, bias, eps)
 

@@ -49,9 +49,8 @@ def backend(
         _log.warning("PyTorch runs a graph that needs gradients; dnnbind needs torch.no_grad()")
         return graph.forward
     # A part has no tangents, and would not keep its place among the events of several streams.
-    if forward_ad._current_level >= 0 or any(
-        "streams." in str(n.target) for n in graph.graph.nodes
-    ):
+    has_streams = any("streams." in str(node.target) for node in graph.graph.nodes)
+    if has_streams or forward_ad._current_level >= 0:
         _log.info("PyTorch runs a graph that has tangents or streams of its own")
         return graph.forward
     # Tracing would take PyTorch's `interpolate` apart into dozens of gathers and products.
