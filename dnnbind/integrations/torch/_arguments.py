@@ -17,7 +17,6 @@ Ints = int | Sequence[int]
 Window = Sequence[int]
 
 _AUTOCAST_DTYPES = torch.float16, torch.bfloat16, torch.float32
-_DTYPES = *_AUTOCAST_DTYPES, torch.float64
 # The last two stand for the first two while PyTorch traces.
 _TYPES = Tensor, torch.nn.Parameter, type(None), FakeTensor, FunctionalTensor
 is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
@@ -39,7 +38,7 @@ def is_for_pytorch(input: Any, weight: Any = None, bias: Any = None) -> bool:
                 )
         return True
     return (
-        input.dtype not in _DTYPES
+        not input.is_floating_point()
         or input.layout != torch.strided
         or input.is_nested
         or not (input.is_cuda or input.is_cpu or input.is_meta)
