@@ -1,5 +1,6 @@
 """What the tests of `integrations.torch` share."""
 
+import operator
 import re
 
 import torch
@@ -42,6 +43,19 @@ def assert_like_eager(actual, expected, margin=4):
             assert_near(own, theirs, margin=margin)
         else:
             assert own == theirs
+
+
+def training_losses(model, x, labels, rate, steps, autocast=None, run=operator.call):
+    """Return the loss at each step of SGD on one batch."""
+    optimizer, history = torch.optim.SGD(model.parameters(), rate), []
+    for _ in range(steps):
+        with torch.autocast(x.device.type, autocast, enabled=autocast is not None):
+            loss = torch.nn.functional.cross_entropy(run(model, x), labels)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        history.append(loss.item())
+    return history
 
 
 def compiled(function, **keywords):

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import dnnbind as db
 from dnnbind.integrations import torch as ours
 from tests.helpers.support import hold_up, script_output
-from tests.pytorch.checks import FORMATS, assert_like_eager, assert_near, leaves
+from tests.pytorch.checks import FORMATS, assert_like_eager, assert_near, leaves, training_losses
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'")
 
@@ -33,18 +33,10 @@ def network(conv, device):
     ).to(device)
 
 
-def losses(model, device, autocast=None, steps=12):
+def losses(model, device, autocast=None):
     torch.manual_seed(2)
     x, labels = torch.randn(16, 3, 12, 12, device=device), torch.arange(16, device=device) % 4
-    optimizer, history = torch.optim.SGD(model.parameters(), 0.2), []
-    for _ in range(steps):
-        with torch.autocast(x.device.type, autocast, enabled=autocast is not None):
-            loss = functional.cross_entropy(model(x), labels)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        history.append(loss.item())
-    return history
+    return training_losses(model, x, labels, 0.2, 12, autocast)
 
 
 WINDOWS = [

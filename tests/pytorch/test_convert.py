@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint_sequential
 
 from dnnbind.integrations.torch import Conv2d, convert
 from tests.helpers.support import script_output
-from tests.pytorch.checks import assert_near, assert_same_kind, compiled, shares
+from tests.pytorch.checks import assert_near, assert_same_kind, compiled, shares, training_losses
 
 
 def network(device):
@@ -37,17 +37,9 @@ def batch(device):
     return torch.randn(8, 3, 8, 8, device=device), torch.arange(8, device=device) % 4
 
 
-def losses(model, device, autocast=False, run=lambda model, x: model(x)):
-    (x, labels), history = batch(device), []
-    optimizer = torch.optim.SGD(model.parameters(), 0.05)
-    for _ in range(8):
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=autocast):
-            loss = nn.functional.cross_entropy(run(model, x.requires_grad_()), labels)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        history.append(loss.item())
-    return history
+def losses(model, device, autocast, **keywords):
+    (x, labels), dtype = batch(device), torch.bfloat16 if autocast else None
+    return training_losses(model, x.requires_grad_(), labels, 0.05, 8, dtype, **keywords)
 
 
 def swapped(model):
@@ -66,7 +58,7 @@ def test_it_trains_alike(autocast, reentrant, device):
         return model(x) if is_plain else checkpoint_sequential(model, 3, x, use_reentrant=reentrant)
 
     expected = losses(network(device), device, autocast)
-    actual = losses(convert(network(device), everything=True), device, autocast, run)
+    actual = losses(convert(network(device), everything=True), device, autocast, run=run)
     assert expected[-1] < 0.8 * expected[0]
     np.testing.assert_allclose(actual, expected, atol=0.03 if autocast else 1e-4)
 
