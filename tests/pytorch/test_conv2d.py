@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import dnnbind as db
 from dnnbind.integrations import torch as ours
+from dnnbind.integrations.torch._memory import CPU, current_place
 from tests.helpers.support import hold_up, script_output
 from tests.pytorch.checks import FORMATS, assert_like_eager, assert_near, leaves, training_losses
 
@@ -269,6 +270,48 @@ def test_training_follows_the_current_stream():
             y = ours.conv2d(x, w)
             (dw,) = torch.autograd.grad(y, w, y.detach())
             assert dw.unique().tolist() == [16 * value**2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_external", [False, True])
+def test_a_tensor_from_another_stream_may_be_dropped_at_once(is_external):
+    x, w = torch.zeros(1, 1, 500, 500, device="cuda"), torch.ones(1, 1, 3, 3, device="cuda")
+    owner = db.Stream("cuda")
+    busy = torch.cuda.ExternalStream(owner.ptr) if is_external else torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(busy):
+        ours.conv2d(x, w)
+        torch.cuda.synchronize()
+        hold_up(busy)
+        y = ours.conv2d(x, w)
+    del x
+    reused = [torch.full((1, 1, 500, 500), 9.0, device="cuda") for _ in range(6)]
+    torch.cuda.synchronize()
+    assert (y.unique().tolist(), len(reused)) == ([0], 6)
+
+
+def test_each_operand_is_recorded_on_the_stream(monkeypatch):
+    operands, recorded = (torch.ones(1, 1, 3, 3), torch.ones(1, 1, 2, 2), torch.ones(1)), []
+    monkeypatch.setattr(current_place(CPU), "torch_stream", "current")
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda t, s: recorded.append((id(t), s)))
+    for _ in range(2):
+        ours.conv2d(*operands)
+    assert recorded == [(id(each), "current") for each in operands] * 2
+
+
+@pytest.mark.parametrize("memory_format", [torch.contiguous_format, torch.channels_last])
+def test_results_are_the_same_where_operands_must_be_held(monkeypatch, memory_format):
+    monkeypatch.setattr(current_place(CPU), "needs_keepalive", True)
+    x, bias = torch.randn(2, 3, 6, 6, requires_grad=True), torch.randn(4, requires_grad=True)
+    w = torch.randn(4, 3, 3, 3).to(memory_format=memory_format).requires_grad_()
+
+    def results(conv):
+        y = conv(x, w, bias)
+        with torch.inference_mode():
+            unbiased = conv(x, w)
+        return y, unbiased, torch.autograd.grad(y.square().sum(), (x, w, bias))
+
+    assert_like_eager(results(ours.conv2d), results(functional.conv2d))
 
 
 @pytest.mark.gpu

@@ -177,7 +177,7 @@ def _window(w_shape: Window, stride: Any, padding: Any, dilation: Any, groups: A
         totals = [dilations[i] * (w_shape[2 + i] - 1) for i in range(rank)]
         pads = (*[total // 2 for total in totals], *[total - total // 2 for total in totals])
     else:
-        raise ValueError(f"padding must be cells, 'valid', or 'same' at stride 1, not {padding!r}")
+        raise ValueError(f"padding must be ints, 'valid', or 'same' at stride 1, not {padding!r}")
     return strides + pads + dilations + (integer("groups", groups),)
 
 
@@ -252,8 +252,12 @@ def _transposed(run: Any, x: Any, w: Any, bias: Any, window: Window, extra: Wind
     return run(db.conv_transpose, x, w, bias=bias, output_padding=extra, **_keywords(window))
 
 
+# Since 0.1.0, `conv2d`'s operands may be dropped at once. The gradients run on the same stream.
 _FORWARD = Operator(
-    "conv(Tensor input, Tensor weight, Tensor? bias, SymInt[] window)", _empty_result, _forward
+    "conv(Tensor input, Tensor weight, Tensor? bias, SymInt[] window)",
+    _empty_result,
+    _forward,
+    protects_operands=True,
 )
 _TRANSPOSED = Operator(
     "conv_transpose(Tensor input, Tensor weight, Tensor? bias, SymInt[] window, SymInt[] extra)",

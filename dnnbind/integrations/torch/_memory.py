@@ -46,7 +46,14 @@ class Place:
         self.device = "cpu" if index == CPU else f"cuda:{index}"
         stream: Any = db.Stream("cpu") if index == CPU else torch.cuda.current_stream(index)
         # An external stream has its handle for an id, and may be destroyed while the object lives.
-        stream = handle if handle and stream.stream_id == handle else stream
+        is_external = bool(handle) and stream.stream_id == handle
+        #: Whether PyTorch's allocator cannot be told of the stream, so that operands must be held.
+        self.needs_keepalive = index != CPU and (
+            is_external or torch.cuda.get_allocator_backend() != "native"
+        )
+        #: For `Tensor.record_stream`, where that works.
+        self.torch_stream = None if index == CPU or self.needs_keepalive else stream
+        stream = handle if is_external else stream
         # As one of dnnbind's, a call need not look it up.
         self.stream = db.Tensor.from_ptr(0, (0,), "uint8", device=self.device, stream=stream).stream
 

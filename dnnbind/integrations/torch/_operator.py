@@ -74,6 +74,8 @@ class Operator:
         returns: The number of results.
         images: So many of the first tensors are given the memory format of the first result.
         is_linear: Whether the gradient needs none of the tensors.
+        protects_operands: Whether a tensor that was allocated on another stream may be dropped as
+            soon as the call returns. It takes an operator with one result.
     """
 
     #: Takes a `Saved` and the results' gradients, and returns one for each tensor.
@@ -88,10 +90,11 @@ class Operator:
         returns: int = 1,
         images: int = 1,
         is_linear: bool = False,
+        protects_operands: bool = False,
     ) -> None:
         name, self._count = schema.partition("(")[0], schema.count("Tensor")
         self._empty, self.apply, self._images, self._is_linear = empty, apply, images, is_linear
-        self._returns = returns
+        self._returns, self._protects_operands = returns, protects_operands
         self._launches: dict[Any, _Launch] = {}
         methods = {"forward": staticmethod(self._forward), "backward": staticmethod(self._backward)}
         function: Any = type(f"dnnbind_{name}", (torch.autograd.Function,), methods)
@@ -128,9 +131,16 @@ class Operator:
                 pointers.append(ptr := each.data_ptr())
                 key += each.shape, each.stride(), each.dtype, each.device, ptr % _ALIGNMENT
         plan, converted, allocations, written = self._launches.get(key) or self._plan(key, tensors)
+        if self._protects_operands and place.torch_stream is not None:
+            for each in tensors:
+                if each is not None:
+                    each.record_stream(place.torch_stream)
         if converted:
             tensors = _in_other_format(tensors, converted, place)
             pointers = [each.data_ptr() for each in tensors if each is not None]
+        if self._protects_operands and place.needs_keepalive:  # a plan's call holds its operands
+            operands = (each.detach() for each in tensors if each is not None)
+            return plan(*operands, out=allocations[0]())
         made = list(map(operator.call, allocations))
         for i in written:
             pointers.append(made[i].data_ptr())
