@@ -16,10 +16,10 @@ from dnnbind.integrations.torch._backend.aten.table import (
     ROWS,
     Call,
     Row,
-    along,
     aten,
     cast,
     require,
+    sliced,
 )
 
 
@@ -62,17 +62,17 @@ def _transpose(call: Call, x: Tensor, first: int = 0, second: int = -1) -> Any:
 def _slice(
     call: Call, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Any:
-    return x[along(dim, x, slice(start, end, step))]
+    return sliced(x, dim, slice(start, end, step))
 
 
 @aten("select.int", is_view=True)
 def _select(call: Call, x: Tensor, dim: int, index: int) -> Any:
-    return x[along(dim, x, index)]
+    return sliced(x, dim, index)
 
 
 @aten("split.Tensor", is_view=True)
 def _split(call: Call, x: Tensor, size: int, dim: int = 0) -> Any:
-    return [x[along(dim, x, slice(i, i + size))] for i in range(0, max(x.shape[dim], 1), size)]
+    return [sliced(x, dim, slice(i, i + size)) for i in range(0, max(x.shape[dim], 1), size)]
 
 
 @aten("split_with_sizes", is_view=True)
@@ -82,7 +82,7 @@ def _split_with_sizes(call: Call, x: Tensor, sizes: Sequence[int], dim: int = 0)
 
 @aten("unbind.int", is_view=True)
 def _unbind(call: Call, x: Tensor, dim: int = 0) -> Any:
-    return [x[along(dim, x, i)] for i in range(x.shape[dim])]
+    return [sliced(x, dim, i) for i in range(x.shape[dim])]
 
 
 @aten("clone", "lift_fresh_copy", "_to_copy")
@@ -118,8 +118,7 @@ def _cat(call: Call, tensors: Sequence[Tensor], dim: int = 0) -> Any:
 
 @aten("stack")
 def _stack(call: Call, tensors: Sequence[Tensor], dim: int = 0) -> Any:
-    key = (slice(None),) * (dim % len(call.shape)) + (None,)
-    return _cat(call, [x[key] for x in tensors], dim)
+    return _cat(call, [sliced(x, dim % len(call.shape), None) for x in tensors], dim)
 
 
 @aten("repeat")
@@ -130,7 +129,7 @@ def _repeat(call: Call, x: Tensor, repeats: Sequence[int]) -> Any:
 @aten("flip")
 def _flip(call: Call, x: Tensor, dims: Sequence[int]) -> Any:
     for dim in dims:
-        x = x[along(dim, x, slice(None, None, -1))]
+        x = sliced(x, dim, slice(None, None, -1))
     return x.clone()
 
 
@@ -139,7 +138,7 @@ def _roll(call: Call, x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()
     x = x if dims else x.reshape(x.size)
     for shift, dim in zip(shifts, dims or [0], strict=True):
         cut = -shift % max(x.shape[dim], 1)
-        x = db.concat([x[along(dim, x, each)] for each in (slice(cut, None), slice(cut))], dim)
+        x = db.concat([sliced(x, dim, each) for each in (slice(cut, None), slice(cut))], dim)
     return x.reshape(call.shape)
 
 
@@ -160,7 +159,7 @@ def _padding(mode: str) -> Any:
         require(mode == "constant" or min(widths) >= 0, "padding that crops nothing")
         pairs = {-1 - i: widths[2 * i : 2 * i + 2] for i in range(len(widths) // 2)}
         for dim, (before, after) in pairs.items():
-            x = x[along(dim, x, slice(max(-before, 0), min(after, 0) or None))]
+            x = sliced(x, dim, slice(max(-before, 0), min(after, 0) or None))
         added = {dim: (max(before, 0), max(after, 0)) for dim, (before, after) in pairs.items()}
         return db.pad(x, added, mode=mode, value=cast(value, call.dtype))
 

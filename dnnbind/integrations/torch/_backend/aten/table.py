@@ -116,6 +116,6 @@ def widened(x: Tensor) -> Any:
     return x.to(dtype="float32") if x.dtype.name in HALVES else x
 
 
-def along(axis: int, x: Tensor, index: Any) -> tuple[Any, ...]:
-    """Return the key that applies an index to one axis."""
-    return (slice(None),) * (axis % max(x.ndim, 1)) + (index,)
+def sliced(x: Tensor, axis: int, key: slice | int | None) -> Tensor:
+    """Return ``x[key]`` along an axis. ``None`` makes a new axis before that one."""
+    return x[(*[slice(None)] * (axis + x.ndim if axis < 0 else axis), key)]
