@@ -11,9 +11,10 @@ import numpy as np
 
 import dnnbind as db
 from dnnbind.onnx._graph import Node
-from dnnbind.onnx._operators.table import Role
-from dnnbind.onnx._precision import MIXED, Dtypes, dtypes_for
+from dnnbind.onnx._operators.table import ARRAY_ROLES, SHARED_DTYPE_ROLES, Role
+from dnnbind.onnx._precision import Dtypes, dtypes_for
 from dnnbind.onnx._values import (
+    MIXED,
     SMALL,
     DType,
     Known,
@@ -31,7 +32,7 @@ def evaluate(
     node: Node, inputs: Sequence[Value], is_shape_arithmetic: bool, half: DType | None
 ) -> list[Value]:
     """Return a node's results. An error names the node."""
-    arrays = _with_role(node, inputs, Role.TENSOR, Role.OPERAND, Role.OWN, Role.EITHER, Role.CALLS)
+    arrays = _with_role(node, inputs, ARRAY_ROLES)
     is_small = all(isinstance(each, Known) and each.size <= SMALL for each in arrays)
     try:
         if is_shape_arithmetic or is_small:
@@ -53,13 +54,13 @@ def _as_value(result: Any) -> Value:
     return result if isinstance(result, db.Tensor) else Known(np.asarray(result))
 
 
-def _with_role(node: Node, inputs: Sequence[Value], *roles: Role) -> list[Any]:
+def _with_role(node: Node, inputs: Sequence[Value], roles: Sequence[Role]) -> list[Any]:
     pairs = zip(inputs, node.parameters, strict=True)
     return [array for value, each in pairs if each.role in roles for array in members(value)]
 
 
 def _call(node: Node, inputs: Sequence[Value], half: DType | None) -> Sequence[Any]:
-    operands = _with_role(node, inputs, Role.TENSOR, Role.OPERAND)
+    operands = _with_role(node, inputs, SHARED_DTYPE_ROLES)
     dtypes = Dtypes() if half is None else dtypes_for(node, operands, half)
     # This operand gives the result its dtype, and must not become a number.
     first = max(operands, key=lambda each: (not _is_number(each), each.ndim), default=None)
@@ -74,7 +75,7 @@ def _call(node: Node, inputs: Sequence[Value], half: DType | None) -> Sequence[A
         elif role is Role.OPERAND and _can_be_number(value, first):
             arguments.append(downloaded(value).array.item())  # type: ignore[arg-type]
         else:
-            dtype = dtypes.operands if role in (Role.TENSOR, Role.OPERAND) else None
+            dtype = dtypes.operands if role in SHARED_DTYPE_ROLES else None
             arguments.append(each_array(functools.partial(_in_dtype, dtype), value))
     result = node.operator.function(*arguments, **node.attributes)
     results = result if isinstance(result, tuple) else (result,)

@@ -23,7 +23,7 @@ from dnnbind.onnx._graph import Graph, Guards, Node, ValueInfo
 from dnnbind.onnx._operators import OPERATORS
 from dnnbind.onnx._operators.control import MERGE, OUTPUT
 from dnnbind.onnx._operators.table import NEWEST_OPSET, OLDEST_OPSET
-from dnnbind.onnx._types import Types
+from dnnbind.onnx._types import Definition, Types
 from dnnbind.onnx._values import FLOAT32, INT64, Array, Known
 
 #: Of functions and subgraphs; and of nodes, once the functions are expanded.
@@ -211,12 +211,12 @@ class _Flattener:
         # In a model that is loaded for a half type, a tensor's dtype is not the file's.
         if node.op_type.endswith("Like") and keywords.get("dtype") is None:
             keywords["dtype"] = self._types.dtype(inputs[-1])
-        if node.op_type.startswith("Cast"):
+        if node.op_type in ("Cast", "CastLike"):
             target, source = keywords.get("to", keywords.get("dtype")), self._types.dtype(inputs[0])
             if source is not None and target is not None and source == target:
                 return inputs[:1]
         outputs = [next(self._values) for _ in node.output]
-        self._types.note(schema, node, inputs, outputs)
+        self._types.note(Definition(schema, node, inputs, outputs))
         if body := keywords.get("body"):
             inputs = [*inputs, *body.inputs[len(body.inputs) - body.captured :]]
         elif operator.is_random:

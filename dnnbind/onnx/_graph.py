@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import onnx
 
-from dnnbind.onnx._operators.table import Input, Operator, Role
+from dnnbind.onnx._operators.table import ARRAY_ROLES, Input, Operator, Role
 from dnnbind.onnx._values import DTYPES, DType
 
 #: The conditions of the enclosing `If`s, each with the value for which its branch is taken.
@@ -70,7 +70,7 @@ class Node:
     @functools.cached_property
     def arrays(self) -> list[int]:
         """The inputs that it computes with."""
-        return self.with_role(*(role for role in Role if role not in (Role.HOST, Role.LIKE)))
+        return self.with_role(*ARRAY_ROLES)
 
     @functools.cached_property
     def on_host(self) -> list[int]:

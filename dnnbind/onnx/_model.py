@@ -12,7 +12,7 @@ from dnnbind.onnx._files import ModelFile
 from dnnbind.onnx._flatten import flatten, true_inputs
 from dnnbind.onnx._graph import ValueInfo
 from dnnbind.onnx._program import Program, Settings
-from dnnbind.onnx._values import FLOAT32, HALVES, DType
+from dnnbind.onnx._values import MIXED, DType
 
 
 def load(source: Any, *, device: Any = None, dtype: Any = None, cuda_graph: bool = True) -> Model:
@@ -119,7 +119,7 @@ class Model:
 def _half_type(dtype: Any) -> DType | None:
     if dtype is None:
         return None
-    chosen = next((each for each in (*HALVES, FLOAT32) if each == dtype), None)
+    chosen = next((each for each in MIXED if each == dtype), None)
     if chosen is None:
         raise ValueError(f"dtype must be 'float16', 'bfloat16', 'float32' or None, not {dtype!r}")
     return chosen

@@ -12,10 +12,8 @@ from typing import NamedTuple
 import dnnbind as db
 from dnnbind.onnx._graph import Node
 from dnnbind.onnx._operators.table import Precision, Role
-from dnnbind.onnx._values import FLOAT32, HALVES, DType, Known
+from dnnbind.onnx._values import FLOAT32, MIXED, DType, Known
 
-#: The types that stand for each other in such a model.
-MIXED = (FLOAT32, *HALVES)
 _PASSING = "Expand", "Reshape", "Softmax", "Squeeze", "Transpose", "Unsqueeze"
 
 

@@ -33,7 +33,8 @@ class Program:
     def __init__(self, graph: Graph, settings: Settings) -> None:
         self.captured, self._declared = graph.captured, graph.declared
         nodes = [_with_program(node, settings) for node in graph.nodes]
-        mark_sensitive(nodes)
+        if settings.half is not None:
+            mark_sensitive(nodes)
         self._inputs, self._outputs, self._counter = graph.inputs, graph.outputs, graph.calls
         self._parts = parts_of(dataclasses.replace(graph, nodes=nodes), settings.constants)
         self._calls = itertools.count()

@@ -13,7 +13,9 @@ from onnx import helper, shape_inference
 from dnnbind.onnx._values import DTYPES, DType, Known
 
 
-class _Pending(NamedTuple):
+class Definition(NamedTuple):
+    """A node of the file, with the numbers of its values."""
+
     schema: onnx.defs.OpSchema
     node: onnx.NodeProto
     inputs: Sequence[int | None]
@@ -26,27 +28,21 @@ class Types:
     def __init__(self, constants: Mapping[int, Known]) -> None:
         self._constants = constants
         self._types: dict[int | None, onnx.TypeProto] = {}
-        self._pending: collections.deque[_Pending] = collections.deque()
+        self._pending: collections.deque[Definition] = collections.deque()
 
     def declare(self, value: int | None, declared: onnx.TypeProto) -> None:
         """Take a type from the file, unless it is blank."""
         if declared.tensor_type.elem_type or declared.HasField("sequence_type"):
             self._types[value] = declared
 
-    def note(
-        self,
-        schema: onnx.defs.OpSchema,
-        node: onnx.NodeProto,
-        inputs: Sequence[int | None],
-        outputs: Sequence[int],
-    ) -> None:
+    def note(self, definition: Definition) -> None:
         """Keep a node, from which its outputs' types follow."""
-        self._pending.append(_Pending(schema, node, inputs, outputs))
+        self._pending.append(definition)
 
     def of(self, value: int | None) -> onnx.TypeProto:
         """Return a value's type, which is blank if it is not known."""
         while value not in self._types and value not in self._constants and self._pending:
-            self._infer(*self._pending.popleft())
+            self._infer(self._pending.popleft())
         return self._found(value)
 
     def dtype(self, value: int | None) -> DType | None:
@@ -59,13 +55,8 @@ class Types:
             return helper.make_tensor_type_proto(code, known.shape)
         return self._types.get(value, onnx.TypeProto())
 
-    def _infer(
-        self,
-        schema: onnx.defs.OpSchema,
-        node: onnx.NodeProto,
-        inputs: Sequence[int | None],
-        outputs: Sequence[int],
-    ) -> None:
+    def _infer(self, definition: Definition) -> None:
+        schema, node, inputs, outputs = definition
         given = {name: self._found(value) for name, value in zip(node.input, inputs, strict=True)}
         given.pop("", None)
         failures = onnx.checker.ValidationError, shape_inference.InferenceError, ValueError

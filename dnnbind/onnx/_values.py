@@ -25,6 +25,8 @@ DTYPES: dict[int, DType] = {
 FLOAT32, INT64 = DTYPES[TensorProto.FLOAT], DTYPES[TensorProto.INT64]
 HALVES = DTYPES[TensorProto.FLOAT16], DTYPES[TensorProto.BFLOAT16]
 
+#: The types that stand for each other in a model that is loaded with a half `dtype`.
+MIXED = (FLOAT32, *HALVES)
 #: Work on constants up to this size is quicker on the host than a kernel is to compile.
 SMALL = 1024
 
@@ -43,6 +45,11 @@ def is_integer(dtype: DType) -> bool:
 def widened(x: db.Tensor) -> db.Tensor:
     """Return half data in float32, and any other as it is."""
     return x.to(dtype=FLOAT32) if x.dtype in HALVES else x
+
+
+def computable(x: db.Tensor) -> db.Tensor:
+    """Return float8 data, which has no arithmetic, in float32; and any other as it is."""
+    return x.to(dtype=FLOAT32) if x.dtype.name.startswith("float8") else x
 
 
 class Known:

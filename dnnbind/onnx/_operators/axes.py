@@ -1,4 +1,4 @@
-"""Views along one axis."""
+"""Views along axes."""
 
 from __future__ import annotations
 
@@ -10,12 +10,17 @@ from numpy.lib.array_utils import normalize_axis_index as axis_of
 import dnnbind as db
 from dnnbind import Tensor
 
-__all__ = ["along", "axis_of", "moved", "part", "stacked"]
+__all__ = ["along", "axis_of", "cropped", "moved", "sliced", "stacked"]
 
 
-def part(x: Tensor, axis: int, key: slice | int | None) -> Tensor:
+def sliced(x: Tensor, axis: int, key: slice | int | None) -> Tensor:
     """Return ``x[key]`` along an axis that is not negative. ``None`` makes a new axis there."""
     return x[(*[slice(None)] * axis, key)]
+
+
+def cropped(x: Tensor, padding: Sequence[tuple[int, int]]) -> Tensor:
+    """Return the view without the padding before and after each of the last axes."""
+    return x[(..., *(slice(before, -after or None) for before, after in padding))]
 
 
 def along(vector: Any, axis: int, rank: int) -> Any:
@@ -33,4 +38,4 @@ def moved(x: Tensor, source: int, target: int) -> Tensor:
 def stacked(tensors: Sequence[Tensor], axis: int = 0) -> Any:
     """Join tensors along a new axis."""
     axis = axis_of(axis, tensors[0].ndim + 1)
-    return db.concat([part(each, axis, None) for each in tensors], axis)
+    return db.concat([sliced(each, axis, None) for each in tensors], axis)

@@ -9,7 +9,7 @@ import numpy as np
 import dnnbind as db
 from dnnbind import Tensor
 from dnnbind.onnx._operators.table import Like, Own, operator
-from dnnbind.onnx._values import FLOAT32, DType, is_integer
+from dnnbind.onnx._values import DType, computable, is_integer
 
 
 @operator("Cast")
@@ -28,7 +28,7 @@ def converted(x: Tensor, dtype: Any) -> Any:
     if not is_integer(dtype) or np.can_cast(x.dtype, dtype):
         return x.to(dtype=dtype)
     if not is_integer(x.dtype):
-        return db.trunc(x.to(dtype=FLOAT32) if x.itemsize == 1 else x).to(dtype=dtype)
+        return db.trunc(computable(x)).to(dtype=dtype)
     if dtype.itemsize == 8:  # between the signed and the unsigned, the high values are complements
         is_high = x < 0 if dtype.kind == "u" else x >= 2**63
         return db.where(is_high, ~(~x).to(dtype=dtype), x.to(dtype=dtype))

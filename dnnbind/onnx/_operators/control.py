@@ -8,9 +8,9 @@ from typing import Any, Protocol
 
 import dnnbind as db
 from dnnbind import Tensor
-from dnnbind.onnx._operators.axes import axis_of, moved, part, stacked
+from dnnbind.onnx._operators.axes import axis_of, moved, sliced, stacked
 from dnnbind.onnx._operators.table import Either, Number, Operator, Own, operator
-from dnnbind.onnx._values import FLOAT32, HALVES, INT64, DType, Shape
+from dnnbind.onnx._values import INT64, MIXED, DType, Shape
 
 
 class Body(Protocol):
@@ -31,7 +31,7 @@ def _merge(condition: Number, if_true: Either = None, if_false: Either = None) -
 
 
 def _output(x: Own, *, dtype: DType | None) -> Any:
-    if dtype is not None and x.dtype != dtype and not {x.dtype, dtype} <= {FLOAT32, *HALVES}:
+    if dtype is not None and x.dtype != dtype and not (x.dtype in MIXED and dtype in MIXED):
         raise TypeError(f"it is declared as {dtype}, but the model computes {x.dtype}")
     return x if dtype is None else x.to(dtype=dtype)
 
@@ -75,7 +75,7 @@ def _scan(
     slices, steps = [], []
     for x, axis, back in itertools.zip_longest(scanned, scan_input_axes, scan_input_directions):
         along = axis_of(axis or 0, x.ndim)
-        slices.append([part(x, along, i) for i in range(x.shape[along])[:: -1 if back else 1]])
+        slices.append([sliced(x, along, i) for i in range(x.shape[along])[:: -1 if back else 1]])
     for inputs in zip(*slices, strict=True):
         # The copies are all aligned alike, so that one program serves them.
         results = body(*state, *(x.clone() for x in inputs), *captured)

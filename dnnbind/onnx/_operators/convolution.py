@@ -9,7 +9,7 @@ import numpy as np
 
 import dnnbind as db
 from dnnbind import Tensor
-from dnnbind.onnx._operators.axes import along, stacked
+from dnnbind.onnx._operators.axes import along, cropped, stacked
 from dnnbind.onnx._operators.table import Ints, Own, Precision, operator
 from dnnbind.onnx._operators.windows import MAX_RANK, AutoPad, Window, check_window, halved
 from dnnbind.onnx._values import Shape, widened
@@ -76,8 +76,7 @@ def _convolve_transposed(
         fields |= {"padding": padding, "output_padding": extra.tolist(), "bias": bias}
         return db.conv_transpose(x, w, groups=group, **fields)
     y = db.conv_transpose(x, w, groups=group, **fields)
-    y = db.pad(y, [(0, 0), (0, 0), *((0, n) for n in extra.tolist())])
-    y = y[(..., *(slice(before, -after or None) for before, after in padding))]
+    y = cropped(db.pad(y, [(0, 0), (0, 0), *((0, n) for n in extra.tolist())]), padding)
     return y if bias is None else y + along(bias, 1, y.ndim)
 
 
@@ -136,4 +135,4 @@ def _columns_to_image(
     columns = x.reshape(len(x), x.shape[1] // len(targets), *targets.shape)
     image = db.zeros((*columns.shape[:2], pixels.size), dtype=x.dtype)
     image = db.index_add(image, targets, columns, axis=2).reshape(*image.shape[:2], *padded)
-    return image[(..., *(slice(before, -after or None) for before, after in window.padding))]
+    return cropped(image, window.padding)

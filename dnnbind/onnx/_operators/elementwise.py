@@ -12,7 +12,7 @@ import dnnbind as db
 from dnnbind import Tensor
 from dnnbind.onnx._operators.casts import converted
 from dnnbind.onnx._operators.table import Operand, Own, Precision, operator
-from dnnbind.onnx._values import is_integer, widened
+from dnnbind.onnx._values import computable, is_integer, widened
 
 _UNARY: dict[str, Callable[..., Any]] = {
     "Abs": db.abs,
@@ -132,16 +132,11 @@ def _where(condition: Own, x: Operand, y: Operand) -> Any:
 
 @operator("IsNaN")
 def _is_nan(x: Tensor) -> Any:
-    return db.isnan(_comparable(x))
+    return db.isnan(computable(x))
 
 
 @operator("IsInf")
 def _is_infinite(x: Tensor, *, detect_negative: int, detect_positive: int) -> Any:
-    x = _comparable(x)
+    x = computable(x)
     below, above = db.equal(x, -math.inf), db.equal(x, math.inf)
     return (below & bool(detect_negative)) | (above & bool(detect_positive))
-
-
-def _comparable(x: Tensor) -> Any:
-    """float8 has no arithmetic."""
-    return x.to(dtype="float32") if x.itemsize == 1 else x

@@ -9,7 +9,7 @@ import numpy as np
 
 import dnnbind as db
 from dnnbind import Tensor
-from dnnbind.onnx._operators.axes import along, axis_of, part
+from dnnbind.onnx._operators.axes import along, axis_of, sliced
 from dnnbind.onnx._operators.casts import converted
 from dnnbind.onnx._operators.table import Calls, Host, Ints, Like, Number, Own, operator
 from dnnbind.onnx._values import FLOAT32, INT64, Array, DType, Shape, is_integer, widened
@@ -46,7 +46,7 @@ def _triangle(x: Tensor, k: Number = 0, *, upper: int) -> Any:
 @operator("OneHot")
 def _one_hot(indices: Own, depth: Number, values: Own, *, axis: int, version: int) -> Any:
     axis, depth = axis_of(axis, indices.ndim + 1), int(depth)
-    picks = part(converted(indices, INT64), axis, None)
+    picks = sliced(converted(indices, INT64), axis, None)
     picks = db.where(picks < 0, picks + depth, picks) if version >= 11 else picks
     is_hot = db.equal(picks, along(np.arange(depth), axis, picks.ndim))
     return db.where(is_hot, values[1], values[0])

@@ -10,7 +10,7 @@ import numpy as np
 
 import dnnbind as db
 from dnnbind import Tensor
-from dnnbind.onnx._operators.axes import along, axis_of, part
+from dnnbind.onnx._operators.axes import along, axis_of, sliced
 from dnnbind.onnx._operators.table import Either, Own, operator
 from dnnbind.onnx._values import INT64, Shape, is_integer
 
@@ -24,7 +24,7 @@ def _gather(x: Tensor, indices: Either, *, axis: int) -> Any:
     if isinstance(indices, Tensor):
         return db.take(x, indices, axis=axis)
     if not indices.ndim:
-        return part(x, axis, int(indices))
+        return sliced(x, axis, int(indices))
     return db.take(x, np.arange(x.shape[axis])[indices], axis=axis, mode="clip")
 
 

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import dnnbind as db
 from dnnbind import Tensor
-from dnnbind.onnx._operators.axes import axis_of, part, stacked
+from dnnbind.onnx._operators.axes import axis_of, sliced, stacked
 from dnnbind.onnx._operators.table import Own, operator
 from dnnbind.onnx._values import FLOAT32, HALVES, Shape, widened
 
@@ -109,5 +109,5 @@ def _lp_normalization(x: Tensor, *, axis: int, p: Literal[1, 2]) -> Any:
 def _local_response_norm(x: Tensor, *, size: int, alpha: float, beta: float, bias: float) -> Any:
     wide = widened(x)
     squares = db.pad(wide * wide, {1: ((size - 1) // 2, size // 2)})
-    total = db.sum(stacked([part(squares, 1, slice(i, i + x.shape[1])) for i in range(size)]), 0)
+    total = db.sum(stacked([sliced(squares, 1, slice(i, i + x.shape[1])) for i in range(size)]), 0)
     return (wide * (bias + alpha / size * total) ** -beta).to(dtype=x.dtype)

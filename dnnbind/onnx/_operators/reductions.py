@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 import dnnbind as db
 from dnnbind import Tensor
-from dnnbind.onnx._operators.axes import axis_of, part
+from dnnbind.onnx._operators.axes import axis_of, sliced
 from dnnbind.onnx._operators.casts import converted
 from dnnbind.onnx._operators.table import Ints, Number, Precision, operator
 from dnnbind.onnx._values import Shape, is_integer, widened
@@ -94,7 +94,7 @@ for _name, _function in (_BOUNDED | _UNBOUNDED).items():
 def _argmax(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Any:
     axis = axis_of(axis, x.ndim)
     if select_last_index:
-        backwards = part(x, axis, slice(None, None, -1))
+        backwards = sliced(x, axis, slice(None, None, -1))
         return x.shape[axis] - 1 - db.argmax(backwards, axis, keepdims=bool(keepdims))
     return db.argmax(x, axis, keepdims=bool(keepdims))
 
@@ -124,7 +124,7 @@ def _running_products(x: Tensor, axis: int) -> Any:
 
 
 def _delayed(x: Tensor, axis: int, steps: int, value: int) -> Tensor:
-    return part(db.pad(x, {axis: (steps, 0)}, value=value), axis, slice(x.shape[axis]))
+    return sliced(db.pad(x, {axis: (steps, 0)}, value=value), axis, slice(x.shape[axis]))
 
 
 def _accumulate(
@@ -137,8 +137,8 @@ def _accumulate(
     reverse: int,
 ) -> Any:
     axis, order = axis_of(axis, x.ndim), slice(None, None, -1 if reverse else 1)
-    x = part(x, axis, order)
-    return part(function(_delayed(x, axis, 1, identity) if exclusive else x, axis), axis, order)
+    x = sliced(x, axis, order)
+    return sliced(function(_delayed(x, axis, 1, identity) if exclusive else x, axis), axis, order)
 
 
 operator("CumSum", precision=Precision.WIDE)(functools.partial(_accumulate, _running_sums, 0))

@@ -8,7 +8,7 @@ import numpy as np
 
 import dnnbind as db
 from dnnbind import Tensor
-from dnnbind.onnx._operators.axes import axis_of, part, stacked
+from dnnbind.onnx._operators.axes import axis_of, sliced, stacked
 from dnnbind.onnx._operators.table import Host, Like, Number, operator
 from dnnbind.onnx._values import INT64, DType
 
@@ -54,9 +54,9 @@ def _split(x: Tensor, split: Host | None = None, *, axis: int, keepdims: int) ->
     if split is not None and split.ndim:
         return list(db.split(x, sizes=split.tolist(), axis=axis))
     if split is None and not keepdims:
-        return [part(x, axis, i) for i in range(length)]
+        return [sliced(x, axis, i) for i in range(length)]
     size = 1 if split is None else int(split)
-    return [part(x, axis, slice(i, i + size)) for i in range(0, length, size)]
+    return [sliced(x, axis, slice(i, i + size)) for i in range(0, length, size)]
 
 
 @operator("ConcatFromSequence")

@@ -10,7 +10,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 import dnnbind as db
 from dnnbind import Tensor
-from dnnbind.onnx._operators.axes import axis_of, part
+from dnnbind.onnx._operators.axes import axis_of, sliced
 from dnnbind.onnx._operators.table import Ints, Like, Number, operator
 from dnnbind.onnx._values import INT64
 
@@ -122,7 +122,7 @@ def _pad(
         if size + before + after < 0:
             raise ValueError(f"pads {pads} crop more than axis {axis} of shape {x.shape} has")
         start, stop = min(max(-before, 0), size), max(size + min(after, 0), 0)
-        x = part(x, axis, slice(start, stop))
+        x = sliced(x, axis, slice(start, stop))
         added = size + before + after - x.shape[axis]
         widths[axis] = (first := min(max(before, 0), added)), added - first
     return db.pad(x, widths, mode=mode, value=value or 0) if any(map(any, widths.values())) else x

@@ -47,6 +47,10 @@ class Role(enum.Enum):
     CALLS = enum.auto()
 
 
+#: The inputs that an operator computes with, and those of them that share one dtype.
+ARRAY_ROLES = tuple(role for role in Role if role not in (Role.HOST, Role.LIKE))
+SHARED_DTYPE_ROLES = Role.TENSOR, Role.OPERAND
+
 Operand = Annotated[Any, Role.OPERAND]
 Own = Annotated[db.Tensor, Role.OWN]
 Either = Annotated[Any, Role.EITHER]
