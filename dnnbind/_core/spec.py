@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -117,6 +118,15 @@ class Spec:
     def restrided(self, shape: Shape, strides: Shape) -> Spec:
         """Return the spec of another walk from the same first element."""
         return make_spec(shape, strides, self.dtype, self.device, self.alignment)
+
+    def permuted(self, axes: Sequence[int]) -> Spec:
+        """Return the spec with these axes, in this order."""
+        shape, strides = (tuple(each[axis] for axis in axes) for each in (self.shape, self.strides))
+        return self.restrided(shape, strides)
+
+    def transposed(self) -> Spec:
+        """Return the spec with the last two axes swapped."""
+        return self.permuted((*range(len(self.shape) - 2), -1, -2))
 
     def viewed_as(self, dtype: DType) -> Spec:
         """Return the spec of the same bytes as another dtype of the same width."""

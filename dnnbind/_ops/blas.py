@@ -70,7 +70,7 @@ def _describe_gemv(a: Spec, x: Spec, trans: bool, has_alpha: bool, has_beta: boo
             f"gemv takes a matrix and a vector, not shapes {a.shape} and {x.shape}; "
             "matmul takes two matrices"
         )
-    matrix = a.restrided(a.shape[::-1], a.strides[::-1]) if trans else a
+    matrix = a.transposed() if trans else a
     if x.shape != matrix.shape[1:]:
         raise ValueError(
             f"x has {x.size} elements, but a of shape {a.shape} takes {matrix.shape[1]} "

@@ -25,15 +25,8 @@ class LinearProblem(Problem):
         """Return the same work with the leading axes in the order of `x`, so that they merge."""
         last = len(self.x.shape) - 1
         order = [*(axis for axis in self.x.order if axis != last), last]
-
-        def permuted(spec: Spec) -> Spec:
-            shape, strides = (
-                tuple(each[axis] for axis in order) for each in (spec.shape, spec.strides)
-            )
-            return spec.restrided(shape, strides)
-
         by_row = (item for item in self.operands.items() if item[0] not in ("w", "bias"))
-        changes: dict[str, Any] = {name: permuted(spec) for name, spec in by_row}
+        changes: dict[str, Any] = {name: spec.permuted(order) for name, spec in by_row}
         return replace(self, **changes)
 
     @property

@@ -54,7 +54,7 @@ class Linear:
             rounds = tf32 and x.dtype == FLOAT32
             self._compute = raw.CUBLAS_COMPUTE_32F_FAST_TF32 if rounds else raw.CUBLAS_COMPUTE_32F
         self._op = raw.CUBLAS_OP_T if w.strides[1] == 1 else raw.CUBLAS_OP_N
-        stored = w if w.strides[1] == 1 else w.restrided(w.shape[::-1], w.strides[::-1])
+        stored = w if w.strides[1] == 1 else w.transposed()
         specs = stored, x, residual or y, y
         self._layouts = [_layout(spec) for spec in specs]
         #: The bias's address is in the descriptor, so a call takes one from here, and threads share

@@ -79,7 +79,7 @@ def add_product(
     is_vector = c.spec.dtype == a.spec.dtype and batch.size == 1 and 1 in c.spec.shape[-2:]
     is_row_major = c.spec.shape[-1] > 1 if is_vector else _leading_dimension(c.spec) is None
     if is_row_major:
-        operands = [piece.seen_as(_transposed(piece.spec)) for piece in (b, a, c)]
+        operands = [piece.seen_as(piece.spec.transposed()) for piece in (b, a, c)]
     specs = [piece.spec for piece in operands]
     product = _gemv(*specs) if is_vector else _gemm(specs, launches.policy.tf32)
 
@@ -156,7 +156,7 @@ def _folded(a: Spec, b: Spec, c: Spec) -> tuple[Spec, Spec, Spec]:
         return a, b, c
     return (
         a.restrided((rows.size, a.shape[-1]), (rows.inner_strides[1], a.strides[-1])),
-        b.restrided(b.shape[-2:], b.strides[-2:]),
+        b.permuted((-2, -1)),
         c.restrided((rows.size, c.shape[-1]), (rows.inner_strides[0], c.strides[-1])),
     )
 
@@ -175,11 +175,6 @@ def _leading_axes(a: Spec, b: Spec, c: Spec) -> Axes:
     return axes._replace(strides=(*axes.strides[1:], axes.strides[0]))
 
 
-def _transposed(spec: Spec) -> Spec:
-    shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (spec.shape, spec.strides))
-    return spec.restrided(shape, strides)
-
-
 def _leading_dimension(spec: Spec) -> int | None:
     """Return the distance between columns; ``None`` unless the matrices are column-major."""
     (rows, columns), (down, across) = spec.shape[-2:], spec.strides[-2:]
@@ -190,10 +185,10 @@ def _leading_dimension(spec: Spec) -> int | None:
 
 def _is_usable(spec: Spec) -> bool:
     forwards = all(s >= 0 or n == 1 for n, s in zip(spec.shape, spec.strides, strict=True))
-    return forwards and bool(_leading_dimension(spec) or _leading_dimension(_transposed(spec)))
+    return forwards and bool(_leading_dimension(spec) or _leading_dimension(spec.transposed()))
 
 
 def _as_stored(spec: Spec) -> tuple[Op, int]:
     if leading := _leading_dimension(spec):
         return Op.N, leading
-    return Op.T, _leading_dimension(_transposed(spec)) or 0
+    return Op.T, _leading_dimension(spec.transposed()) or 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dnnbind._backends.cuda.jit.codegen import functor
 from dnnbind._backends.cuda.jit.launch import THREADS, WARP, KernelLaunch, ceil_div, template
-from dnnbind._backends.cuda.ops.linear.staging import as_matrix, transposed
+from dnnbind._backends.cuda.ops.linear.staging import as_matrix
 from dnnbind._backends.cuda.ops.matmul import add_product
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, named_slices
 from dnnbind._core.arguments import Shape
@@ -68,7 +68,7 @@ def _project(launches: LaunchList, x: BufferSlice, w: BufferSlice, projected: Bu
         launches.clear(projected)
         return
     x, w = as_matrix(launches, "x", x, aligned=False), as_matrix(launches, "w", w, aligned=False)
-    add_product(launches, (x, w.seen_as(transposed(w.spec)), projected), alpha=1, beta=0)
+    add_product(launches, (x, w.seen_as(w.spec.transposed()), projected), alpha=1, beta=0)
 
 
 def _step_kernels(

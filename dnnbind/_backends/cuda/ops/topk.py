@@ -33,7 +33,8 @@ _LARGE_PROBLEM, _WORTHWHILE_SEGMENT = 1 << 19, 8
 def topk(launches: LaunchList, problem: TopkProblem) -> None:
     """Select along the last axis, of views that have the problem's axis there."""
     slices = operand_slices(problem.a, problem.values, problem.indices)
-    a, values, indices = (piece.seen_as(_axis_last(piece.spec, problem.axis)) for piece in slices)
+    order = [*(axis for axis in range(len(problem.a.shape)) if axis != problem.axis), problem.axis]
+    a, values, indices = (piece.seen_as(piece.spec.permuted(order)) for piece in slices)
     _add_topk(launches, a, values, indices, problem.largest)
 
 
@@ -96,8 +97,3 @@ def _add_whole_sort(
     add_sort(launches, a, wholes[0], wholes[1], descending=largest, nan_is_largest=True)
     for result, whole in zip(results, wholes, strict=True):
         launches.copy(result, whole.seen_as(whole.spec.part(result.spec.shape, 0)[0]))
-
-
-def _axis_last(spec: Spec, axis: int) -> Spec:
-    shape, strides = ((*t[:axis], *t[axis + 1 :], t[axis]) for t in (spec.shape, spec.strides))
-    return spec.restrided(shape, strides)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dnnbind._backends.cuda.ops.linear.base import LinearCandidate
-from dnnbind._backends.cuda.ops.linear.staging import Operands, Staging, as_matrix, transposed
+from dnnbind._backends.cuda.ops.linear.staging import Operands, Staging, as_matrix
 from dnnbind._backends.cuda.ops.matmul import MAX_WORKSPACE, add_product
 from dnnbind._backends.cuda.planning.candidate import Built
 from dnnbind._backends.cuda.planning.launch_list import LaunchList
@@ -84,7 +84,7 @@ class Unfused(LinearCandidate):
                 for name in "xw"
             )
             sums = launches.scratch(packed_spec((x.spec.shape[0], w.spec.shape[0]), dtype, None))
-            add_product(launches, (x, w.seen_as(transposed(w.spec)), sums), alpha=1, beta=0)
+            add_product(launches, (x, w.seen_as(w.spec.transposed()), sums), alpha=1, beta=0)
             terms.insert(0, sums.seen_as(packed_spec(result.spec.shape, dtype, None)))
         if result.spec.size:
             value = total(inputs_for(*(term.spec for term in terms)), dtype)

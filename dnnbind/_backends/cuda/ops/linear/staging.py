@@ -65,8 +65,8 @@ def as_matrix(
     """Return the operand of that name as `Staging` has it, and append any copy of an input."""
     matrix = as_rows(given.spec, aligned or name == "bias")
     if name == "w" and transposable and not matrix:
-        columns = as_rows(transposed(given.spec), aligned)
-        matrix = columns and transposed(columns)
+        columns = as_rows(given.spec.transposed(), aligned)
+        matrix = columns and columns.transposed()
     if matrix:
         return given.seen_as(matrix)
     room = launches.scratch(packed_spec(given.spec.shape, given.spec.dtype, None))
@@ -95,8 +95,3 @@ def as_rows(spec: Spec, aligned: bool) -> Spec | None:
     if (length > 1 and strides[1] != 1) or pitch < length:
         return None
     return None if aligned and misalignment % FULL_ALIGNMENT else spec.restrided(shape, (pitch, 1))
-
-
-def transposed(spec: Spec) -> Spec:
-    """Return a matrix's transpose."""
-    return spec.restrided(spec.shape[::-1], spec.strides[::-1])
