@@ -16,6 +16,7 @@ from dnnbind._backends.cuda.cudnn.lowering import (
     LARGEST_TENSOR,
     LayoutVariant,
     StagingPlan,
+    append_steps,
     is_pitched,
     staged_dtype,
 )
@@ -176,15 +177,12 @@ def epilogue_alone(problem: ConvProblem, launches: LaunchList) -> Built:
 
 def _assemble(launches: LaunchList, staging: StagingPlan, run: Run | None, nbytes: int) -> Built:
     """Put the staging steps around cuDNN's launch, whose workspace follows the staged tensors."""
-    for step in staging.before:
-        step.append_to(launches)
+    before = append_steps(launches, staging.before)
     if run:
         room = BufferSlice(WORKSPACE, packed_spec((nbytes,), UINT8, None), staging.staging_bytes)
         launches.add(run, *staging.tensors.values(), *[room] * bool(nbytes))
-    for step in staging.after:
-        step.append_to(launches)
+    after = append_steps(launches, staging.after)
     launches.workspace_bytes = staging.staging_bytes + nbytes
-    before, after = ([step.label for step in steps] for steps in (staging.before, staging.after))
     return Built.of(launches, ", then ".join([*before, launches.engine, *after]))
 
 

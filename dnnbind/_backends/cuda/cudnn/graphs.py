@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dnnbind._backends.cuda.cudnn.engines import Cudnn
-from dnnbind._backends.cuda.cudnn.lowering import LARGEST_TENSOR, Step
+from dnnbind._backends.cuda.cudnn.lowering import LARGEST_TENSOR, Step, append_steps
 from dnnbind._backends.cuda.planning.candidate import Built, Candidate
 from dnnbind._backends.cuda.planning.explain import Report
 from dnnbind._backends.cuda.planning.launch_list import WORKSPACE, BufferSlice, LaunchList
@@ -116,16 +116,9 @@ class GraphCandidate(Candidate):
     def _assemble(self, launches: LaunchList, plan: BoundPlan) -> Built:
         staged, nbytes = self.staged, plan.workspace_bytes
         launches.engine, launches.workspace_bytes = str(self), staged.staging_bytes
-        before = _append(launches, staged.before)
+        before = append_steps(launches, staged.before)
         room = [launches.scratch(packed_spec((nbytes,), UINT8, None))] if nbytes else []
         launches.add(self.library.bind(plan), *staged.tensors.values(), *room)
-        after = _append(launches, staged.after)
+        after = append_steps(launches, staged.after)
         built = Built.of(launches, ", then ".join([*before, str(self), *after]))
         return built._replace(cudnn_workspace_bytes=nbytes, cudnn_plans=1)
-
-
-def _append(launches: LaunchList, steps: Sequence[Step]) -> list[str]:
-    """Append the steps' launches, and return their labels."""
-    for step in steps:
-        step.append_to(launches)
-    return [step.label for step in steps]

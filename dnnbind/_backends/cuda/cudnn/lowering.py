@@ -205,6 +205,13 @@ def is_pitched(x: Spec) -> bool:
     return True
 
 
+def append_steps(launches: LaunchList, steps: Sequence[Step]) -> list[str]:
+    """Append the steps' launches, and return their labels."""
+    for step in steps:
+        step.append_to(launches)
+    return [step.label for step in steps]
+
+
 def copy_step(label: str, dst: BufferSlice, src: BufferSlice) -> Step:
     """Return the step that repacks a tensor."""
     return Step(label, lambda launches: launches.copy(dst, src))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from dnnbind._backends.cuda.jit.launch import ceil_div, template
@@ -69,6 +69,18 @@ class Axes(NamedTuple):
             return 1
         outer = (stride for row in rows for stride in row[1:])
         return math.gcd(self.shape[0], *outer, *others, *map(aligned_elements, specs))
+
+
+def index_space(specs: Sequence[Spec], guide: Spec, shape: Shape, steps: Mapping[int, int]) -> Axes:
+    """Return the axes of `shape`, in the memory order of `guide`, with each operand's strides.
+
+    Along an axis in `steps` those are 0, and a further row gives the position, in such steps.
+    """
+    guide, every = guide.packed(None, shape=shape), range(len(shape))
+    rows = [tuple(0 if axis in steps else spec.strides[axis] for axis in every) for spec in specs]
+    rows += [tuple(step * (axis == own) for axis in every) for own, step in steps.items()]
+    axes = Axes.of([guide, *(guide.restrided(shape, strides) for strides in rows)])
+    return axes._replace(strides=axes.strides[1:])
 
 
 def access(spec: Spec, strides: Shape, width: int) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from dnnbind._backends.cuda.jit.indexing import Axes, divider
+from dnnbind._backends.cuda.jit.indexing import divider, index_space
 from dnnbind._backends.cuda.jit.launch import THREADS, KernelLaunch, ceil_div, index_type, template
 from dnnbind._backends.cuda.ops.reduce import add_window_reduction
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, operand_slices
@@ -90,7 +90,8 @@ def _add(
 ) -> None:
     """Append a kernel that has a thread for each of `size` positions, in each chunk of channels."""
     specs = [piece.spec for piece in slices]
-    axes, along = _index_space(specs, size), [_spatial_strides(spec) for spec in specs]
+    shape, along = specs[0].shape[:2] + size, [_spatial_strides(spec) for spec in specs]
+    axes = index_space(specs, specs[0], shape, dict.fromkeys(range(2, len(shape)), 1))
     width = axes.widest_chunk(specs, [stride for row in along for stride in row])
     kernel = launches.compiler("ops/pool.cu", template(name, *kind, axes.rank, width))
     fields: list[int] = []
@@ -102,16 +103,6 @@ def _add(
     launches.add(
         KernelLaunch(kernel, ceil_div(chunks.size, THREADS), (*fields, *chunks.fields)), *slices
     )
-
-
-def _index_space(specs: Sequence[Spec], size: Shape) -> Axes:
-    """Return the `axes` of pool.cu, in the first operand's memory order."""
-    first, rank = specs[0], len(size)
-    guide = first.packed(None, shape=first.shape[:2] + size)
-    rows = [spec.strides[:2] + (0,) * rank for spec in specs]
-    rows += [(0, 0, *(int(i == axis) for i in range(rank))) for axis in range(rank)]
-    axes = Axes.of([guide, *(guide.restrided(guide.shape, strides) for strides in rows)])
-    return axes._replace(strides=axes.strides[1:])
 
 
 def _spatial_strides(spec: Spec) -> Shape:

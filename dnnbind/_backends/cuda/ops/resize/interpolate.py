@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from dnnbind._backends.cuda.jit.indexing import aligned_elements
+from dnnbind._backends.cuda.jit.indexing import aligned_elements, index_space
 from dnnbind._backends.cuda.jit.launch import (
     THREADS,
     KernelLaunch,
@@ -14,7 +14,6 @@ from dnnbind._backends.cuda.jit.launch import (
 from dnnbind._backends.cuda.ops.resize.operands import (
     Batches,
     batches,
-    index_space,
     sampling_fields,
     types_of,
 )
@@ -37,7 +36,8 @@ def interpolate(
     specs = source, target = _as_volume(x.spec), _as_volume(result.spec)
     rows = max(min(target.size // (_ENOUGH_THREADS * _MAX_COLUMNS), _MAX_ROWS), 1)
     rows = ceil_div(target.shape[3], strips := ceil_div(target.shape[3], rows))
-    axes = index_space(specs, (*target.shape[:3], strips, target.shape[4]), {2: 1, 3: rows, 4: 1})
+    shape = *target.shape[:3], strips, target.shape[4]
+    axes = index_space(specs, target, shape, {2: 1, 3: rows, 4: 1})
     columns = 1
     if axes.inner_strides[-1] == target.strides[4] == 1:
         others = (s for s, n in zip(target.strides[:4], target.shape, strict=False) if n > 1)

@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
+from dnnbind._backends.cuda.jit.indexing import index_space
 from dnnbind._backends.cuda.jit.launch import (
     SECTOR_BYTES,
     SMALL_PROBLEM,
@@ -19,7 +20,6 @@ from dnnbind._backends.cuda.ops.reduce import add_window_reduction
 from dnnbind._backends.cuda.ops.resize.interpolate import interpolate
 from dnnbind._backends.cuda.ops.resize.operands import (
     batches,
-    index_space,
     sampling_fields,
     types_of,
 )
@@ -108,7 +108,7 @@ def _add_weighted_sums(
     """Append the resizing of some axes, given from the outermost to the innermost."""
     specs = source, target = slices[0].spec, slices[1].spec
     samplings = {axis: problem.resized[axis] for axis in along}
-    axes = index_space(specs, target.shape, dict.fromkeys(along, 1))
+    axes = index_space(specs, target, target.shape, dict.fromkeys(along, 1))
     elements, taps = batches(axes, specs, along, _MAX_APART), _taps(problem, samplings[along[-1]])
     # A group shares taps that lie close together, or that are too many for one thread.
     are_close = abs(source.strides[along[-1]]) * source.dtype.itemsize < SECTOR_BYTES

@@ -8,10 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from dnnbind._backends.cuda.jit.indexing import Axes, aligned_elements, divider
-from dnnbind._backends.cuda.jit.launch import (
-    index_type,
-    template,
-)
+from dnnbind._backends.cuda.jit.launch import index_type, template
 from dnnbind._core.arguments import Shape
 from dnnbind._core.problems.resize import ResizeProblem, Sampling
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec
@@ -59,18 +56,6 @@ def types_of(problem: ResizeProblem, specs: Sequence[Spec]) -> tuple[object, ...
     reaches = (s.inputs * s.pitch + s.outputs * s.step + 4 * s.before for s in problem.samplings)
     index = index_type(*specs) if max(reaches) < _MAX_FOR_INT32 else "int64"
     return specs[0].dtype, specs[1].dtype, problem.sum_dtype, index
-
-
-def index_space(specs: Sequence[Spec], shape: Shape, steps: Mapping[int, int]) -> Axes:
-    """Return a kernel's `axes`, in the result's memory order.
-
-    Along each axis in `steps` they give a position, in such steps, instead of the two offsets.
-    """
-    guide, every = specs[1].packed(None, shape=shape), range(len(shape))
-    rows = [tuple(0 if axis in steps else spec.strides[axis] for axis in every) for spec in specs]
-    rows += [tuple(step * (axis == own) for axis in every) for own, step in steps.items()]
-    axes = Axes.of([guide, *(guide.restrided(shape, strides) for strides in rows)])
-    return axes._replace(strides=axes.strides[1:])
 
 
 def sampling_fields(

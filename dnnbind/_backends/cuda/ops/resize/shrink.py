@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from dnnbind._backends.cuda.jit.indexing import aligned_elements, divider
+from dnnbind._backends.cuda.jit.indexing import aligned_elements, divider, index_space
 from dnnbind._backends.cuda.jit.launch import (
     THREADS,
     WARP,
@@ -13,7 +13,6 @@ from dnnbind._backends.cuda.jit.launch import (
     template,
 )
 from dnnbind._backends.cuda.ops.resize.operands import (
-    index_space,
     sampling_fields,
     types_of,
 )
@@ -56,7 +55,7 @@ def try_shrink(
     strips = ceil_div(columns.outputs, 1 + (room - 1) * columns.pitch // columns.step)
     strip = ceil_div(columns.outputs, strips)
     shape = target.shape[0], target.shape[1] // channels, ceil_div(rows.outputs, height), strips
-    axes = index_space(specs, shape, {2: height, 3: strip})
+    axes = index_space(specs, target, shape, {2: height, 3: strip})
     elements = min((strip * columns.step // columns.pitch + columns.taps) * channels, length)
     threads = min(ceil_div(elements, width * WARP) * WARP, THREADS)
     name = template("shrink", *types_of(problem, specs), rows.filter.name, axes.rank, width, height)
