@@ -16,7 +16,7 @@ from dnnbind._core.device import CPU
 from dnnbind._core.dtypes import UINT8, Array, bits_dtype
 from dnnbind._core.options import Policy, current_options
 from dnnbind._core.problems.base import Problem, Scalars
-from dnnbind._core.spec import Spec, packed_spec
+from dnnbind._core.spec import packed_spec
 from dnnbind._core.stream import DeviceStream
 from dnnbind._core.view import View
 from dnnbind._runtime import transfer
@@ -89,8 +89,9 @@ class Constants:
         self.pool = pool
         #: The memory that this graph has added to the pool.
         self.new_bytes = 0
-        self.frozen: dict[Value, Constant] = {}
-        #: Those of `frozen` that are the user's own arrays, and may change between calls.
+        #: The constants that no node computes: frozen copies, and borrowed arrays.
+        self.leaves: dict[Value, Constant] = {}
+        #: The `leaves` that are the user's own arrays, and may change between calls.
         self.borrowed: set[Value] = set()
         self._backend, self._stream = backend, stream
 
@@ -105,7 +106,7 @@ class Constants:
                 self._copy_in(room, each, block.base)
             self.pool.known[key] = constant
             self.new_bytes += block.value.nbytes
-        self.frozen[block.value] = constant
+        self.leaves[block.value] = constant
 
     def borrow(self, block: Block) -> None:
         """Let a block's arrays count as a constant where they are, for ``fold=True``."""
@@ -113,12 +114,12 @@ class Constants:
         assert first
         constant = self.pool.known.setdefault((self._backend.device, span), Constant())
         constant.view = as_bytes(first, span)
-        self.frozen[block.value] = constant
+        self.leaves[block.value] = constant
         self.borrowed.add(block.value)
 
     def resolve(self, graph: Graph, values: Sequence[Value]) -> list[Constant]:
         """Return the constants that these values of a graph are."""
-        found, needed, pending = dict(self.frozen), set(), list(values)
+        found, needed, pending = dict(self.leaves), set(), list(values)
         while pending:
             if (node := graph.producer(pending.pop())) and node not in needed:
                 needed.add(node)
@@ -166,7 +167,7 @@ class Constants:
     def _learn(
         self, graph: Graph, ref: Ref, topic: Hashable, summary: Callable[[Array], Array]
     ) -> Array:
-        constant = self.frozen.get(ref.value) or self.resolve(graph, [ref.value])[0]
+        constant = self.leaves.get(ref.value) or self.resolve(graph, [ref.value])[0]
         if (key := (topic, ref.offset, ref.spec)) not in constant.on_host:
             problems, allocator = problems_for([constant]), current_options().allocator
             self.compute([constant], {p: self._backend.prepare(*p, allocator) for p in problems})
@@ -178,11 +179,8 @@ class Constants:
             constant.on_host[key] = summary(block.seen_as(ref.spec, view.ptr - span.start).numpy())
         return constant.on_host[key]
 
-    def _bytes(self, nbytes: int) -> Spec:
-        return packed_spec((nbytes,), UINT8, self._backend.device)
-
     def _allocate(self, nbytes: int) -> View:
-        return transfer.empty(self._bytes(nbytes), self._stream)
+        return transfer.empty(packed_spec((nbytes,), UINT8, self._backend.device), self._stream)
 
     def _copy_in(self, room: View, external: External, base: int) -> None:
         assert external.view

@@ -59,9 +59,9 @@ class Program:
         cuda_graph: bool,
     ) -> None:
         self.backend = backend
-        # Holding them keeps them in the pool, also those that became scalars.
-        frozen = translation.graph.constants.frozen if translation.graph.constants else {}
-        self._constants = [*constants.values(), *frozen.values()]
+        # Holding the constants keeps them in the pool, also those that became scalars.
+        leaves = translation.graph.constants.leaves if translation.graph.constants else {}
+        self._constants = [*constants.values(), *leaves.values()]
         self.constant_bytes = sum(value.nbytes for value in constants)
         self._results = [ref.spec for ref in translation.results]
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dnnbind._tensor.foreign import is_array
 from dnnbind._tensor.tensor import Tensor, TensorBacked
 
 #: An object without its arrays. That of an array is ``None``. Any other is a kind, a type, and what
@@ -15,7 +16,6 @@ from dnnbind._tensor.tensor import Tensor, TensorBacked
 Skeleton = tuple[Any, ...] | None
 
 _SEQUENCE, _RECORD, _MAPPING, _BACKED, _NUMBER, _OTHER = range(6)
-_PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__array_interface__", "__array__")
 
 
 def flatten(obj: Any, arrays: list[Any]) -> Skeleton:
@@ -34,7 +34,7 @@ def flatten(obj: Any, arrays: list[Any]) -> Skeleton:
         return _BACKED, kind, flatten(obj._tensor, arrays)
     if isinstance(obj, float | np.floating):  # the bits tell -0.0 from 0.0, and make NaN equal NaN
         return _NUMBER, kind, np.array(obj).tobytes()
-    if not isinstance(obj, np.generic | type) and any(hasattr(obj, name) for name in _PROTOCOLS):
+    if is_array(obj):
         arrays.append(obj)
         return None
     return _OTHER, kind, obj

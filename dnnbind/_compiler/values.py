@@ -77,9 +77,8 @@ class Ref(NamedTuple):
         fields = old.dtype, old.device, offset % FULL_ALIGNMENT
         hint = old.channels_last if len(shape) == len(old.shape) else None
         spec = make_spec(shape, strides, *fields, hint)
-        if (
-            spec.is_dense
-        ):  # axes of size 1 get their usual strides, so that equal work shares a plan
+        # Axes of size 1 get their usual strides, so that equal work shares a plan.
+        if spec.is_dense:
             spec = make_spec(shape, packed_strides(shape, spec.order), *fields, spec.channels_last)
         return Ref(self.value, offset, spec)
 

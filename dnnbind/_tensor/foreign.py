@@ -28,6 +28,7 @@ from dnnbind._tensor.literals import is_literal, literal_array
 from dnnbind.bindings import _dlpack
 from dnnbind.bindings.cuda._memory import pointer_device
 
+_PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__array_interface__", "__array__")
 # By a typestr without its byte order, the names of the dtypes that it may stand for.
 _OPAQUE_TYPES = {"V2": "bfloat16", "V1": r"float8_\w+", "f1": r"float8_\w+"}
 
@@ -47,6 +48,11 @@ class Imported(NamedTuple):
         """Carry what was written to `view` over to the array."""
         if self.raw:
             copy(self.raw, self.view.as_bytes(), stream)
+
+
+def is_array(obj: Any) -> bool:
+    """Tell whether `obj` has one of the array protocols. NumPy's scalars count as numbers."""
+    return not isinstance(obj, np.generic | type) and any(hasattr(obj, name) for name in _PROTOCOLS)
 
 
 def import_array(obj: Any, dtype: DType | None = None) -> Imported:

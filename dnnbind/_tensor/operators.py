@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 
 from dnnbind._core.arguments import is_number_type
+from dnnbind._tensor.foreign import is_array
 from dnnbind._tensor.literals import is_literal
 
 _Method = Callable[[Any, Any], Any]
 
-_PROTOCOLS = ("__dlpack__", "__cuda_array_interface__", "__array__", "__array_interface__")
 # A lookup in a weak dictionary or set compares its key with itself, which is no mistake.
 _WEAK_CONTAINERS = ("weakref", "_weakrefset")
 
@@ -80,7 +80,7 @@ def _has_elements(other: Any) -> bool:
         return is_number_type(type(other))
     if is_literal(other):
         return bool(other) and all(not isinstance(n, Equality) and _has_elements(n) for n in other)
-    return not isinstance(other, type) and any(hasattr(other, name) for name in _PROTOCOLS)
+    return is_array(other)
 
 
 def _fits(other: Any, own: Any) -> bool:

@@ -120,9 +120,8 @@ def _step_back(node: Node, match: _Match) -> Ref | None:
     if operation and (scaled := _scaled(operation)):
         match.scale *= scaled[1]
         return scaled[0]
-    if (
-        operation is None or match.mask or match.scale != 1
-    ):  # a scale after the mask scales that too
+    # A scale after the mask would scale the mask too.
+    if operation is None or match.mask or match.scale != 1:
         return None
     match operation:
         case ("add", (Ref() as scores, Ref() as mask)):

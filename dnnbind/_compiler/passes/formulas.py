@@ -120,11 +120,8 @@ class Formula:
         if ref.same_as(self.x):
             return X
         if ref not in self._known:
-            producer, dtype, own = (
-                self._graph.producer(ref.value),
-                ref.spec.dtype,
-                self.x.spec.dtype,
-            )
+            producer = self._graph.producer(ref.value)
+            dtype, own = ref.spec.dtype, self.x.spec.dtype
             # A narrower type, or an integer one, would round on the way.
             is_wide = dtype == own or (is_float(dtype) and dtype.itemsize > own.itemsize)
             if producer is None or depth > _MAX_DEPTH or not (is_wide or _is_test(producer)):
