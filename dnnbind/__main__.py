@@ -48,7 +48,7 @@ def _print_report(report: dict[str, Any], problems: dict[str, str]) -> None:
 
 
 def _verify(arguments: argparse.Namespace) -> None:
-    """All GPU work happens in a child process, so that nothing on the card can lose the report."""
+    """All GPU work happens in a child process, so that no fault on the GPU can lose the report."""
     from dnnbind._verify.report import lines, summary  # noqa: PLC0415 - only this command needs it
     from dnnbind._verify.run import verify  # noqa: PLC0415
 
@@ -203,8 +203,8 @@ def _main() -> None:
     arguments, rest = parser.parse_known_args()
     if arguments.run is _run and not any(each.startswith("-") for each in rest):
         arguments.inputs += rest  # those after an option
-    else:
-        arguments = parser.parse_args()
+    elif rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
     for name in ("seconds", "seed", "device", "case") if arguments.run is _doctor else ():
         if getattr(arguments, name) is not None:
             parser.error(f"--{name} needs --verify")

@@ -69,11 +69,8 @@ def conv2d(
     [[[[21.0, 32.0]]]]
     """
     window = window_fields(param, stride, padding, dilation, groups, flip)
-    arguments = (
-        window,
-        None if activation is None else as_activation("activation", activation),
-    )
-    return dispatch(_CONV2D, (x, w, bias, residual), arguments, (), out, stream)
+    activation = None if activation is None else as_activation("activation", activation)
+    return dispatch(_CONV2D, (x, w, bias, residual), (window, activation), (), out, stream)
 
 
 def conv1d(
@@ -97,11 +94,8 @@ def conv1d(
     [[[21.0, 32.0, 3.0]]]
     """
     window = window_fields(None, stride, padding, dilation, groups, flip)
-    arguments = (
-        window,
-        None if activation is None else as_activation("activation", activation),
-    )
-    return dispatch(_CONV1D, (x, w, bias, residual), arguments, (), out, stream)
+    activation = None if activation is None else as_activation("activation", activation)
+    return dispatch(_CONV1D, (x, w, bias, residual), (window, activation), (), out, stream)
 
 
 def conv3d(
@@ -121,11 +115,8 @@ def conv3d(
 ) -> Any:
     """Like `conv2d`, for `x` of (N, C, D, H, W) and `w` of (K, C / groups, T, R, S)."""
     window = window_fields(None, stride, padding, dilation, groups, flip)
-    arguments = (
-        window,
-        None if activation is None else as_activation("activation", activation),
-    )
-    return dispatch(_CONV3D, (x, w, bias, residual), arguments, (), out, stream)
+    activation = None if activation is None else as_activation("activation", activation)
+    return dispatch(_CONV3D, (x, w, bias, residual), (window, activation), (), out, stream)
 
 
 def conv_transpose(

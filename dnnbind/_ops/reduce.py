@@ -237,11 +237,10 @@ def _result(shape: Shape, a: Spec, dtype: DType) -> Spec:
     return result_spec(shape, a).packed(a.device, dtype)
 
 
-_SUM, _MEAN, _VAR = (Operation(name, _describe, {"a": EXACT}) for name in ("sum", "mean", "var"))
-_MAX, _MIN, _ARGMAX = (
-    Operation(name, _describe, {"a": EXACT}) for name in ("max", "min", "argmax")
+_SUM, _PROD, _MEAN, _VAR, _MAX, _MIN, _ARGMAX = (
+    Operation(name, _describe, {"a": EXACT})
+    for name in ("sum", "prod", "mean", "var", "max", "min", "argmax")
 )
-_PROD = Operation("prod", _describe, {"a": EXACT})
 _MAX_ARGMAX = Operation("max_argmax", _describe_max_argmax, {"a": ANY})
 _CUMSUM = Operation("cumsum", _describe_cumsum, {"a": EXACT})
 _FARTHEST = Operation("farthest_index", _describe, {"indices": INDEX})
