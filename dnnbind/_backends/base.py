@@ -102,7 +102,7 @@ class DeviceEvent(abc.ABC):
         """Move the point to the end of the work queued on `stream`."""
 
     @abc.abstractmethod
-    def hold_back(self, stream: DeviceStream) -> None:
+    def make_wait(self, stream: DeviceStream) -> None:
         """Make later work on `stream` wait for this point."""
 
     @abc.abstractmethod

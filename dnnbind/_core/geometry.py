@@ -123,7 +123,7 @@ class Window(NamedTuple):
     def transposed(self, x: Shape, w: Shape, output_padding: Any) -> tuple[Shape, Geometry]:
         """Like `over`, for a transposed convolution of `x`. Returns its result's shape too."""
         if self.padding == "same":
-            raise ValueError("conv_transpose takes no padding='same'; pass the cells to cut off")
+            raise ValueError("conv_transpose takes no padding='same'; pass the number to crop")
         geometry = self._unpadded(w)
         if x[1] != w[0] or w[0] % geometry.groups:
             raise ValueError(

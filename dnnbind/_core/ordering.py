@@ -109,7 +109,7 @@ def order_after(stream: DeviceStream, reads: Sequence[Buffer], writes: Sequence[
     another part of it, between the order check and the launch.
     """
     shared = [buffer for buffer in (*reads, *writes) if buffer.shared]
-    _hold_others_back(stream, reads, writes, shared)
+    _make_others_wait(stream, reads, writes, shared)
     if at_risk := [buffer for buffer in shared if _may_be_reused(buffer, stream)]:
         stream.keep_alive(at_risk)
     # A signal handler has interrupted an update, which may yet overwrite the record of this launch.
@@ -118,7 +118,7 @@ def order_after(stream: DeviceStream, reads: Sequence[Buffer], writes: Sequence[
 
 
 @locked
-def _hold_others_back(
+def _make_others_wait(
     stream: DeviceStream, reads: Sequence[Buffer], writes: Sequence[Buffer], shared: list[Buffer]
 ) -> None:
     later = {buffer.users[0] for buffer in reads if stream not in buffer.users}

@@ -54,7 +54,7 @@ class Stream(OwnStream):
             if getattr(stream_or_event, "_backend", None) is not HOST:
                 self._stream.wait(as_device_stream(self._backend, stream_or_event))
         elif stream_or_event._event and self._backend is not HOST:
-            stream_or_event._event.hold_back(self._stream)
+            stream_or_event._event.make_wait(self._stream)
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self._stream.ptr

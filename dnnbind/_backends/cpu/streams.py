@@ -74,7 +74,7 @@ class CpuEvent(DeviceEvent):
     def record(self, stream: DeviceStream) -> None:
         self.seconds = time.perf_counter()
 
-    def hold_back(self, stream: DeviceStream) -> None:
+    def make_wait(self, stream: DeviceStream) -> None:
         pass
 
     def synchronize(self) -> None:

@@ -188,9 +188,7 @@ class CudaBackend(Backend):
         allocator: Allocator | None,
         advance: Callable[[], None],
     ) -> list[Executable]:
-        if any(
-            policy.tunes for _, policy in problems
-        ):  # a contest would start over for each kernel
+        if any(policy.tunes for _, policy in problems):  # tuning would restart at each new kernel
             return super().prepare_all(problems, allocator, advance)
         plannings = [functools.partial(self.prepare, *each, allocator) for each in problems]
         return compiling_in_parallel(plannings, advance)

@@ -99,7 +99,7 @@ def slides_over(
     pads = padding_pairs(padding, size, spans, strides)
     window = f"kernel_size {taps}" + (f" dilated to {spans}" if spans != taps else "")
     if max(math.prod(taps), *spans) > _MAX_TAPS:
-        raise ValueError(f"{window} is over the limit of 2**60 cells")
+        raise ValueError(f"{window} is over the limit of 2**60 taps")
     _check_padding(padding, pads, spans, window)
     axes = zip(size, taps, strides, dilations, pads, strict=True)
     slides = tuple(_slide(*axis, ceil_mode) for axis in axes)

@@ -80,7 +80,7 @@ ERRATA = (
         fused_engines=(23,),
         rank=3,
     ),
-    Erratum(  # seen on sm_86, and banned on every card
+    Erratum(  # seen on sm_86, and banned on every GPU
         {Direction.FORWARD: (5,)},
         "gives values that vary from run to run, in cuDNN 9.23.1",
         f"{_PYTORCH}, rule 188288",

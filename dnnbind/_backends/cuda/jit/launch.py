@@ -10,6 +10,8 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from dnnbind._backends.base import Run
 from dnnbind._core.spec import Spec
 from dnnbind.bindings.cuda import Kernel
@@ -18,7 +20,7 @@ THREADS, WARP, SECTOR_BYTES = 256, 32, 32
 #: Below this many elements a launch takes about as long as the memory traffic. Such a problem gets
 #: a general kernel, as fitting one to its sizes would cost a compilation and gain little.
 SMALL_PROBLEM = 1 << 20
-#: The 8-byte fields that fit the 4 KiB of parameters which every card and driver allows.
+#: The 8-byte fields that fit the 4 KiB of parameters which every GPU and driver allows.
 PARAMETER_FIELDS = 512
 # Leaves room for a loop's last step past the end.
 _MAX_FOR_INT32 = 2**31 - 2**26
@@ -34,6 +36,12 @@ def index_type(*specs: Spec) -> str:
     """Return the narrowest type for these operands' positions and offsets."""
     spans = ((spec.reach[1] - spec.reach[0]) // spec.dtype.itemsize for spec in specs)
     return "int32" if max(*spans, *(spec.size for spec in specs)) < _MAX_FOR_INT32 else "int64"
+
+
+def float_fields(values: Any) -> list[int]:
+    """Return the fields that hold an array of floats, or Python's floats as doubles."""
+    data = np.asarray(values).tobytes()
+    return [field for (field,) in struct.iter_unpack("q", data + bytes(-len(data) % 8))]
 
 
 def ceil_div(count: int, size: int) -> int:

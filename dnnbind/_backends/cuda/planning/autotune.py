@@ -31,7 +31,7 @@ _ROUNDS, _ROUND_MICROSECONDS, _MAX_CALLS = 5, 300, 12
 _MAX_CHECKED, _MAX_REFERENCES = 3, 2
 
 
-class Contest(NamedTuple):
+class TuningJob(NamedTuple):
     """What the selector wants tuned."""
 
     problem: Problem
@@ -51,31 +51,31 @@ class Tuner:
         self._platform = platform
         self._harness = harness
 
-    def choose(self, contest: Contest, report: Report) -> Choice | None:
+    def choose(self, job: TuningJob, report: Report) -> Choice | None:
         """Return the remembered choice, or find it. Gives nothing where tuning is not possible."""
-        problem, sources = contest.problem, map(kernel_source, kernel_files())
-        versions = self._platform, *contest.versions, str(compiler_version()), *sources
-        key = *versions, repr(contest.policy), problem.signature
+        problem, sources = job.problem, map(kernel_source, kernel_files())
+        versions = self._platform, *job.versions, str(compiler_version()), *sources
+        key = *versions, repr(job.policy), problem.signature
         name, _, summary = (disk_cache.load("choice", key) or b"").decode().partition("\n")
-        named = (each for each in contest.candidates if each.key == name)
-        if name and (choice := next(map(contest.build, named), None)):
+        named = (each for each in job.candidates if each.key == name)
+        if name and (choice := next(map(job.build, named), None)):
             _log.debug("remembered for %s: %s", problem, summary)
             report.note("tuning", f"remembered: {summary}")
             return choice
-        winner, summary = self._find(contest)
+        winner, summary = self._find(job)
         _log.info("%s %s: %s", "tuned" if winner else "did not tune", problem, summary)
         report.note("tuning", summary)
         if winner:
             content = f"{winner.candidate.key}\n{summary}".encode()
-            setting = ", ".join(map(str, (*problem.settings, contest.policy, self._platform)))
+            setting = ", ".join(map(str, (*problem.settings, job.policy, self._platform)))
             disk_cache.store("choice", key, f"{problem}: {winner.candidate} ({setting})", content)
         return winner
 
-    def _find(self, contest: Contest) -> tuple[Choice | None, str]:
-        problem, start = contest.problem, time.perf_counter()
+    def _find(self, job: TuningJob) -> tuple[Choice | None, str]:
+        problem, start = job.problem, time.perf_counter()
         if any(s.reach[1] - s.reach[0] > _MAX_TENSOR_BYTES for s in problem.operands.values()):
             return None, "a tensor spans more than 2 GiB"
-        entries = list(_entries(contest))
+        entries = list(_entries(job))
         if len(entries) < 2:
             return None, "there are no two routes within the options"
         try:
@@ -88,7 +88,7 @@ class Tuner:
         fastest = sorted(times, key=times.__getitem__)
         for i in _one_per_family(entries, fastest)[:_MAX_CHECKED]:
             entry = entries[i]
-            if reference := _reference(entries, i, list(times), harness, contest.policy):
+            if reference := _reference(entries, i, list(times), harness, job.policy):
                 first = min(times)
                 return entry, (
                     f"{entry.candidate} takes {times[i]:.1f} us and agrees with "
@@ -101,18 +101,18 @@ class Tuner:
         return None, "no two routes agree"
 
 
-def _entries(contest: Contest) -> Iterator[Choice]:
+def _entries(job: TuningJob) -> Iterator[Choice]:
     """Build the candidates that are worth timing, the most preferred first."""
     per_group: collections.Counter[Hashable] = collections.Counter()
     slow_builds, served = 0, set()
-    for candidate in contest.candidates:
+    for candidate in job.candidates:
         if (
             per_group[candidate.group] >= _MAX_PER_GROUP
             or (candidate.is_slow_to_build and slow_builds >= _MAX_SLOW_BUILDS)
             or (candidate.is_last_resort and type(candidate) in served)
         ):
             continue
-        if entry := contest.build(candidate):
+        if entry := job.build(candidate):
             per_group[candidate.group] += 1
             slow_builds += candidate.is_slow_to_build
             if not candidate.is_last_resort:

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable
 
 from dnnbind._backends.base import Executable, Run
-from dnnbind._backends.cuda.planning.autotune import Contest, Tuner
+from dnnbind._backends.cuda.planning.autotune import Tuner, TuningJob
 from dnnbind._backends.cuda.planning.candidate import (
     Built,
     Candidate,
@@ -58,8 +58,8 @@ class Search:
         if first and not isinstance(first, OnlyCandidate):
             limit = self.policy.workspace_limit
             build = functools.partial(self._build_within, problem, limit, _OVER_THE_LIMIT)
-            contest = Contest(problem, self.policy, tuple(sorted(self.versions)), candidates, build)
-            if self.tuner and (tuned := self.tuner.choose(contest, self.report)):
+            job = TuningJob(problem, self.policy, tuple(sorted(self.versions)), candidates, build)
+            if self.tuner and (tuned := self.tuner.choose(job, self.report)):
                 return tuned
             if allowed := next(filter(None, map(build, candidates)), None):
                 return allowed

@@ -179,7 +179,7 @@ class CudaEvent(DeviceEvent):
     def record(self, stream: DeviceStream) -> None:
         self._event.record(stream.handle)
 
-    def hold_back(self, stream: DeviceStream) -> None:
+    def make_wait(self, stream: DeviceStream) -> None:
         self._call(cu.cuStreamWaitEvent, stream.handle, self._event.ptr, 0)
 
     def synchronize(self) -> None:

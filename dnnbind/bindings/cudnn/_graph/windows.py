@@ -229,7 +229,7 @@ def _as_row(geometry: Geometry) -> Geometry:
 
 
 def _describe_window(geometry: Geometry, precision: int) -> Descriptor:
-    """CuDNN infers the groups from the shapes."""
+    """The groups are left out, as cuDNN infers them from the shapes."""
     mode = raw.CUDNN_CONVOLUTION if geometry.flip else raw.CUDNN_CROSS_CORRELATION
     before, after = zip(*geometry.padding, strict=True)
     return (

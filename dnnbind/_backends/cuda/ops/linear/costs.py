@@ -1,6 +1,6 @@
-"""Estimates of each route's time for a dense layer, in microseconds on an H100.
+"""Estimates of each candidate's time for a dense layer, in microseconds on an H100.
 
-They only rank the routes: the constants are fitted to measured times, for the least regret of the
+They serve only for ranking: the constants are fitted to measured times, for the least regret of the
 first choice. Times that partly overlap are combined by `math.hypot`, a soft maximum.
 """
 
