@@ -12,6 +12,7 @@ from benchmarks import (
     calls,
     chart,
     cpu,
+    filters,
     frontend,
     heuristics,
     images,
@@ -31,6 +32,7 @@ from benchmarks.networks.front_ends import Onnx, Plain, Torch
 
 GPU_SUITES = {
     "images": images.run,
+    "filters": filters.run,
     "forward": layers.forward,
     "gradients": layers.gradients,
     "fused": layers.fused,

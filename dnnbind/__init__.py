@@ -138,15 +138,16 @@ from dnnbind.errors import (
 from dnnbind.image import Mat, filter2d
 
 if _typing.TYPE_CHECKING:
+    from dnnbind import ndimage as ndimage
     from dnnbind import onnx as onnx
     from dnnbind._compiler.function import Compiled
     from dnnbind._compiler.function import compile as compile
 else:
 
     def __getattr__(name: str) -> object:
-        """Import the compiler and the ONNX front end at their first use."""
-        if name == "onnx":
-            return _importlib.import_module("dnnbind.onnx")
+        """Import the compiler, `ndimage` and `onnx` at their first use."""
+        if name in ("ndimage", "onnx"):
+            return _importlib.import_module(f"dnnbind.{name}")
         if name not in ("Compiled", "compile"):
             raise AttributeError(f"module 'dnnbind' has no attribute {name!r}")
         globals()[name] = getattr(_importlib.import_module("dnnbind._compiler.function"), name)

@@ -1,4 +1,4 @@
-"""Compare random convolutions and layers, over all engines, with PyTorch's float64 results.
+"""Compare random convolutions, layers and filters with PyTorch's and SciPy's float64 results.
 
 The cases are those of ``doctor --verify``. cuDNN here gets some convolutions in pieces.
 A case depends on the seed and its number alone, so --only repeats one. The status is 1 if any is

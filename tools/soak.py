@@ -1,4 +1,4 @@
-"""Call convolutions of many shapes from many threads, and see whether memory stays flat.
+"""Call operations and a compiled function from many threads, and see whether memory stays flat.
 
 Every round has new threads and streams, and all share the operands. Caches fill during the first
 half. The status is 1 if a result is wrong, or if anything grows during the second half.
@@ -28,14 +28,17 @@ ROUNDS = 10
 CHECK_EVERY = 100
 MIB = 1 << 20
 PACK_BYTES = 4096
+TOLERANCE = {"float16": 1e-2, "float32": 1e-4}
 
 
 class Case(NamedTuple):
-    """A call, and the CPU's result. Its values are small integers, whose sums are exact."""
+    """A call, and the CPU's result."""
 
-    run: Callable[..., db.Tensor]
+    run: Callable[[], db.Tensor]
     engine: str
     expected: np.ndarray
+    #: Relative to the largest value. The convolutions' sums of small integers are exact.
+    tolerance: float
 
 
 class Reading(NamedTuple):
@@ -51,11 +54,33 @@ class Reading(NamedTuple):
     packs: int
 
 
+def block(x: db.Tensor, w: db.Tensor) -> db.Tensor:
+    """Return a residual block, for `compile`."""
+    y = db.group_norm(db.conv2d(x, w, padding=1), 2, activation="silu")
+    return db.ndimage.gaussian_filter(db.conv2d(y, w, padding=1) + x, (0, 0, 1, 1))
+
+
+COMPILED = db.compile(block)
+#: Functions of an (N, 8, H, W) array and an (8, 8, 3, 3) filter.
+LAYERS: tuple[Callable[[db.Tensor, db.Tensor], db.Tensor], ...] = (
+    COMPILED,
+    lambda x, w: db.layer_norm_backward(x, db.rms_norm(x), axis=1)[0],
+    lambda x, w: db.attention(*[x[0].permute(1, 2, 0)[None]] * 3, causal=True),
+    lambda x, w: db.linear(x.permute(0, 2, 3, 1), w[:, :, 0, 0], activation="gelu"),
+    lambda x, w: db.grid_sample(db.resize(x, (9, 9)), x[:, :2].permute(0, 2, 3, 1) / 2),
+    lambda x, w: db.ndimage.gaussian_laplace(x, 1, axes=(2, 3)),
+    lambda x, w: db.filter2d(db.ndimage.convolve(x[0], w[0], "float32"), w[:, :, 0, 0]),
+    lambda x, w: db.rnn(x[0].permute(1, 2, 0)[:3], w[None, ..., 0, 0], w[None, ..., 1, 1] / 8)[0],
+    lambda x, w: db.topk(db.cumsum(db.pad(db.where(x > 0, x, 0.5), 1), 1), 3)[0],
+)
+
+
 def make_case(number: int, device: db.Device) -> Case:
     """Return a case whose shape no other number gives."""
     rng = np.random.default_rng(number)
     dtype, layout = rng.choice(["float16", "float32"]), rng.choice(["NCHW", "NHWC"])
-    groups = 8 if number % 5 == 4 else 1
+    is_layer, kind = number % 2, number // 2
+    groups = 8 if kind % 5 == 4 and not is_layer else 1
     shape = (1, 8, 4 + number % 37, 4 + number // 37)
     x, w = (rng.integers(-1, 2, size).astype(dtype) for size in (shape, (8, 8 // groups, 3, 3)))
     operation, arrays, keywords = (
@@ -64,12 +89,16 @@ def make_case(number: int, device: db.Device) -> Case:
         (db.conv_backward_data, {"dy": x, "w": w}, {"x_shape": x.shape}),
         (db.conv_backward_filter, {"x": x, "dy": x}, {"w_shape": w.shape}),
         (db.conv2d, {"x": x, "w": w}, {"activation": "relu6"}),
-    )[number % 5]
-    call = functools.partial(operation, padding=1, groups=groups, **keywords)
+    )[kind % 5]
+    call = plain = functools.partial(operation, padding=1, groups=groups, **keywords)
+    if is_layer:
+        call, arrays = LAYERS[kind % len(LAYERS)], {"x": x, "w": w}
+        plain = block if call is COMPILED else call
     with db.options(device="cpu"):
-        expected = call(**arrays).numpy()
+        expected = plain(**{name: db.asarray(a) for name, a in arrays.items()}).numpy()
     placed = {name: db.asarray(a, device=device).to(layout=layout) for name, a in arrays.items()}
-    return Case(functools.partial(call, **placed), "direct" if groups > 1 else "auto", expected)
+    run, engine = functools.partial(call, **placed), "direct" if groups > 1 else "auto"
+    return Case(run, engine, expected, TOLERANCE[dtype] if is_layer else 0)
 
 
 def work(cases: list[Case], device: db.Device, calls: int, seed: int) -> int:
@@ -77,10 +106,11 @@ def work(cases: list[Case], device: db.Device, calls: int, seed: int) -> int:
     rng, stream, wrong = random.Random(seed), db.Stream(device), 0
     for count in range(calls):
         case = rng.choice(cases)
-        with db.options(engine=case.engine):
-            result = case.run(stream=stream)
+        with db.options(engine=case.engine, stream=stream):
+            result = case.run()
         if count % CHECK_EVERY == 0:
-            wrong += not np.array_equal(result.numpy(), case.expected)
+            error = abs(result.numpy() - case.expected).max()
+            wrong += not error <= case.tolerance * abs(case.expected).max()
     return wrong
 
 

@@ -22,6 +22,7 @@ from dnnbind._dispatch.schema import (
     BIAS,
     EXACT,
     INDEX,
+    LIKE_NUMPY,
     MASK,
     NUMBER,
     OWN,
@@ -101,8 +102,8 @@ def gather(
             imported[name] = as_operand(array)
         elif rules[name] is INDEX:
             imported[name] = as_operand(index_array(array))
-        elif rules[name] in (OWN, MASK):
-            imported[name] = as_operand(array, FLOAT32 if rules[name] is OWN else None)
+        elif rules[name] in (MASK, LIKE_NUMPY):
+            imported[name] = as_operand(array if rules[name] is MASK else np.asarray(array))
         else:
             literals[name] = array
 
@@ -140,7 +141,11 @@ def _import_literals(
         dtype = accumulator_dtype(dtype)
     if is_float8(dtype) and not takes_float8:  # the error must name the array, not a list
         dtype = FLOAT32
-    return {name: _import_literal(name, literals[name], rules[name], dtype) for name in literals}
+    own = accumulator_dtype(dtypes.get(next(iter(rules)), FLOAT32))
+    return {
+        name: _import_literal(name, literal, rules[name], own if rules[name] is OWN else dtype)
+        for name, literal in literals.items()
+    }
 
 
 def _import_literal(name: str, literal: Any, rule: DTypeRule, dtype: DType) -> Imported:

@@ -30,15 +30,18 @@ class DTypeRule(enum.Enum):
     STATISTIC = enum.auto()
     #: Any integer type.
     INDEX = enum.auto()
-    #: A dtype of its own, which `describe` checks. A list becomes float32.
+    #: A dtype of its own, which `describe` checks. A list becomes float32, or float64 if the first
+    #: operand is that.
     OWN = enum.auto()
     #: Like `OWN`, but a list of bools or of integers stays so.
     MASK = enum.auto()
     #: Any floating-point type, whatever the data's is. A list gets the data's dtype.
     SCORE = enum.auto()
+    #: A dtype of its own. A list gets the one that NumPy gives it.
+    LIKE_NUMPY = enum.auto()
 
 
-FLOAT, NUMBER, ANY, EXACT, BIAS, STATISTIC, INDEX, OWN, MASK, SCORE = DTypeRule
+FLOAT, NUMBER, ANY, EXACT, BIAS, STATISTIC, INDEX, OWN, MASK, SCORE, LIKE_NUMPY = DTypeRule
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +110,7 @@ class Operation:
                 raise self._no_arithmetic(name, spec, f"it with asarray({name}, dtype='float32')")
             elif rule is SCORE:
                 self._check_floats(name, spec)
-            elif rule in (OWN, MASK):
+            elif rule in (OWN, MASK, LIKE_NUMPY):
                 continue
             elif first:
                 _check_follows(name, rule, spec, *first)

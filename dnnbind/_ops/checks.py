@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+from typing import Any
+
 import numpy as np
 
-from dnnbind._core.arguments import Shape
+from dnnbind._core.arguments import Shape, real
 from dnnbind._core.dtypes import DType
 from dnnbind._core.spec import Spec, check_size, packed_spec
 
@@ -16,6 +19,14 @@ def check_gradient(dy: Spec, shape: Shape, source: str) -> None:
             f"dy has shape {dy.shape}, but {source} {shape}; pass the gradient of the forward "
             "call's result, with that call's arguments"
         )
+
+
+def border_value(name: str, value: Any, borders: str | tuple[str, ...]) -> float:
+    """Return the value beyond a constant border, or 0 if there is no such border."""
+    number = real(name, value)
+    if "constant" not in (borders if isinstance(borders, tuple) else (borders,)):
+        return 0.0
+    return math.nan if math.isnan(number) else number  # only the same NaN finds its plan again
 
 
 def resolve_axis(axis: int, spec: Spec) -> int:

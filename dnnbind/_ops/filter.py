@@ -7,12 +7,14 @@ from typing import Any
 from dnnbind._core.arguments import choice
 from dnnbind._core.dtypes import BOOL, DType, as_dtype
 from dnnbind._core.geometry import Geometry
-from dnnbind._core.problems.conv import BORDERS, Direction, ImageProblem, as_batch
+from dnnbind._core.problems.conv import Direction, ImageProblem, as_batch
+from dnnbind._core.problems.filter import BORDERS
 from dnnbind._core.spec import Spec, check_size, packed_spec
 from dnnbind._dispatch.plan import dispatch
 from dnnbind._dispatch.schema import OWN, Operation
+from dnnbind._ops.checks import border_value
 
-_PIXELS = ("uint8", "uint16", "int16", "float32")
+_PIXELS = ("uint8", "uint16", "int16", "float32", "float64")
 
 
 def filter2d(
@@ -20,22 +22,26 @@ def filter2d(
     kernel: Any,
     *,
     border: str = "reflect101",
+    value: float = 0,
     dtype: Any = None,
     out: Any = None,
     stream: Any = None,
 ) -> Any:
-    """Correlate an image with a kernel in one pass, and return a `Tensor` of the image's size.
+    """Correlate an image with a kernel, and return a `Tensor` of the image's size.
 
-    The sums are taken in float32, with the kernel anchored at ``(R // 2, S // 2)``. On a GPU the
+    The kernel is anchored at ``(R // 2, S // 2)``. The sums are taken in float32, or in float64 for
+    such an image. A large kernel that is separable costs only R + S multiply-adds. On a GPU the
     work is queued and the call returns; but a host array is uploaded, which waits.
 
     Args:
-        image: An (H, W) or (H, W, C) array or a `Mat`, of uint8, uint16, int16 or float32.
+        image: An (H, W) or (H, W, C) array or a `Mat`, of uint8, uint16, int16, float32 or
+            float64.
         kernel: (R, S) to filter each channel, or (K, C, R, S) to mix them into K. Any real dtype
             but float8.
         border: What lies beyond the row ``abcd``: ``"reflect101"`` (``dcb|abcd|cba``),
             ``"reflect"`` (``cba|abcd|dcb``), ``"replicate"`` (``aaa|abcd|ddd``), ``"wrap"``
-            (``bcd|abcd|abc``) or ``"constant"`` (zeros).
+            (``bcd|abcd|abc``) or ``"constant"``.
+        value: What lies beyond a constant border. It is not rounded to the image's dtype.
         dtype: The result's, by default the image's. Integers round half to even and saturate.
         out: Any writable array, to be filled and returned instead of a new `Tensor`.
         stream: Where the work is queued.
@@ -43,11 +49,14 @@ def filter2d(
     >>> db.filter2d(np.array([[10, 20, 200]], "uint8"), [[1, 0, 0.5]], border="wrap").tolist()
     [[210, 110, 25]]
     """
-    arguments = choice("border", border, BORDERS), None if dtype is None else as_dtype(dtype)
+    border, dtype = choice("border", border, BORDERS), None if dtype is None else as_dtype(dtype)
+    arguments = border, border_value("value", value, border), dtype
     return dispatch(_FILTER2D, (image, kernel), arguments, (), out, stream)
 
 
-def _describe(image: Spec, kernel: Spec, border: str, wanted: DType | None) -> ImageProblem:
+def _describe(
+    image: Spec, kernel: Spec, border: str, value: float, wanted: DType | None
+) -> ImageProblem:
     dtype = image.dtype if wanted is None else wanted
     _check(image, kernel, dtype)
     x, groups = as_batch(image), 1
@@ -66,7 +75,9 @@ def _describe(image: Spec, kernel: Spec, border: str, wanted: DType | None) -> I
     padding = tuple((taps // 2, (taps - 1) // 2) for taps in kernel.shape[2:])
     geometry = Geometry((1, 1), padding, (1, 1), groups, flip=False)
     y = as_batch(pixels.packed(image.device, dtype, shape))
-    return ImageProblem(Direction.FORWARD, x, kernel, y, geometry, border=border, is_flat=is_flat)
+    return ImageProblem(
+        Direction.FORWARD, x, kernel, y, geometry, border=border, value=value, is_flat=is_flat
+    )
 
 
 def _check(image: Spec, kernel: Spec, dtype: DType) -> None:

@@ -15,14 +15,15 @@ import numpy as np
 import dnnbind as db
 from dnnbind._core.dtypes import FLOATS
 from dnnbind._verify.calls import Call, Rng, map_arrays, pick
-from dnnbind._verify.convolutions import LAYERS, SMALL, random_filter, random_pass
+from dnnbind._verify.convolutions import LAYERS, SMALL, random_pass
+from dnnbind._verify.filters import random_filter
 from dnnbind._verify.layers import LAYER_FAMILIES
 from dnnbind._verify.operations import FAMILIES
 from dnnbind._verify.reference import Evaluator, expected, on_the_cpu, relative_error, tolerance
 from dnnbind._verify.views import VIEW_KINDS, awkward_view
 
 _PASSES = {"fprop": "forward", "dgrad": "data", "wgrad": "filter", "transposed": "transpose"}
-#: The kinds of case take turns in this order. Convolutions differ most between cards.
+#: The kinds of case take turns in this order. Convolutions differ most between GPUs.
 CONVOLUTIONS = (*_PASSES, *_PASSES, "filter2d", *_PASSES, "fprop")
 ROUND = (*CONVOLUTIONS, *FAMILIES, *LAYER_FAMILIES)
 
@@ -41,7 +42,7 @@ _SETTINGS: tuple[dict[str, Any], ...] = (
     {"workspace_limit": 0},
 )
 _TUNED_SHARE, _SMALL_SHARE, _STRIDED_SHARE = 0.02, 0.4, 0.3
-_MANNERS = ("call", "call", "out", "out", "plan", "capture", "repeat")
+_MANNERS = ("call", "call", "out", "out", "plan", "capture", "compile", "repeat")
 
 
 class Case(NamedTuple):
@@ -52,7 +53,7 @@ class Case(NamedTuple):
     dtype: str
     call: Call
     settings: dict[str, Any]
-    #: A plain call; one with `out`; a `Plan`; a graph; or a second call, from the caches.
+    #: A plain call; one with `out`; a `Plan`; a graph; compiled; or a second, cached call.
     manner: str
     #: The one layout of all operands, or ``"strided"`` for an awkward view of each.
     layout: str
@@ -97,7 +98,7 @@ class Outcome(NamedTuple):
     @property
     def engine_kind(self) -> str:
         """The engine, without its number or its tile's size."""
-        words = re.sub(r" engine \d+|, tiles of \S+( for \S+ taps)?", "", self.engine)
+        words = re.sub(r" engine \d+|,? (in )?tiles of \S+( for \S+ taps)?", "", self.engine)
         return words + (", in pieces" if "\nsplit:" in self.details else "")
 
     def __str__(self) -> str:
@@ -121,7 +122,7 @@ def draw(seed: int, number: int, kinds: Sequence[str] = ROUND) -> Case:
         call = (FAMILIES | LAYER_FAMILIES)[kind](rng, dtype)
     layout = "strided" if rng.random() < _STRIDED_SHARE else pick(rng, "NCHW", "NHWC")
     if kind in LAYER_FAMILIES:
-        manner = pick(rng, "call", "plan", "capture")
+        manner = pick(rng, "call", "plan", "capture", "compile")
         return Case(number, kind, dtype, call, settings, manner, layout, rng)
     if call.start is None:
         return Case(number, kind, dtype, call, {}, "call", layout, rng)
@@ -165,6 +166,9 @@ def _compute(case: Case, plan: db.Plan, tensors: dict[str, Any]) -> Any:
         return plan(**tensors, workspace=db.empty(plan.workspace_bytes, dtype="uint8"))
     if case.manner == "capture":
         return db.capture(run)()
+    if case.manner == "compile":
+        function = db.compile(lambda given: case.call.operation(**given, **case.call.keywords))
+        return function(tensors)
     if case.manner == "repeat":
         run().fill(case.call.start)
     return run()

@@ -10,7 +10,6 @@ import dnnbind as db
 from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import FLOATS, Array
 from dnnbind._core.elementwise.activations import ACTIVATIONS
-from dnnbind._core.problems.conv import BORDERS
 from dnnbind._verify.calls import Call, Rng, pick, random_array, random_start
 
 PASSES = ("forward", "data", "filter", "transpose")
@@ -105,17 +104,6 @@ def random_pass(
     start = random_start(rng, shape, x.dtype.name, keywords.get("beta", 0))
     terms = dy.size * w[0].size / start.size if start.size < _FEW_RESULTS else 1
     return Call(operation, arrays, keywords, start, max(math.sqrt(terms), 1))
-
-
-def random_filter(rng: Rng) -> Call:
-    """Return a call of `filter2d` that filters each channel."""
-    shape = (*rng.integers(9, 200, 2), rng.integers(1, 5))
-    image = rng.integers(256, size=shape).astype(pick(rng, "uint8", "int16", "float32"))
-    kernel = random_array(rng, rng.integers(1, 8, 2))
-    arrays = {"image": image, "kernel": kernel}
-    keywords = {"border": pick(rng, *BORDERS), "dtype": "float32"}
-    start = random_start(rng, shape, "float32")
-    return Call(db.filter2d, arrays, keywords, start, 255 * float(abs(kernel).sum()))
 
 
 def _growth(taps: Any, keywords: dict[str, Any]) -> list[int]:

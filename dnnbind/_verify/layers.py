@@ -1,4 +1,4 @@
-"""Random calls of the norms, attention, resizing, the loss and the array functions."""
+"""Random calls of the layers, the losses and the array functions."""
 
 from __future__ import annotations
 
@@ -9,10 +9,14 @@ from typing import Any
 import numpy as np
 
 import dnnbind as db
+from dnnbind._core.dtypes import as_dtype
 from dnnbind._core.elementwise.activations import ACTIVATIONS
+from dnnbind._core.problems.grid_sample import PADDING_MODES, TAPS
 from dnnbind._core.problems.rearrange import SCATTER_REDUCTIONS
+from dnnbind._core.problems.recurrent import DIRECTIONS, GATES
 from dnnbind._core.problems.resize import MODES
 from dnnbind._verify.calls import Call, Rng, pick, random_array
+from dnnbind._verify.filters import random_ndimage
 from dnnbind._verify.operations import feature_map, slices
 from dnnbind._verify.reference import on_the_cpu
 
@@ -84,6 +88,37 @@ def _resize(rng: Rng, dtype: str) -> Call:
     return Call(db.resize_backward, {"dy": dy}, keywords | {"x_shape": shape})
 
 
+def _recurrence(rng: Rng, dtype: str) -> Call:
+    cell, direction = pick(rng, *GATES), pick(rng, *DIRECTIONS)
+    steps, batch, inputs = pick(rng, 1, 6, 20), pick(rng, 1, 3, 18), pick(rng, 5, 64)
+    passes, units = len(DIRECTIONS[direction]), pick(rng, 7, 32, 150)
+    gates = passes, GATES[cell] * units
+    shapes = {"x": (steps, batch, inputs), "bias": gates, "h": (passes, batch, units)}
+    arrays = {name: random_array(rng, shape, dtype) for name, shape in shapes.items()}
+    # With larger weights, rounding errors would grow from step to step.
+    for name, depth in (("w", inputs), ("r", units)):
+        weights = rng.standard_normal((*gates, depth)) / (2 * math.sqrt(depth))
+        arrays[name] = weights.astype(as_dtype(dtype))
+    arrays["lengths"] = rng.integers(1, 2 * steps, batch)
+    keywords: dict[str, Any] = {"direction": direction, "clip": pick(rng, None, 1.5)}
+    if cell == "gru":
+        keywords["reset_after"] = pick(rng, False, True)
+    return Call(getattr(db, cell), arrays, keywords)
+
+
+def _grid_sample(rng: Rng, dtype: str) -> Call:
+    x = random_array(rng, feature_map(rng), dtype)
+    size = rng.integers(1, 20, x.ndim - 2).tolist()
+    # Such coordinates give exact positions, so every dtype takes the same pixels.
+    grid = (rng.integers(-96, 97, (len(x), *size, len(size))) / 64).astype(x.dtype)
+    keywords = {
+        "mode": pick(rng, *TAPS),
+        "padding_mode": pick(rng, *PADDING_MODES),
+        "align_corners": pick(rng, False, True),
+    }
+    return Call(db.grid_sample, {"x": x, "grid": grid}, keywords)
+
+
 def _training(rng: Rng, dtype: str) -> Call:
     shape = pick(rng, feature_map(rng), (pick(rng, 3, 40), pick(rng, 2, 1000, 50_257)))
     logits = random_array(rng, shape, dtype)
@@ -139,6 +174,9 @@ LAYER_FAMILIES: dict[str, Callable[[Rng, str], Call]] = {
     "attention": _attention,
     "linear": _linear,
     "resize": _resize,
+    "grid sample": _grid_sample,
+    "recurrent layer": _recurrence,
+    "ndimage": random_ndimage,
     "loss and dropout": _training,
     "array function": _function,
     "along an axis": _along_axis,

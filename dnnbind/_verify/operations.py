@@ -12,8 +12,6 @@ import dnnbind as db
 from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import as_dtype
 from dnnbind._core.elementwise.activations import ACTIVATIONS
-from dnnbind._core.problems.grid_sample import PADDING_MODES, TAPS
-from dnnbind._core.problems.recurrent import DIRECTIONS, GATES
 from dnnbind._verify.calls import Call, Rng, pick, random_array, random_start
 
 
@@ -107,37 +105,6 @@ def _rearrangement(rng: Rng, dtype: str) -> Call:
     )
 
 
-def _recurrence(rng: Rng, dtype: str) -> Call:
-    cell, direction = pick(rng, *GATES), pick(rng, *DIRECTIONS)
-    steps, batch, inputs = pick(rng, 1, 6, 20), pick(rng, 1, 3, 18), pick(rng, 5, 64)
-    passes, units = len(DIRECTIONS[direction]), pick(rng, 7, 32, 150)
-    gates = passes, GATES[cell] * units
-    shapes = {"x": (steps, batch, inputs), "bias": gates, "h": (passes, batch, units)}
-    arrays = {name: random_array(rng, shape, dtype) for name, shape in shapes.items()}
-    # With larger weights, rounding errors would grow from step to step.
-    for name, depth in (("w", inputs), ("r", units)):
-        weights = rng.standard_normal((*gates, depth)) / (2 * math.sqrt(depth))
-        arrays[name] = weights.astype(as_dtype(dtype))
-    arrays["lengths"] = rng.integers(1, 2 * steps, batch)
-    keywords: dict[str, Any] = {"direction": direction, "clip": pick(rng, None, 1.5)}
-    if cell == "gru":
-        keywords["reset_after"] = pick(rng, False, True)
-    return Call(getattr(db, cell), arrays, keywords)
-
-
-def _grid_sample(rng: Rng, dtype: str) -> Call:
-    x = random_array(rng, feature_map(rng), dtype)
-    size = rng.integers(1, 20, x.ndim - 2).tolist()
-    # Such coordinates give exact positions, so every dtype takes the same pixels.
-    grid = (rng.integers(-96, 97, (len(x), *size, len(size))) / 64).astype(x.dtype)
-    keywords = {
-        "mode": pick(rng, *TAPS),
-        "padding_mode": pick(rng, *PADDING_MODES),
-        "align_corners": pick(rng, False, True),
-    }
-    return Call(db.grid_sample, {"x": x, "grid": grid}, keywords)
-
-
 def _boxes(rng: Rng, dtype: str) -> Call:
     # With small whole corners and such a threshold, every dtype keeps the same boxes.
     count, threshold = pick(rng, 30, 300, 1500), pick(rng, 0.25, 0.5)
@@ -177,7 +144,5 @@ FAMILIES: dict[str, Callable[[Rng, str], Call]] = {
     "softmax": _softmax,
     "sort": _sort,
     "rearrangement": _rearrangement,
-    "grid sample": _grid_sample,
     "boxes": _boxes,
-    "recurrent layer": _recurrence,
 }

@@ -123,10 +123,13 @@ def _widened(array: Any) -> Array:
     return np.asarray(array, np.float64 if array.dtype.name in FLOATS else None)
 
 
-def _filtered(evaluate: Evaluator, image: Array, kernel: Array, border: str, dtype: str) -> Array:
-    """`filter2d` takes no float64, so pad each channel and convolve it."""
+def _filtered(
+    evaluate: Evaluator, image: Array, kernel: Array, border: str, value: float, dtype: str
+) -> Array:
+    """Pad each channel and convolve it, which any evaluator can."""
     planes = image.astype(np.float64).transpose(2, 0, 1)[:, None]
     margins = [(0, 0), (0, 0), *((taps // 2, (taps - 1) // 2) for taps in kernel.shape)]
     mode: Any = _PAD_MODES[border]
-    sums: Array = evaluate(db.conv2d, x=np.pad(planes, margins, mode), w=kernel[None, None])
+    fill: Any = {"constant_values": value} if border == "constant" else {}
+    sums: Array = evaluate(db.conv2d, x=np.pad(planes, margins, mode, **fill), w=kernel[None, None])
     return sums[:, 0].transpose(1, 2, 0)

@@ -8,6 +8,9 @@ import torch
 import dnnbind as db
 from dnnbind._verify import reference
 from dnnbind._verify.convolutions import PASSES, SMALL, random_layer, random_pass
+from tests.helpers.filters import by_scipy
+from tests.helpers.grid_sample import sampled
+from tests.helpers.recurrent import GATES, looped
 from tests.helpers.support import (
     ACTIVATIONS,
     assert_sums,
@@ -26,6 +29,14 @@ def with_pytorch(operation, **arguments):
         return ACTIVATIONS[arguments["name"]](torch.from_numpy(arguments["x"])).numpy()
     if operation in (db.dropout, db.random_uniform, db.random_normal):
         return reference.on_the_cpu(operation, **arguments)
+    if operation.__name__ in db.ndimage.__all__:
+        return by_scipy(operation.__name__, arguments.pop("input"), **arguments)
+    if operation is db.grid_sample:
+        return sampled(**arguments)
+    if operation in GATES:
+        arrays = {n: arguments.pop(n) for n, a in [*arguments.items()] if isinstance(a, np.ndarray)}
+        keywords = {name: value for name, value in arguments.items() if value is not None}
+        return tuple(each.numpy() for each in looped(operation, arrays, **keywords))
     if operation.__name__.startswith("conv"):
         return _convolution(operation, **arguments)
     return independently(operation.__name__, **arguments)

@@ -297,6 +297,7 @@ def every_operation(x, picks):
         db.resize_backward(db.resize(x[None], 9, antialias=True), x[None].shape),
         db.grid_sample(x.T[None], x[None, :, :1], padding_mode="border"),
         db.adaptive_avg_pool(x[None], 3),
+        db.ndimage.convolve(db.ndimage.gaussian_laplace(x, 1), x[:3, :2]),
         db.boxes.iou(x[:9], db.boxes.decode(x, x, input_size=(2, 2), image_size=(9, 9))),
     ]
 

@@ -14,7 +14,7 @@ from tests.helpers.support import DTYPES, ROOT, any_out, any_view, assert_same, 
 
 pytestmark = pytest.mark.usefixtures("device")
 
-PIXELS = ("uint8", "uint16", "int16", "float32")
+PIXELS = ("uint8", "uint16", "int16", "float32", "float64")
 # Each border's name in SciPy and in OpenCV.
 BORDERS = {
     "constant": ("constant", cv2.BORDER_CONSTANT),
@@ -29,8 +29,8 @@ BORDERS = {
 def photo(dtype="uint8", name="examples/cat.png"):
     """Return a photo that spans its dtype's range."""
     pixels = np.asarray(Image.open(ROOT / name).convert("RGB"), "float64")
-    scaled = {"uint16": pixels * 257, "int16": pixels * 257 - 32768, "float32": pixels / 255}
-    return scaled.get(dtype, pixels).astype(dtype)
+    scaled = {"uint8": pixels, "uint16": pixels * 257, "int16": pixels * 257 - 32768}
+    return scaled.get(dtype, pixels / 255).astype(dtype)
 
 
 def sharpener(shape, seed=0):
@@ -39,13 +39,21 @@ def sharpener(shape, seed=0):
     return (kernel - kernel.mean() + 1.4 / np.prod(shape[-3:])).astype("float32")
 
 
-def by_scipy(image, kernel, border="reflect101"):
+def by_scipy(image, kernel, border="reflect101", value=0):
     if kernel.ndim == 4:
         planes = np.atleast_3d(image).transpose(2, 0, 1)
-        sums = (sum(map(by_scipy, planes, row, [border] * len(row))) for row in kernel)
+        each = functools.partial(by_scipy, border=border, value=value)
+        sums = (sum(map(each, planes, row)) for row in kernel)
         return np.dstack(list(sums))
     weights = kernel.astype("float64").reshape(kernel.shape + (1,) * (image.ndim - 2))
-    return ndimage.correlate(image.astype("float64"), weights, mode=BORDERS[border][0])
+    return ndimage.correlate(image.astype("float64"), weights, mode=BORDERS[border][0], cval=value)
+
+
+def bell(rows, columns):
+    """Return a Gaussian whose every entry is rounded by itself."""
+    y, x = np.ogrid[-2.9 : 3.3 : rows * 1j, -3.1 : 2.6 : columns * 1j]
+    kernel = np.exp(-(x**2 + y**2) / 2)
+    return kernel / kernel.sum()
 
 
 def by_opencv(image, kernel, border):
@@ -56,10 +64,11 @@ def by_opencv(image, kernel, border):
 
 
 def assert_filtered(result, exact, dtype, image, kernel):
-    """An integer must be the nearest one, up to what float32 sums can be off by."""
+    """An integer must be the nearest one, up to what the sums can be off by."""
     actual = np.asarray(result)
     assert (actual.shape, actual.dtype) == (exact.shape, dtype)
-    slack = 1e-6 * np.abs(image.astype("float64")).max() * np.abs(kernel.astype("float64")).sum()
+    slack = 1e-14 if image.dtype == dtype == "float64" else 1e-6
+    slack *= np.abs(image.astype("float64")).max() * np.abs(kernel.astype("float64")).sum()
     if actual.dtype.kind in "iu":
         exact, slack = exact.clip(np.iinfo(dtype).min, np.iinfo(dtype).max), slack + 0.5
     np.testing.assert_allclose(actual, exact, rtol=0, atol=slack)
@@ -72,7 +81,7 @@ def test_a_photo_agrees_with_scipy_and_opencv(dtype, border, shape):
     image, kernel = photo(dtype), sharpener(shape)
     result = db.filter2d(image, kernel, border=border).numpy()
     assert_filtered(result, by_scipy(image, kernel, border), dtype, image, kernel)
-    atol = 1e-4 if dtype == "float32" else 1
+    atol = 1e-4 if "float" in dtype else 1
     np.testing.assert_allclose(result * 1.0, by_opencv(image, kernel, border), rtol=0, atol=atol)
 
 
@@ -107,17 +116,19 @@ def test_large_kernels(border, shape):
 @pytest.mark.parametrize("seed", range(40))
 def test_any_strides_channels_and_out(seed):
     rng = np.random.default_rng(seed)
-    dtype, border = PIXELS[seed % 4], list(BORDERS)[seed % 5]
+    dtype, border = PIXELS[seed % 5], list(BORDERS)[seed // 5 % 5]
+    value = rng.choice([0, -2.5, 300]) if seed < 25 else rng.choice([-2.5, 300])
+    border = border if seed < 25 else "constant"
     channels = [(), (1,), (2,), (3,), (4,), (5,), (16,), (21,)][rng.integers(8)]
     image = rng.integers(0, 250, (*rng.integers(6, 70, 2), *channels)).astype(dtype)
     mixing = (int(rng.choice([1, 2, 3, 11])), *(channels or (1,))) if seed % 3 == 0 else ()
     kernel = sharpener((*mixing, *rng.integers(1, 6, 2)), seed)
-    exact = by_scipy(image, kernel, border)
+    exact = by_scipy(image, kernel, border, value)
     exact = exact[..., 0] if mixing[:1] == (1,) and not channels else exact
     stored = str(rng.choice([dtype, "float32", "uint8", "int16"]))
     out = any_out(rng, exact.shape, stored) if seed % 2 else None
     views = any_view(rng, image), any_view(rng, kernel)
-    result = db.filter2d(*views, border=border, dtype=stored, out=out)
+    result = db.filter2d(*views, border=border, value=value, dtype=stored, out=out)
     assert out is None or result is out
     assert_filtered(result, exact, stored, image, kernel)
 
@@ -138,10 +149,58 @@ def test_a_roi_ends_at_its_own_edges_and_may_be_its_own_out():
     assert_same(frame, expected)
 
 
-def test_a_crop_gives_the_same_bits():
-    image, kernel = photo("float32"), sharpener((7, 5))
+@pytest.mark.parametrize("kernel", [sharpener((7, 5)), bell(21, 9)], ids=["dense", "separable"])
+def test_a_crop_gives_the_same_bits(kernel):
+    image = np.tile(photo("float32"), (2, 2, 1))
     whole, part = db.filter2d(image, kernel), db.filter2d(image[33:200, 101:322], kernel)
-    assert_same(part[3:-3, 2:-2], whole[36:197, 103:320])
+    assert_same(part[10:-10, 4:-4], whole[43:190, 105:318])
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_a_separable_kernel(seed):
+    rng, dtype, border = np.random.default_rng(seed), PIXELS[seed % 5], [*BORDERS][seed // 3]
+    sizes = [(8, 8), (9, 31), (50, 6), (5, 300)][seed % 4]
+    kernel = np.outer(*(rng.normal(1, 2, n) / n for n in sizes))
+    image = photo(dtype)[:170, :160, 0] if seed % 2 else photo(dtype)[:170, :160]
+    image, value = np.tile(image, (7, 6)) if seed == 1 else image, 0.75 * image.max()
+    result = db.filter2d(any_view(rng, image), any_view(rng, kernel), border=border, value=value)
+    assert_filtered(result, by_scipy(image, kernel, border, value), dtype, image, kernel)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("flaw", [0, 1e-3, np.nan])
+def test_only_a_separable_kernel_is_factored(flaw, dtype):
+    """The answer to an impulse is the kernel itself, unless that was replaced by its factors."""
+    kernel, impulse = bell(15, 21).astype(dtype), np.zeros((15, 21), dtype)
+    kernel[0, 1] *= 1 + flaw
+    impulse[7, 10] = 1
+    answer = db.filter2d(impulse, kernel, border="constant").numpy()[::-1, ::-1]
+    if np.isnan(flaw):
+        assert np.isnan(answer).all()
+    else:
+        assert np.array_equal(answer, kernel) == bool(flaw)
+        np.testing.assert_allclose(answer, kernel, rtol=64 * np.finfo(dtype).eps)
+
+
+def test_exact_factors_leave_ties_as_they_are():
+    row = np.array([3, 1, 6, 7, 9, 5, 0, -1, 2])
+    kernel = np.outer(row[::-1] * 5, row * 3) / 2**14
+    exact = by_scipy(photo(), kernel)
+    assert (exact % 1 == 0.5).any()
+    assert_same(db.filter2d(photo(), kernel, dtype="float32"), exact.astype("float32"))
+
+
+def test_a_plan_looks_at_each_calls_kernel():
+    image, plan = photo("float32")[:50], db.plan(db.filter2d, photo("float32")[:50], bell(9, 9))
+    for kernel in bell(9, 9), np.eye(9), np.zeros((9, 9)), np.ones((9, 9)):
+        assert_filtered(plan(image, kernel), by_scipy(image, kernel), "float32", image, kernel)
+
+
+def test_a_list_is_float64_for_such_an_image():
+    assert db.filter2d(np.ones((1, 1)), [[0.1]]).item() == 0.1
+    assert db.filter2d(np.ones((1, 1), "float32"), [[0.1]], dtype="float64").item() == np.float32(
+        0.1
+    )
 
 
 def test_ties_round_to_even_and_nan_gives_zero():
@@ -201,6 +260,7 @@ def test_filter2d_can_be_captured():
         ((4, 4), (0, 3), {}, ValueError, "at least one"),
         ((4, 4, 3), (3, 1, 3, 3), {}, ValueError, "has 3 channels"),
         ((4, 4), (3, 3), {"border": "mirror"}, ValueError, "reflect101"),
+        ((4, 4), (3, 3), {"value": (1, 2, 3)}, TypeError, "value"),
         ((4, 4), (3, 3), {"dtype": "bool"}, TypeError, "bool"),
         ((4, 4), (3, 3), {"out": np.ones((4, 5), "uint8")}, ValueError, "shape"),
     ],
@@ -211,8 +271,8 @@ def test_bad_arguments(image, kernel, keywords, error, words):
 
 
 def test_bad_dtypes():
-    with pytest.raises(TypeError, match=r"float64.*float32"):
-        db.filter2d(np.ones((4, 4)), [[1]])
+    with pytest.raises(TypeError, match=r"int32.*float32"):
+        db.filter2d(np.ones((4, 4), "int32"), [[1]])
     with pytest.raises(TypeError, match="complex"):
         db.filter2d(np.ones((4, 4), "uint8"), np.ones((1, 1), complex))
 

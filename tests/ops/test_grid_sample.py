@@ -1,19 +1,16 @@
 """Sampling at the points of a grid, against PyTorch in float64, a plain loop and ONNX's cases."""
 
 import itertools
-import math
 
 import numpy as np
 import pytest
-import torch
-from torch.nn import functional
 
 import dnnbind as db
 from tests.compiler.checks import maker, steps_of
+from tests.helpers.grid_sample import sampled
 from tests.helpers.support import (
     any_out,
     any_view,
-    as_float64,
     assert_close,
     assert_same,
     numpy_dtype,
@@ -41,50 +38,10 @@ def random_grid(rng, images, size, dtype="float32", reach=3.5):
     return grid.astype(numpy_dtype(dtype))
 
 
-def cubic_matrix(coordinates, length, padding_mode, align_corners):
-    """Return the weight of each pixel of an axis, for each coordinate."""
-    matrix = np.zeros((len(coordinates), length))
-    for row, g in zip(matrix, coordinates, strict=True):
-        at = (g + 1) / 2 * (length - 1) if align_corners else ((g + 1) * length - 1) / 2
-        for i in range(math.floor(at) - 1, math.floor(at) + 3):
-            t = abs(at - i)
-            weight = 1.25 * t**3 - 2.25 * t**2 + 1 if t < 1 else -0.75 * (t - 1) * (t - 2) ** 2
-            if padding_mode == "reflection":
-                back = range(length - 2, 0, -1) if align_corners else range(length - 1, -1, -1)
-                period = [*range(length), *back]
-                row[period[i % len(period)]] += weight
-            elif padding_mode == "border" or 0 <= i < length:
-                row[min(max(i, 0), length - 1)] += weight
-    return matrix
-
-
-def cubic_loop(x, grid, padding_mode, align_corners):
-    images = []
-    for image, points in zip(x, grid.reshape(len(x), -1, x.ndim - 2), strict=True):
-        values = np.broadcast_to(image, (len(points), *image.shape))
-        for coordinates in points.T:
-            matrix = cubic_matrix(coordinates, values.shape[-1], padding_mode, align_corners)
-            values = np.einsum("p...i,pi->p...", values, matrix)
-        images.append(values.T.reshape(-1, *grid.shape[1:-1]))
-    return np.array(images)
-
-
-def reference(x, grid, mode="linear", padding_mode="zeros", align_corners=False):
-    x, grid = as_float64(x), as_float64(grid)
-    if mode == "cubic" and x.ndim != 4:  # PyTorch has that for two axes only
-        return cubic_loop(x, grid, padding_mode, align_corners)
-    if x.ndim == 3:
-        rows = np.concatenate([grid, np.zeros_like(grid)], -1)[:, None]
-        return reference(x[:, :, None], rows, mode, padding_mode, align_corners)[:, :, 0]
-    name = mode if mode == "nearest" else f"bi{mode}"
-    operands = map(torch.from_numpy, (x, grid))
-    return functional.grid_sample(*operands, name, padding_mode, align_corners).numpy()
-
-
 def check(x, grid, method, place=db.asarray, out=None):
     result = db.grid_sample(place(x), place(grid), **method, out=out)
     assert out is None or result is out
-    assert_close(result, reference(x, grid, **method), x.dtype.name, 2)
+    assert_close(result, sampled(x, grid, **method), x.dtype.name, 2)
 
 
 @modes
@@ -118,7 +75,7 @@ def test_dtypes_and_layouts(dtype, grid_dtype, shape, mode, layout):
     for method in methods(mode):
         result = db.grid_sample(db.asarray(x).to(layout=layout), grid, **method)
         assert result.layout == layout
-        assert_close(result, reference(x, grid, **method), dtype, 2)
+        assert_close(result, sampled(x, grid, **method), dtype, 2)
 
 
 @pytest.mark.parametrize("channels", [slice(0, 8), slice(4, 12), slice(1, 9), slice(0, 6)])
@@ -129,7 +86,7 @@ def test_some_of_the_channels_last(channels, pitch):
     whole = db.zeros((2, 12, 4, 3), dtype="float32", layout="NHWC")
     db.grid_sample(db.asarray(x).to(layout="NHWC")[:, channels], grid, out=whole[:, channels])
     expected = np.zeros(whole.shape)
-    expected[:, channels] = reference(x[:, channels], grid)
+    expected[:, channels] = sampled(x[:, channels], grid)
     assert_close(whole, expected, "float32", 2)
 
 
@@ -142,10 +99,10 @@ def test_broadcast_operands_and_an_out_that_is_the_input():
     rng = np.random.default_rng(0)
     x, grid = random_array(rng, (3, 3, 5, 6)), random_grid(rng, 3, (5, 6), reach=1)
     one_x, one_grid = (db.broadcast_to(each[:1], each.shape) for each in (x, grid))
-    assert_close(db.grid_sample(one_x, grid), reference(one_x, grid), "float32", 2)
-    assert_close(db.grid_sample(x, one_grid), reference(x, one_grid), "float32", 2)
+    assert_close(db.grid_sample(one_x, grid), sampled(one_x, grid), "float32", 2)
+    assert_close(db.grid_sample(x, one_grid), sampled(x, one_grid), "float32", 2)
     both = db.asarray(x.copy())
-    assert_close(db.grid_sample(both, grid, out=both), reference(x, grid), "float32", 2)
+    assert_close(db.grid_sample(both, grid, out=both), sampled(x, grid), "float32", 2)
 
 
 def test_a_float32_grid_keeps_its_precision_for_half_data():
@@ -172,7 +129,7 @@ def test_wild_coordinates(mode, padding_mode):
     for corners in (False, True):
         method = {"mode": mode, "padding_mode": padding_mode, "align_corners": corners}
         result = np.asarray(db.grid_sample(x, grid, **method))
-        expected = reference(x, tame, **method)
+        expected = sampled(x, tame, **method)
         known = slice(1 if padding_mode == "reflection" else None)
         assert_close(result[..., known], expected[..., known], "float32", 2)
         with db.options(device="cpu"):
@@ -263,7 +220,7 @@ def test_a_plan_and_a_capture_see_a_new_grid():
     graph = db.capture(lambda: db.grid_sample(x, grid, padding_mode="border"))
     grid.fill(random_grid(rng, 2, (4, 4), reach=1))
     for result in (plan(x, grid), graph()):
-        assert_close(result, reference(x, grid, padding_mode="border"), "float32", 2)
+        assert_close(result, sampled(x, grid, padding_mode="border"), "float32", 2)
 
 
 def test_channels_stay_last_between_compiled_convolutions():

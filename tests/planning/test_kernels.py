@@ -62,6 +62,7 @@ def sample_problems():
         pair = spec(dtype), spec(dtype)
         yield ElementwiseProblem(apply("not_equal", *inputs_for(*pair)), pair, spec("bool"))
     yield from sample_copies()
+    yield from sample_filters()
     yield from sample_rows()
     yield from sample_array_functions()
     for dtype in INTEGERS:
@@ -129,6 +130,16 @@ def sample_array_functions():
             reduce = ("multiply", "max", "min")[i % 3]
             yield problem_of(db.scatter, a, picks, db.TensorSpec((), dtype), reduce=reduce)
         yield problem_of(db.scatter, a, picks, db.TensorSpec((), dtype))
+
+
+def sample_filters():
+    for shape, dtype in ((9, 9), "bool"), ((99, 99, 199), "bfloat16"), ((2**31,), "float64"):
+        x = db.TensorSpec(shape, dtype)
+        yield problem_of(db.ndimage.gaussian_laplace, x, 0.25, mode="constant")
+        yield problem_of(db.ndimage.convolve, x, db.TensorSpec((3,) * len(shape), "int8"))
+    for dtype in "uint8", "float64":
+        image = db.TensorSpec((999, 999, 3), dtype)
+        yield problem_of(db.filter2d, image, np.ones((50, 6)), border="constant", value=1)
 
 
 def sample_copies():

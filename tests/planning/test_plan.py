@@ -25,6 +25,7 @@ BINARY = (
     "floor_divide remainder fmod maximum minimum equal not_equal less "
     "less_equal greater greater_equal logical_and logical_or"
 )
+SMOOTHING = "gaussian_filter gaussian_filter1d gaussian_laplace uniform_filter uniform_filter1d"
 CALLS = {
     db.activation: (MATRIX, "gelu"),
     db.activation_backward: (MATRIX, MATRIX, "tanh"),
@@ -89,6 +90,10 @@ CALLS = {
     db.max: (IMAGE, (0, 2)),
     db.min: (MATRIX,),
     db.nonzero: (MATRIX,),
+    **dict.fromkeys((db.ndimage.correlate, db.ndimage.convolve), (MATRIX, [3, 2])),
+    **dict.fromkeys((db.ndimage.correlate1d, db.ndimage.convolve1d), (IMAGE, [3], 1)),
+    **{getattr(db.ndimage, name): (MATRIX, 2) for name in SMOOTHING.split()},
+    **dict.fromkeys((db.ndimage.sobel, db.ndimage.prewitt, db.ndimage.laplace), (MATRIX,)),
     db.pad: (MATRIX, 1, {"value": 2.5}),
     db.prod: (MATRIX, 1),
     db.random_normal: ((5, 4), {"seed": 7}),
@@ -158,7 +163,8 @@ WITH_INDICES = (
 
 
 def test_no_operation_is_left_untested():
-    public = set(filter(is_operation, (*vars(db).values(), *vars(db.boxes).values())))
+    names = (each for module in (db, db.boxes, db.ndimage) for each in vars(module).values())
+    public = set(filter(is_operation, names))
     assert public == {*CALLS, db.concat, *WITH_INDICES}
 
 

@@ -217,7 +217,7 @@ def test_explain_says_what_would_be_faster():
     assert "clone()" in explain(stepped, laplacian)
     assert "multiple" in explain(spec((8, 30, 99, 99)), spec((30, 1, 3, 3)), groups=30)
     blur = problem_of(db.filter2d, db.TensorSpec((9, 9), "uint8"), np.ones((15, 11)))
-    assert "(1, 11) and then (15, 1)" in h100_executable(blur, Policy()).explain()[-1]
+    assert "if the kernel is separable" in h100_executable(blur, Policy()).explain()[0]
 
 
 @pytest.mark.parametrize(

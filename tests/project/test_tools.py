@@ -25,7 +25,7 @@ def test_a_leak_is_noticed():
     code = f"""if True:
         import runpy, dnnbind as db
         kept, conv2d = [], db.conv2d
-        db.conv2d = lambda **k: kept.append(db.empty(999)) or conv2d(**k)
+        db.conv2d = lambda *a, **k: kept.append(db.empty(999)) or conv2d(*a, **k)
         runpy.run_path({str(SOAK)!r}, run_name="__main__")
     """
     done = run_python("-c", code, "--calls", 800, "--shapes", 5, DNNBIND_DEVICE="cpu")

@@ -92,13 +92,16 @@ def test_one_wrong_value_is_a_mismatch(error):
     for case in (draw(0, number) for number in range(2 * len(ROUND))):
         wanted, bound = reference.expected(case.call), reference.tolerance(case.call, case.dtype)
         right = [
-            v if v.dtype.kind == "i" else v.astype(as_dtype(case.dtype)) for v in wanted.values
+            v if v.dtype.kind in "bi" else v.astype(as_dtype(case.dtype)) for v in wanted.values
         ]
         assert reference.relative_error(tuple(right), wanted, case.dtype) <= bound
         for i in range(len(right)):
             results = [values.copy() for values in right]
-            change = 1 if results[i].dtype.kind == "i" else error * wanted.scale
-            results[i][(-1,) * results[i].ndim] += change
+            last = (-1,) * results[i].ndim
+            if results[i].dtype.kind in "bi":
+                results[i][last] ^= True
+            else:
+                results[i][last] += error * wanted.scale
             assert reference.relative_error(tuple(results), wanted, case.dtype) > bound
 
 

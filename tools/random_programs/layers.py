@@ -121,7 +121,7 @@ def concatenation(b: Builder) -> None:
 
 
 def resampling(b: Builder) -> None:
-    """Add a pooling or a resizing."""
+    """Add a pooling, a resizing or a filter."""
     x = b.floats(4, suits=lambda value: min(value.shape[2:]) > 1)
     if b.chance(0.3):
         y = b.let(f"db.max_pool({x}, {b.choose('2', '3, stride=2, padding=1')})", exact=True)
@@ -130,6 +130,8 @@ def resampling(b: Builder) -> None:
             f"db.avg_pool({x}, 2)",
             f"db.adaptive_avg_pool({x}, {b.choose(1, 2)})",
             f"db.resize({x}, (8, 8), mode={b.choose('nearest', 'linear')!r})",
+            f"db.ndimage.gaussian_filter({x}, 0.5, axes=(1, 3))",
+            f"db.ndimage.convolve({x}, {x}[0, 0, :2, :2], axes=(2, 3))",
         )
         y = b.let(b.choose(*forms))
     if b.chance(0.4):

@@ -1,65 +1,100 @@
-"""Filtering each channel of an image, as a sum of its shifted copies.
-
-Unlike BLAS, this adds in one order wherever a pixel lies, so a crop gives the same bits.
-"""
+"""The linear filters: `ndimage`'s, and `filter2d` on each channel."""
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from dnnbind._backends.cpu.patches import Box, padded_patch, patch_fits
-from dnnbind._backends.cpu.tiles import TiledConv, Tiles
-from dnnbind._core.arguments import Shape
-from dnnbind._core.dtypes import FLOAT32, Array
+from dnnbind._backends.cpu.shifts import correlate
+from dnnbind._core.dtypes import Array, DType, accumulator_dtype, convert
+from dnnbind._core.problems.base import Scalars
 from dnnbind._core.problems.conv import ImageProblem
-
-# Three arrays of this many values should stay in the cache.
-_TILE_VALUES = 1 << 16
-
-
-class ShiftedFilter(TiledConv):
-    """For a problem whose groups have one channel in and out."""
-
-    engine = "host shifts"
-
-    def __init__(self, problem: ImageProblem) -> None:
-        super().__init__(problem)
-        self._tiles = Tiles(problem.y.shape, self._fits)
-
-    def explain(self) -> list[str]:
-        return [f"route: NumPy, one product for each tap over tiles of {self._tiles.size[1:]}"]
-
-    def _fits(self, tile: Shape) -> bool:
-        values = self._problem.y.shape[1] * math.prod(tile)
-        return values <= _TILE_VALUES and patch_fits(self._problem, tile)
-
-    def _sums(self, arrays: Mapping[str, Array]) -> Iterator[tuple[Box, Array]]:
-        taps = arrays["w"][:, 0].astype(FLOAT32)
-        for box in self._tiles:
-            (patch,) = padded_patch(self._problem, arrays["x"], box).values
-            yield box, _correlate(patch, taps)[None]
+from dnnbind._core.problems.filter import (
+    ENTRY_ROUNDINGS,
+    MEAN_ROUNDINGS,
+    CorrelationProblem,
+    SeparableProblem,
+    Window,
+    sum_dtype,
+)
+from dnnbind._core.spec import Spec
+from dnnbind._core.view import View
 
 
-def _correlate(patch: Array, taps: Array) -> Array:
-    """Return the unpadded correlation of (C, H, W) planes, each with its own taps."""
-    (channels, height, width), (_, rows, columns) = patch.shape, taps.shape
-    height, kept = height - rows + 1, width - columns + 1
-    places = itertools.product(range(rows), range(columns))
-    if columns <= kept:
-        # NumPy is faster on a plane as one long row. The sums that wrap past a row's end are waste.
-        sums, length = np.zeros((channels, height, width), FLOAT32), height * width - columns + 1
-        run, planes = sums.reshape(channels, -1)[:, :length], patch.reshape(channels, -1)
-        terms = ((planes[:, r * width + s :][:, :length], taps[:, r, s, None]) for r, s in places)
-    else:
-        run = sums = np.zeros((channels, height, kept), FLOAT32)
-        terms = (
-            (patch[:, r : r + height, s : s + kept], taps[:, r, s, None, None]) for r, s in places
-        )
-    product = np.empty_like(run)
-    for shifted, tap in terms:
-        run += np.multiply(shifted, tap, product)
-    return sums[..., :kept]
+class _Filter(NamedTuple):
+    """The arguments of `correlate`. The axes of `weights` are those of `windows`."""
+
+    windows: Sequence[Window]
+    weights: Array
+    value: float
+    skips_zeros: bool = False
+
+
+def separable(problem: SeparableProblem, views: Sequence[View], scalars: Scalars) -> None:
+    """Filter along one axis at a time."""
+    dtype = sum_dtype(problem.x, problem.result)
+    addends = [
+        [_Filter([window], np.array(weights, dtype), problem.value) for window, weights in passes]
+        or [_Filter([], np.ones((), dtype), 0)]
+        for passes in problem.addends
+    ]
+    _apply(addends, problem.x, views[0].numpy(), views[1].numpy(), dtype)
+
+
+def correlation(problem: CorrelationProblem, views: Sequence[View], scalars: Scalars) -> None:
+    """Add one product for each weight that is not 0."""
+    x, w, y = (view.numpy() for view in views)
+    weights = convert(np.flip(w) if problem.flip else w, sum_dtype(problem.x, problem.result))
+    only = _Filter(problem.windows, weights, problem.value, skips_zeros=True)
+    _apply([[only]], problem.x, x, y, weights.dtype)
+
+
+def each_channel(problem: ImageProblem, views: Sequence[View], scalars: Scalars) -> None:
+    """Filter all channels with one kernel, in two passes if that is separable."""
+    x, w, y = (view.numpy() for view in views)
+    kernel, value = convert(w[0, 0], accumulator_dtype(x.dtype)), problem.value
+    down, across = problem.windows
+    filters = [_Filter([down, across], kernel, value)]
+    if problem.may_be_separable and (factors := _factors(kernel)):
+        column, row = factors
+        filters = [_Filter([down], column, value), _Filter([across], row, value * column.sum())]
+    _apply([filters], problem.x, x, y, kernel.dtype)
+
+
+def _factors(kernel: Array) -> tuple[Array, Array] | None:
+    """Return a column and a row whose product is the kernel, as `factor.cu` does."""
+    if not (np.isfinite(kernel).all() and kernel.any()):
+        return None
+    i, j = np.unravel_index(abs(kernel).argmax(), kernel.shape)
+    limits = np.finfo(kernel.dtype)
+    significands = np.ldexp(np.frexp(kernel[i])[0], limits.nmant + 1).astype(np.int64)
+    row = kernel[i] / kernel.dtype.type(np.gcd.reduce(significands))
+    row = np.ldexp(row, -np.frexp(abs(row).sum())[1])
+    column = kernel[:, j] / row[j]
+    errors, roundings = abs(np.outer(column, row) - kernel), abs(kernel) * limits.epsneg
+    is_close = (errors <= ENTRY_ROUNDINGS * roundings + limits.smallest_normal).all()
+    return (column, row) if is_close and errors.sum() <= MEAN_ROUNDINGS * roundings.sum() else None
+
+
+def _apply(addends: list[list[_Filter]], spec: Spec, x: Array, y: Array, dtype: DType) -> None:
+    """Write the sum of the addends, each of which applies its filters one after another."""
+    order = spec.order
+    x, y = (np.atleast_1d(each.transpose(order)) for each in (x, y))
+    total = y if y.dtype == dtype or len(addends) == 1 else np.empty(x.shape, dtype)
+    temporaries = [np.empty(x.shape, dtype) for _ in range(min(max(map(len, addends)) - 1, 2))]
+    for index, filters in enumerate(addends):
+        source = x
+        for step, each in enumerate(filters):
+            is_last = step == len(filters) - 1
+            target = (
+                temporaries[step % 2] if not is_last else y if filters is addends[-1] else total
+            )
+            windows = [window._replace(axis=order.index(window.axis)) for window in each.windows]
+            weights = each.weights.transpose(sorted(range(len(windows)), key=windows.__getitem__))
+            for box, sums in correlate(source, weights, windows, each.value, each.skips_zeros):
+                if is_last and index:
+                    np.add(sums, total[box], sums)
+                target[box] = sums > 0.5 if target.dtype == bool else convert(sums, target.dtype)
+            source = target

@@ -32,7 +32,7 @@ from dnnbind._backends.cpu import (
 )
 from dnnbind._backends.cpu.conv import Im2colConv
 from dnnbind._backends.cpu.conv_gradients import TapwiseGradient
-from dnnbind._backends.cpu.filter import ShiftedFilter
+from dnnbind._backends.cpu.filter import correlation, each_channel, separable
 from dnnbind._backends.cpu.tiles import TiledConv
 from dnnbind._core.buffer import Buffer
 from dnnbind._core.problems.attention import AttentionGradientProblem, AttentionProblem
@@ -42,6 +42,7 @@ from dnnbind._core.problems.conv import ConvProblem, Direction, ImageProblem
 from dnnbind._core.problems.cross_entropy import CrossEntropyProblem
 from dnnbind._core.problems.dropout import DropoutProblem
 from dnnbind._core.problems.elementwise import ElementwiseBatchProblem, ElementwiseProblem
+from dnnbind._core.problems.filter import CorrelationProblem, SeparableProblem
 from dnnbind._core.problems.grid_sample import GridSampleProblem
 from dnnbind._core.problems.linear import GatedLinearProblem, LinearProblem
 from dnnbind._core.problems.matmul import MatmulProblem
@@ -77,6 +78,9 @@ from dnnbind._core.view import View
 _FUNCTIONS: dict[type[Problem], Callable[[Any, Sequence[View], Scalars], None]] = {
     ElementwiseProblem: elementwise.elementwise,
     ElementwiseBatchProblem: elementwise.batch,
+    SeparableProblem: separable,
+    CorrelationProblem: correlation,
+    ImageProblem: each_channel,
     MatmulProblem: matmul.matmul,
     NormProblem: norm.norm,
     AddNormProblem: norm.norm,
@@ -137,7 +141,7 @@ def lower(problem: Problem, unowned: Buffer) -> Executable:
     return Executable(run, "host", problem.results, explain=lambda: ["route: NumPy"])
 
 
-def _convolution(problem: ConvProblem) -> TiledConv:
-    if isinstance(problem, ImageProblem) and problem.w.shape[:2] == (problem.geometry.groups, 1):
-        return ShiftedFilter(problem)
+def _convolution(problem: ConvProblem) -> TiledConv | None:
+    if isinstance(problem, ImageProblem) and problem.has_one_kernel:
+        return None
     return (Im2colConv if problem.direction is Direction.FORWARD else TapwiseGradient)(problem)

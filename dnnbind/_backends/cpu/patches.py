@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dnnbind._backends.cpu.borders import extend
 from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import Array, accumulator_dtype
 from dnnbind._core.problems.conv import ConvProblem
@@ -92,11 +93,12 @@ def padded_patch(problem: ConvProblem, x: Array, box: Box, channels_last: bool =
         values = np.zeros((*x.shape[:2], *size), dtype)
     starts = zip(box[2:], axes, problem.geometry.padding, strict=True)
     origins = [cut.start * axis.stride - before for cut, axis, (before, _) in starts]
+    if problem.border != "constant" or problem.value:  # an image's, which has no stride to compact
+        extend(values, x, (0, 0, *origins), [problem.border] * x.ndim, problem.value)
+        return Patch(values, compacted)
     for copy in itertools.product(*map(_copies, compacted, axes, origins, x.shape[2:])):
         targets, sources = zip(*copy, strict=True)
         values[:, :, *targets] = x[:, :, *sources]
-    if problem.border != "constant":
-        _fill_border(values, x, origins, problem.border)
     return Patch(values, compacted)
 
 
@@ -130,19 +132,3 @@ def _copies(
     for targets, sources in runs:
         if kept := inside(sources, size):
             yield as_slice(targets[as_slice(kept)]), as_slice(sources[as_slice(kept)])
-
-
-def _fill_border(patch: Array, x: Array, origins: list[int], border: str) -> None:
-    """Fill the pixels outside the image. `filter2d` has no stride or dilation to compact."""
-    wanted = [np.arange(n) + origin for n, origin in zip(patch.shape[2:], origins, strict=True)]
-    rows, columns = (_map_border(at, n, border) for at, n in zip(wanted, x.shape[2:], strict=True))
-    patch[:, :, rows != wanted[0]] = x[:, :, rows[rows != wanted[0], None], columns]
-    patch[..., columns != wanted[1]] = x[:, :, rows[:, None], columns[columns != wanted[1]]]
-
-
-def _map_border(at: Array, size: int, border: str) -> Array:
-    if border == "replicate" or size == 1:
-        return np.asarray(at.clip(0, size - 1))
-    period = {"wrap": size, "reflect": 2 * size, "reflect101": 2 * size - 2}[border]
-    at = at % period
-    return np.where(at < size, at, period - at - (border == "reflect"))

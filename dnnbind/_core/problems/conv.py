@@ -9,13 +9,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from dnnbind._core.dtypes import FLOAT32
+from dnnbind._core.dtypes import accumulator_dtype
 from dnnbind._core.elementwise.activations import Activation
 from dnnbind._core.geometry import Geometry
 from dnnbind._core.problems.base import Problem, Scalars
+from dnnbind._core.problems.filter import Window
 from dnnbind._core.spec import Spec
 
-BORDERS = ("constant", "replicate", "reflect", "reflect101", "wrap")
+# Two passes pay for looking at a kernel where they take at most this share of its multiply-adds.
+_SEPARABLE_SHARE = 1 / 4
 
 
 class Direction(enum.Enum):
@@ -52,8 +54,9 @@ class ConvProblem(Problem):
     has_beta: bool = False
     #: Whether this is a gradient for training, where speed matters more than the last bits do.
     is_gradient: bool = False
-    #: The border mode. Only an `ImageProblem` pads with anything but zeros.
+    #: One of `BORDERS`, and the value beyond a constant one. Only an `ImageProblem` has others.
     border: str = "constant"
+    value: float = dataclasses.field(default=0.0, kw_only=True)
     #: Whether it is a step of a compiled program. Only there does a small layer's time count.
     is_compiled: bool = dataclasses.field(default=False, kw_only=True)
 
@@ -128,7 +131,7 @@ class ConvProblem(Problem):
 
 @dataclass(frozen=True)
 class ImageProblem(ConvProblem):
-    """A forward pass over one image, in float32 whatever the three dtypes are.
+    """A forward pass over one image, in float32, or float64 if the image is that.
 
     The arrays have the shapes that `filter2d` takes; the specs are 4-D views at the same addresses.
     """
@@ -139,7 +142,30 @@ class ImageProblem(ConvProblem):
     @property
     def is_plain(self) -> bool:
         """Whether `conv2d` could ask for the same."""
-        return self.x.dtype == self.w.dtype == self.y.dtype == FLOAT32 and self.border == "constant"
+        is_alike = self.x.dtype == self.w.dtype == self.y.dtype == accumulator_dtype(self.x.dtype)
+        return is_alike and self.border == "constant" and not self.value
+
+    @property
+    def has_one_kernel(self) -> bool:
+        """Whether each channel is filtered by itself, and all alike."""
+        filters, channels = self.w.shape[:2]
+        return (filters, channels) == (self.geometry.groups, 1) and not self.w.strides[0] * (
+            filters - 1
+        )
+
+    @property
+    def may_be_separable(self) -> bool:
+        """Whether a call tries to factor its kernel. The image's size has no say in that."""
+        rows, columns = self.w.shape[2:]
+        return self.has_one_kernel and rows + columns <= _SEPARABLE_SHARE * rows * columns
+
+    @property
+    def windows(self) -> tuple[Window, Window]:
+        """The kernel's extent down and across."""
+        down, across = (
+            Window(a, self.w.shape[a], self.w.shape[a] // 2, self.border) for a in (2, 3)
+        )
+        return down, across
 
     @property
     def results(self) -> tuple[Spec, ...]:

@@ -12,7 +12,7 @@ from dnnbind.bindings.cuda import Kernel
 from dnnbind.bindings.cuda._kernel import compile_kernel, compiler_version
 
 _ROOT = Path(__file__).parents[1]
-_HEADERS = ("numeric.cuh", "functions.cuh", "arithmetic.cuh", "indexing.cuh", "thread_groups.cuh")
+_HEADERS = "numeric", "functions", "arithmetic", "indexing", "borders", "thread_groups"
 
 #: Compiling takes a quarter of a second or more. Below this many multiply-adds, even cuDNN's
 #: generic engine is done in the time that a launch takes.
@@ -34,7 +34,7 @@ def kernel_files() -> list[str]:
 def kernel_source(file: str) -> str:
     """Return the CUDA C++ of a file of kernels, after the common headers and its folder's."""
     path = _ROOT / file
-    common = (_ROOT / "jit/include" / name for name in _HEADERS)
+    common = (_ROOT / f"jit/include/{name}.cuh" for name in _HEADERS)
     parts = *common, *sorted(path.parent.glob("*.cuh")), path
     return "".join(part.read_text("utf-8") for part in parts)
 

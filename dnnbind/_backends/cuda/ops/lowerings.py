@@ -29,6 +29,7 @@ from dnnbind._backends.cuda.ops import (
 )
 from dnnbind._backends.cuda.ops.attention import candidates as attention
 from dnnbind._backends.cuda.ops.conv import candidates as conv
+from dnnbind._backends.cuda.ops.filter import lowering as filters
 from dnnbind._backends.cuda.ops.linear import candidates as linear
 from dnnbind._backends.cuda.ops.norm import lowering as norm
 from dnnbind._backends.cuda.ops.resize import lowering as resize
@@ -42,6 +43,7 @@ from dnnbind._core.problems.conv import ConvProblem, ImageProblem
 from dnnbind._core.problems.cross_entropy import CrossEntropyProblem
 from dnnbind._core.problems.dropout import DropoutProblem
 from dnnbind._core.problems.elementwise import ElementwiseBatchProblem, ElementwiseProblem
+from dnnbind._core.problems.filter import CorrelationProblem, SeparableProblem
 from dnnbind._core.problems.grid_sample import GridSampleProblem
 from dnnbind._core.problems.linear import GatedLinearProblem, LinearProblem
 from dnnbind._core.problems.matmul import MatmulProblem
@@ -87,6 +89,8 @@ _CHOICES: dict[type[Problem], Callable[[Any, Search], Iterable[Candidate]]] = {
 _LOWERINGS: dict[type[Problem], Callable[[LaunchList, Any], None]] = {
     ElementwiseProblem: elementwise.elementwise,
     ElementwiseBatchProblem: elementwise.batch,
+    SeparableProblem: filters.separable,
+    CorrelationProblem: filters.correlation,
     MatmulProblem: matmul.matmul,
     NormProblem: norm.norm,
     AddNormProblem: norm.norm,

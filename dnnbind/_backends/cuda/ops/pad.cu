@@ -1,18 +1,16 @@
 // Padding: each element of the output finds its source in the input.
 
-enum Mode { CONSTANT, EDGE, REFLECT, WRAP };
-
 struct PaddedAxis {
   Count padded;
   int64 before, length;  // the padding before the input, and the input's length
   int64 in_stride, out_stride;
 
   // The input's position for one of the output's. A CONSTANT border has none, and gives -1.
-  template <Mode MODE, class Index> __device__ Index source(Index position) const {
+  template <Border MODE, class Index> __device__ Index source(Index position) const {
     const Index at = position - Index(before), size = length;
     if (0 <= at && at < size) return at;
     if (MODE == CONSTANT) return -1;
-    if (MODE == EDGE || size == 1) return at < 0 ? 0 : size - 1;
+    if (MODE == REPLICATE || size == 1) return at < 0 ? 0 : size - 1;
     if (MODE == WRAP) return at < 0 ? size - 1 - ~at % size : at % size;
     // A period may not fit the signed type.
     const auto period = 2 * wrapping(size - 1), phase = wrapping(abs(at)) % period;
@@ -32,7 +30,7 @@ template <int RANK> struct Launch {
 
 // A thread takes ITEMS chunks that differ along the outermost axis only, so that they share the
 // divisions and the borders of all other axes.
-template <class T, class Value, Mode MODE, class Index, int RANK, int WIDTH, int ITEMS>
+template <class T, class Value, Border MODE, class Index, int RANK, int WIDTH, int ITEMS>
 __global__ void pad(const Launch<RANK> launch) {
   wait_for_prior_grid();
   if (global_thread() >= launch.threads) return;

@@ -13,6 +13,7 @@ from dnnbind._core.problems.rearrange import PadProblem
 
 # A thread's chunks: more of them where they are narrow, to keep enough bytes in flight.
 _WIDE_CHUNK_BYTES, _WIDE_ITEMS, _NARROW_ITEMS = 8, 4, 8
+_BORDERS = {"constant": "CONSTANT", "edge": "REPLICATE", "reflect": "REFLECT101", "wrap": "WRAP"}
 _SCALAR_FORMATS = {"f": "d", "i": "q", "u": "Q"}
 
 
@@ -50,7 +51,7 @@ def pad(launches: LaunchList, problem: PadProblem) -> None:
     if problem.mode != "constant":  # one kernel serves each width
         types = (bits_dtype(x.spec.dtype),) * 2
     indexing = index_type(x.spec, result.spec), len(axes), width, items
-    name = template("pad", *types, problem.mode.upper(), *indexing)
+    name = template("pad", *types, _BORDERS[problem.mode], *indexing)
     fields = (n for axis in axes for n in (axis.padded, divider(axis.padded), *axis[1:]))
     launch = KernelLaunch(
         launches.compiler("ops/pad.cu", name),

@@ -14,6 +14,31 @@ template <int WIDTH, class T> __device__ void write_chunk(T* first, Chunk<T, WID
   *reinterpret_cast<Chunk<T, WIDTH>*>(first) = chunk;
 }
 
+// Returns a global address as one that the compiler cannot take apart. It would otherwise repeat
+// the arithmetic behind it for each access.
+template <class T> __device__ const T* settled(const T* address) {
+  asm volatile("" : "+l"(address));
+  __builtin_assume(__isGlobal(address));
+  return address;
+}
+
+// A predicated load: zeros unless `wanted`. The empty asm statement keeps the compiler from sinking
+// the unpacking of narrow elements into the branch, which takes many more instructions.
+template <int WIDTH, class T> __device__ Chunk<T, WIDTH> read_if(bool wanted, const T* first) {
+  constexpr int BYTES = WIDTH * sizeof(T), WORDS = (BYTES + 3) / 4;
+  Chunk<uint32, WORDS> words = {};
+  first = settled(first);
+  if (wanted) {
+    if constexpr (BYTES == 1) words.at[0] = *reinterpret_cast<const uint8*>(first);
+    if constexpr (BYTES == 2) words.at[0] = *reinterpret_cast<const uint16*>(first);
+    if constexpr (BYTES >= 4) words = read_chunk<WORDS>(reinterpret_cast<const uint32*>(first));
+  }
+  UNROLL(i, WORDS) asm("" : "+r"(words.at[i]));
+  Chunk<T, WIDTH> chunk;
+  memcpy(&chunk, &words, BYTES);
+  return chunk;
+}
+
 // How a thread's consecutive elements of an operand lie in memory.
 enum Access { VECTOR, REPEATED, STRIDED };
 

@@ -11,9 +11,6 @@ from dnnbind._core.options import Policy
 from dnnbind._core.problems.conv import ConvProblem, ImageProblem
 from dnnbind._core.spec import FULL_ALIGNMENT
 
-# Above this many taps, the direct kernel is compute-bound instead of memory-bound.
-_MANY_TAPS = 49
-
 
 def advice(problem: ConvProblem, policy: Policy, engine: str) -> Iterator[str]:
     """Return the changes to the call that would speed that engine up."""
@@ -26,12 +23,7 @@ def _for_direct(problem: ConvProblem) -> Iterator[str]:
     x = problem.first
     name = problem.label(problem.direction.inputs[0])
     if isinstance(problem, ImageProblem):
-        name, (*_, rows, columns) = "the image", problem.w.shape
-        if rows * columns > max(_MANY_TAPS, 2 * (rows + columns)):
-            yield (
-                f"a separable kernel, such as a Gaussian, takes {rows + columns} products "
-                f"instead of {rows * columns} as (1, {columns}) and then ({rows}, 1)"
-            )
+        name = "the image"
     strides = (abs(stride) for n, stride in zip(x.shape, x.strides, strict=True) if n > 1)
     if min(strides, default=1) > 1:
         yield f"no two values of {name} are neighbours in memory; use its clone()"

@@ -33,9 +33,20 @@ template <int GROUPS, int INPUTS, int OUTPUTS, bool DEEP, int SETS> struct Chann
 // With a WIDTH, a thread's channels are contiguous, and are accessed as vectors of that width.
 template <class T, int WIDTH = 0> struct Operand {
   using Element = T;
-  static constexpr bool present = !is_same<T, void>, interleaved = WIDTH > 0;
+  using Held = T;  // in registers
+  static constexpr bool present = !is_same<T, void>, interleaved = WIDTH > 0, packed = false;
   static constexpr int width = interleaved ? WIDTH : 1;
 };
+
+// An image whose rows are runs of narrow pixels, of which a thread takes all channels. It loads
+// 32-bit words, since a load for each element would take more instructions than the sums do.
+template <class T> struct Packed : Operand<T, 1> {
+  using Held = float;
+  static constexpr bool packed = true;
+};
+
+// What lies outside the input.
+enum Outside { ZEROS, FILL, MAPPED };
 
 // ---- Launch parameters.
 
@@ -53,12 +64,12 @@ template <int PHASES> struct Line {
   }
 };
 
-enum Border { CONSTANT, REPLICATE, REFLECT, REFLECT101, WRAP };
-
 template <int DEPTH_PHASES, int ROW_PHASES, int COLUMN_PHASES> struct Launch {
   const void *x, *w, *bias, *residual;
   void* y;
-  double beta;  // scales the residual, unless it is 0
+  const void* is_done;  // if GATED: whether the separable kernel has computed the result
+  double beta;          // scales the residual, unless it is 0
+  double fill;
   int64 border, sets, tiles, tiles_per_block, group_inputs;
   Count set_blocks, sets_per_block, sets_per_group, column_tiles, row_tiles, slices;
   Line<DEPTH_PHASES> depth;
@@ -78,37 +89,25 @@ template <class Index> __device__ Index advance(Index offset, Index stride, int6
   return Index(uint64(offset) + uint64(stride) * uint64(count));
 }
 
-// A predicated load: zeros unless `wanted`. The empty asm statements keep the compiler from sinking
-// the address arithmetic, and the unpacking of narrow elements, into the branch; either takes many
-// more instructions.
-template <int WIDTH, class T> __device__ Chunk<T, WIDTH> read_if(bool wanted, const T* first) {
-  constexpr int BYTES = WIDTH * sizeof(T), WORDS = (BYTES + 3) / 4;
-  Chunk<uint32, WORDS> words = {};
-  asm volatile("" : "+l"(first));
-  __builtin_assume(__isGlobal(first));
-  if (wanted) {
-    if constexpr (BYTES == 1) words.at[0] = *reinterpret_cast<const uint8*>(first);
-    if constexpr (BYTES == 2) words.at[0] = *reinterpret_cast<const uint16*>(first);
-    if constexpr (BYTES >= 4) words = read_chunk<WORDS>(reinterpret_cast<const uint32*>(first));
-  }
-  UNROLL(i, WORDS) asm("" : "+r"(words.at[i]));
-  Chunk<T, WIDTH> chunk;
-  memcpy(&chunk, &words, BYTES);
-  return chunk;
+// Reads words from an address of any alignment, or zeros unless `wanted`.
+template <int COUNT> __device__ void read_words(uint32 (&words)[COUNT], bool wanted, const void* at) {
+  const uint32* first = settled(reinterpret_cast<const uint32*>(uint64(at) & ~uint64(3)));
+  uint32 aligned[COUNT + 1] = {};
+  if (wanted) UNROLL(i, COUNT + 1) aligned[i] = first[i];
+  UNROLL(i, COUNT) words[i] = __funnelshift_r(aligned[i], aligned[i + 1], 8 * uint32(uint64(at)));
 }
 
-// Maps a position outside the image to the pixel that the border mode reads for it.
-template <class Index> __device__ __noinline__ Index map_border(Index at, Index size, int border) {
-  if (border == REPLICATE || size == 1) return min(max(at, Index(0)), size - 1);
-  const Index period = border == WRAP ? size : 2 * size - (border == REFLECT101 ? 2 : 0);
-  at %= period;
-  if (at < 0) at += period;
-  return at < size ? at : period - at - (border == REFLECT);
+// Returns one of a word's integers. It becomes the low bits of the float 2^23, which takes fewer
+// instructions than masking and converting it.
+template <class T> __device__ float unpack(uint32 word, int element) {
+  constexpr uint32 SIGN = is_same<T, int16> ? 0x8000 : 0;
+  const uint32 bytes = sizeof(T) == 1 ? 0x7440 + element : 0x7410 + 0x22 * element;
+  return __uint_as_float(__byte_perm(word ^ SIGN * 0x10001, 0x4b000000, bytes)) - (0x1p23f + SIGN);
 }
 
-// The offsets of a span's inputs, of which there are fewer than 32. With ZEROS (zero padding),
+// The offsets of a span's inputs, of which there are fewer than 32. With MASKS (a constant border),
 // positions outside the image are masked off instead of mapped into it.
-template <class Index, class Along, bool ZEROS> struct AxisOffsets {
+template <class Index, class Along, bool MASKS> struct AxisOffsets {
   static constexpr int COUNT = Along::reads;
   Index offset[COUNT];
   uint32 inside = ~0u;  // one bit per position
@@ -116,11 +115,11 @@ template <class Index, class Along, bool ZEROS> struct AxisOffsets {
   __device__ AxisOffsets(Index first, Index size, Index stride, int border) {
     const auto at = [&](int i) { return first + Index(Along::position_of(i)); };
     UNROLL(i, COUNT) offset[i] = advance(Index(0), stride, at(i));
-    if constexpr (ZEROS && Along::overlaps) {
+    if constexpr (MASKS && Along::overlaps) {
       const int start = min(max(-first, Index(0)), Index(COUNT));
       const int stop = min(max(size - first, Index(0)), Index(COUNT));
       inside = ~0u << start & ~(~0u << stop);
-    } else if constexpr (ZEROS) {
+    } else if constexpr (MASKS) {
       UNROLL(i, COUNT) inside ^= uint32(at(i) < 0 || at(i) >= size) << i;
     } else if (first < 0 || at(COUNT - 1) >= size) {
       UNROLL(i, COUNT) {
@@ -183,18 +182,23 @@ template <class Of, class Index, int ROWS, int COLUMNS, int CHANNELS> struct Out
 
 // ---- The main loop.
 
-template <class Launch, class Index, class Rows, class Columns, class Chan, bool ZEROS, class X,
-          class W>
+template <class Launch, class Index, class Rows, class Columns, class Chan, Outside OUTSIDE,
+          class X, class W>
 struct Correlation {
   using T = typename X::Element;
   using Real = decltype(Wide<T>() * 1.f);
   static constexpr int INPUTS = Chan::groups * Chan::inputs, OUTPUTS = Chan::groups * Chan::outputs;
   static constexpr int ROWS = Rows::outputs, RUN = Columns::outputs * OUTPUTS;
+  static constexpr bool MASKS = OUTSIDE != MAPPED;
   static constexpr int WEIGHTS = Columns::taps * Rows::taps * Chan::inputs * OUTPUTS;
   // A pitch of an odd number of 16-byte vectors avoids bank conflicts between adjacent sets.
   static constexpr int PITCH = ((WEIGHTS * sizeof(Real) + 15) / 16 | 1) * 16 / sizeof(Real);
   template <class Of> using Tile = OutputTile<Of, Index, ROWS, Columns::outputs, OUTPUTS>;
-  using Column = Chunk<T, X::width>[Rows::reads][INPUTS / X::width];
+  using Column = Chunk<typename X::Held, X::width>[Rows::reads][INPUTS / X::width];
+  // If X is packed: the words that hold a row of a pass's inputs.
+  static constexpr int PER_WORD = X::packed ? 4 / sizeof(T) : 1;
+  static constexpr int WORDS = (Columns::reads * INPUTS + PER_WORD - 1) / PER_WORD;
+  using Words = uint32[Rows::reads][WORDS];
   struct Pass { Index slice, input, row, column; };  // its first tap and channel
 
   const Launch& launch;
@@ -266,11 +270,11 @@ struct Correlation {
   template <class Along>
   __device__ auto offsets(Index output, Index tap, Index origin, Index size, Index stride) const {
     const Index first = origin + output * Index(Along::stride) + tap * Index(Along::dilation);
-    return AxisOffsets<Index, Along, ZEROS>(first, size, stride, launch.border);
+    return AxisOffsets<Index, Along, MASKS>(first, size, stride, launch.border);
   }
 
   // Accumulates input column `j` of the pass into every output whose window covers that column.
-  __device__ void multiply(const Column& column, int j, Pass pass) {
+  __device__ void multiply(const Column& column, uint32 inside, int j, Pass pass) {
     UNROLL(x, Columns::outputs) {
       const int s = Columns::tap_of(j, x);
       if (s < 0) continue;
@@ -280,9 +284,10 @@ struct Correlation {
           const Real factor = weight(set, s, r, c, k);
           const int input = k / Chan::outputs * Chan::inputs + c;
           UNROLL(y, ROWS) {
-            const auto& chunk = column[Rows::read_of(y, r)][input / X::width];
+            const int i = Rows::read_of(y, r);
+            const Real value = widen(column[i][input / X::width].at[input % X::width]);
             Real& sum = sums[y][x * OUTPUTS + k];
-            sum = fma(Real(widen(chunk.at[input % X::width])), factor, sum);
+            sum = fma(OUTSIDE == FILL && !(inside >> i & 1) ? Real(launch.fill) : value, factor, sum);
           }
         }
       }
@@ -307,30 +312,57 @@ struct Correlation {
         advance(at.image * Index(strides.image) + channel * channel_stride, slice.offset[0]);
     const T* x = static_cast<const T*>(launch.x);
 
-    UNROLL(j, Columns::reads) {
-      const uint32 inside = slice.inside & across.inside >> j & 1 ? down.inside : 0;
+    const auto rows_inside = [&](int j) {
+      return slice.inside & across.inside >> j & 1 ? down.inside : 0;
+    };
+    const auto read = [&](int i, int j, int c) {
       const Index top = advance(plane, across.offset[j]);
+      const T* first = X::interleaved
+                           ? x + advance(top, down.offset[i]) + c * X::width
+                           : x + advance(advance(top, channel_stride, c), down.offset[i]);
+      return MASKS ? read_if<X::width>(rows_inside(j) & 1u << i, first) : read_chunk<X::width>(first);
+    };
+
+    Words words = {};
+    if constexpr (X::packed) {
+      // Aligned words hold up to a word's elements before a run, and up to two words' after it.
+      const Index start = (columns->origin + at.column + pass.column) * INPUTS;
+      if (start >= PER_WORD && start + (WORDS + 1) * PER_WORD <= launch.columns.inputs * INPUTS) {
+        UNROLL(i, Rows::reads) {
+          read_words(words[i], down.inside >> i & 1, x + advance(plane + start, down.offset[i]));
+        }
+      } else {
+        UNROLL(i, Rows::reads) UNROLL(e, Columns::reads * INPUTS) {
+          const uint32 bits = read(i, e / INPUTS, e % INPUTS).at[0] & ~0u >> 32 - 32 / PER_WORD;
+          words[i][e / PER_WORD] |= bits << e % PER_WORD * 32 / PER_WORD;
+        }
+      }
+    }
+    UNROLL(j, Columns::reads) {
       Column column;
       UNROLL(i, Rows::reads) UNROLL(c, INPUTS / X::width) {
-        const T* first = X::interleaved
-                             ? x + advance(top, down.offset[i]) + c * X::width
-                             : x + advance(advance(top, channel_stride, c), down.offset[i]);
-        column[i][c] =
-            ZEROS ? read_if<X::width>(inside & 1u << i, first) : read_chunk<X::width>(first);
+        if constexpr (X::packed) {
+          const int e = j * INPUTS + c;
+          column[i][c].at[0] = unpack<T>(words[i][e / PER_WORD], e % PER_WORD);
+        } else {
+          column[i][c] = read(i, j, c);
+        }
       }
       if (j == 0) fetch_weights(pass);  // overlaps with the first column's loads
-      multiply(column, j, pass);
+      multiply(column, rows_inside(j), j, pass);
     }
   }
 };
 
-template <class Launch, class Index, class Rows, class Columns, class Chan, bool ZEROS, class X,
-          class W, class Bias, class Residual, class Y, class Activation, int BLOCK, int MIN_BLOCKS>
+template <class Launch, class Index, class Rows, class Columns, class Chan, Outside OUTSIDE,
+          class X, class W, class Bias, class Residual, class Y, class Activation, bool GATED,
+          int BLOCK, int MIN_BLOCKS>
 __global__ __launch_bounds__(BLOCK, MIN_BLOCKS) void direct(const __grid_constant__ Launch launch) {
-  using Work = Correlation<Launch, Index, Rows, Columns, Chan, ZEROS, X, W>;
+  using Work = Correlation<Launch, Index, Rows, Columns, Chan, OUTSIDE, X, W>;
   using Real = typename Work::Real;
   Work work(launch);
   wait_for_prior_grid();
+  if (GATED && *static_cast<const Real*>(launch.is_done) != 0) return;
   LOOP(slice, Chan::deep ? work.depth->taps : 1, 1)
   LOOP(input, Chan::deep ? launch.group_inputs : 1, Chan::inputs)
   LOOP(row, Rows::loops ? work.rows->taps : 1, Rows::taps)

@@ -10,15 +10,17 @@ from dataclasses import dataclass
 from dnnbind._backends.cuda.jit.codegen import Functor, functor
 from dnnbind._backends.cuda.jit.compile import Compiler
 from dnnbind._backends.cuda.jit.indexing import aligned_elements, divider
-from dnnbind._backends.cuda.jit.launch import KernelLaunch, ceil_div, template
+from dnnbind._backends.cuda.jit.launch import KernelLaunch, ceil_div, float_fields, template
 from dnnbind._backends.cuda.ops.conv.correlation import Correlation, Line
 from dnnbind._backends.cuda.ops.conv.tiles import Tile, tiles
+from dnnbind._backends.cuda.ops.filter.lowering import if_separable
 from dnnbind._backends.cuda.planning.candidate import Built, Candidate
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, named_slices
 from dnnbind._core.dtypes import FLOAT32, accumulator_dtype
 from dnnbind._core.elementwise.activations import activate_for
 from dnnbind._core.elementwise.expression import Input
-from dnnbind._core.problems.conv import BORDERS, ConvProblem, Direction, ImageProblem
+from dnnbind._core.problems.conv import ConvProblem, Direction, ImageProblem
+from dnnbind._core.problems.filter import BORDERS
 from dnnbind._core.spec import FULL_ALIGNMENT, Spec
 from dnnbind.bindings.cuda import Kernel
 
@@ -84,12 +86,16 @@ class DirectCandidate(Candidate):
 
     def build(self, launches: LaunchList) -> Built:
         launches.engine, work, (blocks, threads, _) = str(self), self.work, self.grid
-        fields, beta = self._grid_fields() + _geometry(work), "d" if work.problem.has_beta else "8x"
+        problem, slices, route = work.problem, addresses(work), str(self)
+        is_done = slices[0]
+        if isinstance(problem, ImageProblem) and problem.may_be_separable:
+            is_done = if_separable(launches, problem)
+            route = f"a pass along each axis if the kernel is separable, and else {route}"
+        fields = float_fields([problem.value]) + self._grid_fields() + _geometry(work)
+        beta = "d" if problem.has_beta else "8x"
         launch = KernelLaunch(self._kernel(launches.compiler), blocks, fields, threads, beta)
-        launches.add(launch, *addresses(work))
-        return Built.of(
-            launches, f"{self}, in {work.phases} phases" if work.phases > 1 else str(self)
-        )
+        launches.add(launch, *slices, is_done)
+        return Built.of(launches, f"{route}, in {work.phases} phases" if work.phases > 1 else route)
 
     def _kernel(self, compiler: Compiler) -> Kernel:
         """Compile for the highest occupancy at which few registers spill."""
@@ -159,13 +165,14 @@ def _name(work: Correlation, tile: Tile, max_sets: int, min_blocks: int) -> str:
         _walk(work.rows, tile.rows, pass_rows),
         _walk(work.columns, tile.columns, pass_columns),
         template("Channels", tile.groups, tile.inputs, tile.outputs, deep, max_sets),
-        problem.border == "constant",
-        _input(problem.first, tile.groups * tile.inputs),
+        "MAPPED" if problem.border != "constant" else "FILL" if problem.value else "ZEROS",
+        _input(work, tile.groups * tile.inputs),
         problem.w.dtype,
         template("Operand", problem.bias.dtype if problem.bias else "void"),
         _output(residual, work.columns.mem_strides.residual, tile),
         _output(problem.result, work.columns.mem_strides.y, tile),
         activation(problem).name,
+        isinstance(problem, ImageProblem) and problem.may_be_separable,
         _THREADS,
         min_blocks,
     )
@@ -191,7 +198,11 @@ def _walk(line: Line, outputs: int, taps: int) -> str:
     return template("Walk", line.span(outputs, taps), least, line.taps > taps)
 
 
-def _input(x: Spec, channels: int) -> str:
+def _input(work: Correlation, channels: int) -> str:
+    x = work.problem.first
+    is_whole = channels == x.shape[1] and (channels == 1 or x.strides[1] == 1)
+    if x.dtype.kind in "iu" and is_whole and work.columns.mem_strides.x == channels:
+        return template("Packed", x.dtype)
     if x.strides[1] != 1 or x.shape[1] == 1:
         return template("Operand", x.dtype)
     others = (s for axis, s in enumerate(x.strides) if axis != 1 and x.shape[axis] > 1)

@@ -1,0 +1,105 @@
+"""A correlation of any rank, as a sum of shifted copies, a tile at a time.
+
+Unlike BLAS, this adds in one order wherever an element lies, so a crop gives the same bits.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from dnnbind._backends.cpu.borders import extend
+from dnnbind._core.arguments import Shape
+from dnnbind._core.dtypes import Array
+from dnnbind._core.problems.filter import Window
+
+# Three arrays of this many bytes should stay in the cache.
+_TILE_BYTES = 1 << 18
+# NumPy copies this many neighbours at full speed.
+_LONG_RUN = 1024
+# From this many equal weights on, adding neighbours in pairs takes fewer steps.
+_LONG_BOX = 5
+
+
+def correlate(
+    x: Array, weights: Array, windows: Sequence[Window], value: float, skips_zeros: bool
+) -> Iterator[tuple[tuple[slice, ...], Array]]:
+    """Yield each box of the result with its sums, which the next box overwrites.
+
+    `weights` has the sums' dtype, and the taps of `windows`, which may name only some axes. The
+    axes of `x` should be in memory order.
+    """
+    taps, anchors, borders = [1] * x.ndim, [0] * x.ndim, ["constant"] * x.ndim
+    for axis, count, anchor, border in windows:
+        taps[axis], anchors[axis], borders[axis] = count, anchor, border
+    tile, order = _tiling(x.shape, tuple(taps), _TILE_BYTES // weights.itemsize)
+    padded = [n + count - 1 for n, count in zip(tile, taps, strict=True)]
+    flat = np.zeros((3, math.prod(padded)), weights.dtype)
+    shaped = flat.reshape(3, *(padded[axis] for axis in order))
+    patch, sums, _ = shaped.transpose(0, *(1 + order.index(axis) for axis in range(x.ndim)))
+
+    # NumPy is fastest on a patch as one long row. The sums that wrap past a row's end are waste.
+    steps = [stride // weights.itemsize for stride in patch.strides]
+    offsets, weights = (steps @ np.indices(taps).reshape(x.ndim, -1)).tolist(), weights.reshape(-1)
+    length = flat.shape[1] - offsets[-1]
+    if len(weights) == max(taps) >= _LONG_BOX and weights.min() == weights.max() != 0:
+        add = functools.partial(_add_box, flat, weights[0], len(weights), offsets[1], length)
+    else:
+        used = np.flatnonzero(weights).tolist() if skips_zeros else range(len(weights))
+        terms = [(flat[0, offsets[i] : offsets[i] + length], weights[i, ...]) for i in used]
+        add = functools.partial(_add_products, terms, flat[1, :length], flat[2, :length])
+
+    for corner in itertools.product(*map(range, [0] * x.ndim, x.shape, tile)):
+        sizes = [min(n, size - at) for n, size, at in zip(tile, x.shape, corner, strict=True)]
+        read = tuple([slice(n + count - 1) for n, count in zip(sizes, taps, strict=True)])
+        extend(patch[read], x, list(map(int.__sub__, corner, anchors)), borders, value)
+        add()
+        box = tuple([slice(at, at + n) for at, n in zip(corner, sizes, strict=True)])
+        yield box, sums[tuple(map(slice, sizes))]
+
+
+@functools.lru_cache(256)
+def _tiling(shape: Shape, taps: Shape, values: int) -> tuple[Shape, Shape]:
+    """Return a tile's size, and the order of its patch's axes in memory."""
+    tile = list(shape)
+
+    def spare(axis: int) -> float:
+        """Tell how long an axis is, against its halo and against what NumPy's copies want."""
+        return (tile[axis] - 1) / max(4 * taps[axis] - 3, _LONG_RUN / math.prod(tile[axis + 1 :]))
+
+    while math.prod(tile) > values:
+        longest = max(range(len(tile)), key=spare)
+        tile[longest] = -(-tile[longest] // 2)
+    # The outermost axis has no waste, so an axis that is mostly halo goes there.
+    order = sorted(range(len(tile)), key=lambda axis: 2 * taps[axis] <= tile[axis] + 2)
+    return tuple(tile), tuple(order)
+
+
+def _add_products(terms: list[tuple[Array, Array]], sums: Array, product: Array) -> None:
+    if not terms:
+        sums.fill(0)
+        return
+    np.multiply(*terms[0], sums)
+    for shifted, weight in terms[1:]:
+        np.add(sums, np.multiply(shifted, weight, product), sums)
+
+
+def _add_box(flat: Array, weight: float, taps: int, step: int, length: int) -> None:
+    """Sum runs of 1, 2, 4, ... neighbours, and add up those that `taps` has a bit for."""
+    runs, sums, spare = flat
+    runs *= weight
+    sums, start, valid = sums[:length], 0, len(runs)
+    for bit in range(taps.bit_length()):
+        if bit:
+            shift = step << bit - 1
+            valid -= shift
+            np.add(runs[:valid], runs[shift : shift + valid], spare[:valid])
+            runs, spare = spare, runs
+        if taps >> bit & 1:
+            part = runs[start : start + length]
+            np.add(sums, part, sums) if start else np.copyto(sums, part)
+            start += step << bit

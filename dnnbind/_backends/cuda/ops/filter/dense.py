@@ -1,0 +1,74 @@
+"""The launch of dense.cu."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from dnnbind._backends.cuda.jit.launch import KernelLaunch, ceil_div, float_fields, template
+from dnnbind._backends.cuda.ops.filter.separable import Work
+from dnnbind._backends.cuda.ops.filter.tiling import (
+    SHARED_BYTES,
+    AxisFilter,
+    ThreadShape,
+    Tiling,
+    arrange,
+    channel_axes,
+    column_axis,
+)
+from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList
+
+_THREADS, _VECTORS, _ROWS_PER_THREAD = 256, 32, 4
+# The most of a window that a block takes at once: rows, columns, and those columns' halo.
+_ROW_TAPS, _COLUMN_TAPS, _MAX_HALO = 16, 16, 40
+# A small problem's one kernel.
+_SMALL_HEIGHT, _SMALL_COLUMN_TAPS = 4, 4
+
+
+def add_launch(
+    launches: LaunchList, filters: Sequence[AxisFilter], work: Work, x: BufferSlice, y: BufferSlice
+) -> None:
+    """Append the correlation with a window of two axes or more, which `filters` describes."""
+    assert work.memory
+    by_axis, inner = {each.window.axis: each for each in filters}, channel_axes(x.spec)
+    columns = by_axis.pop(column_axis(x.spec), None)
+    inward = *(axis for axis in reversed(x.spec.order) if axis not in inner), *inner
+    rows, *outer = (by_axis[axis] for axis in inward if axis in by_axis)
+    layout = arrange((x.spec, y.spec, y.spec), columns, rows, outer, not work.is_small)
+
+    width, tile_rows = 16 // work.real.itemsize, _THREADS // _VECTORS * _ROWS_PER_THREAD
+    row_taps = _even_piece(layout.rows.taps, _ROW_TAPS)
+    column_taps, height = _SMALL_COLUMN_TAPS, _SMALL_HEIGHT
+    if not work.is_small:
+        most = min(_COLUMN_TAPS, _MAX_HALO // layout.channels + 1)
+        column_taps = _even_piece(layout.columns.taps, most)
+        height = 4 * ceil_div(tile_rows + row_taps - 1, 8)
+    shape = ThreadShape(height, 1, width, _ROWS_PER_THREAD)
+    tiling = Tiling(
+        layout, shape, work.real, tile_rows, _VECTORS * width, 1, column_taps, row_taps - 1
+    ).fitted()
+    assert tiling.shared_bytes <= SHARED_BYTES
+    name = template(
+        "dense",
+        layout.types(work.real, always_fills=work.is_small),
+        tiling.shape_type,
+        layout.geometry,
+        work.memory.spec.dtype,
+        _ROW_TAPS,
+        column_taps,
+        most_threads := _THREADS + 2 * _MAX_HALO + 16,
+    )
+    planes = math.prod(line.taps for line in layout.outer)
+    launch = KernelLaunch(
+        launches.compiler("ops/filter/dense.cu", name),
+        tiling.blocks,
+        [*float_fields([work.value]), planes, row_taps, *tiling.fields],
+        tiling.threads(most_threads),
+        shared_bytes=tiling.shared_bytes,
+    )
+    launches.add(launch, x, work.memory, y)
+
+
+def _even_piece(taps: int, most: int) -> int:
+    """Return the length of the fewest equal pieces, of at most `most` taps."""
+    return ceil_div(taps, ceil_div(taps, most))

@@ -1,0 +1,91 @@
+// Finds whether a kernel is the product of a column and a row, so that the host need not read it.
+//
+// The row is the one with the largest weight, over the greatest common divisor of its significands.
+// So factors that are exact, as those of a binomial kernel, are found exactly, and ties round as
+// they do without the factors.
+
+struct Launch {
+  const void* w;
+  void* factors;  // 1 or 0; the fills of the two passes; the column; the row
+  double fill;
+  int64 rows, columns, row_stride, column_stride;
+  int64 entry_roundings, mean_roundings;
+};
+
+// Returns all threads' values, combined.
+template <class T, class Combine> __device__ T over_block(T value, Combine combine) {
+  __shared__ T values[THREADS];
+  __syncthreads();
+  values[threadIdx.x] = value;
+  for (int half = THREADS / 2; half > 0; half /= 2) {
+    __syncthreads();
+    if (threadIdx.x < half) values[threadIdx.x] = value = combine(value, values[threadIdx.x + half]);
+  }
+  __syncthreads();
+  return values[0];
+}
+
+// Of two numbers that are odd or 0.
+__device__ uint64 odd_gcd(uint64 a, uint64 b) {
+  while (a && b && a != b && a != 1 && b != 1) {
+    const uint64 difference = max(a, b) - min(a, b);
+    a = min(a, b);
+    b = difference >> (__ffsll(difference) - 1);
+  }
+  return a == 1 || b == 1 ? 1 : max(a, b);
+}
+
+#define FOR_EACH(i, count) for (int64 i = threadIdx.x; i < (count); i += THREADS)
+
+template <class W, class Real> __global__ void factor(const __grid_constant__ Launch launch) {
+  constexpr int BITS = is_same<Real, float> ? 24 : 53;
+  constexpr double ROUNDING = 1.0 / (uint64(1) << BITS);
+  constexpr double SMALLEST_NORMAL = is_same<Real, float> ? 0x1p-126 : 0x1p-1022;
+  const int64 rows = launch.rows, columns = launch.columns;
+  Real *factors = static_cast<Real*>(launch.factors), *column = factors + 3, *row = column + rows;
+  const auto weight = [&](int64 r, int64 c) -> Real {
+    return widen(static_cast<const W*>(launch.w)[r * launch.row_stride + c * launch.column_stride]);
+  };
+  const auto add = [](double a, double b) { return a + b; };
+  wait_for_prior_grid();
+
+  struct Entry { Real size; int64 row, column; } pivot = {0, 0, 0};
+  const auto larger = [](Entry a, Entry b) { return b.size > a.size ? b : a; };
+  FOR_EACH(i, rows * columns) {
+    const int64 r = i / columns, c = i % columns;
+    pivot = larger(pivot, {fabs(weight(r, c)), r, c});
+  }
+  pivot = over_block(pivot, larger);
+
+  uint64 divisor = 0;
+  int exponent;
+  FOR_EACH(c, columns) {
+    const uint64 bits = ldexp(frexp(fabs(weight(pivot.row, c)), &exponent), BITS);
+    if (bits) divisor = odd_gcd(divisor, bits >> (__ffsll(bits) - 1));
+  }
+  divisor = over_block(divisor, odd_gcd);
+  // A power of two brings the row's largest weight below 1 / columns, so no sum overflows early.
+  frexp(double(pivot.size) / divisor * columns, &exponent);
+  const auto row_factor = [&](int64 c) {
+    return Real(ldexp(double(weight(pivot.row, c)) / divisor, -exponent));
+  };
+  double column_sum = 0;
+  FOR_EACH(c, columns) row[c] = row_factor(c);
+  FOR_EACH(r, rows) column_sum += column[r] = weight(r, pivot.column) / row_factor(pivot.column);
+  column_sum = over_block(column_sum, add);
+
+  // An entry that is too far off, or that is not finite, makes the excess NaN.
+  double excess = 0;
+  FOR_EACH(i, rows * columns) {
+    const int64 r = i / columns, c = i % columns;
+    const double error = fabs(fma(column[r], row[c], -weight(r, c)));
+    const double rounding = fabs(weight(r, c)) * ROUNDING;
+    const bool is_close = error <= launch.entry_roundings * rounding + SMALLEST_NORMAL;
+    excess += is_close ? error - launch.mean_roundings * rounding : __uint_as_float(0x7fffffff);
+  }
+  excess = over_block(excess, add);
+  if (threadIdx.x > 0) return;
+  factors[0] = excess <= 0;
+  factors[1] = launch.fill;
+  factors[2] = launch.fill * column_sum;
+}
