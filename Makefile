@@ -11,7 +11,7 @@ INSTALL := $(BIN)/python -m pip install --quiet
 DRIVER = $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -m1 -oE '^[0-9]+')
 CUDA_EXTRA = $(if $(DRIVER),$(shell [ $(DRIVER) -ge 580 ] && echo ,cu13 || echo ,cu12))
 
-.PHONY: demo test matrix installs lint benchmark dev
+.PHONY: demo test matrix installs lint docs benchmark dev
 
 demo: $(BIN)/python
 	$(INSTALL) --editable '.[image$(CUDA_EXTRA)]'
@@ -35,6 +35,13 @@ lint: dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Any warning fails it, such as a broken link or anchor, or a page that the README does not list.
+docs: $(BIN)/python
+	$(INSTALL) --editable '.[docs]'
+	rm -rf build/site
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/site
+	cp build/site/README.html build/site/index.html
 
 benchmark: dev
 	$(BIN)/python -m benchmarks
