@@ -128,7 +128,7 @@ def read(device: db.Device) -> Reading:
 def limits(middle: Reading, end: Reading) -> Reading:
     """Return the most that the end may hold, given the allocators' granularity."""
     host = middle.host + 32 + max(end.packs - middle.packs, 0) * PACK_BYTES / MIB
-    handles = middle.handles + 64 + middle.handles // 20
+    handles = middle.handles + 24 + middle.handles // 20
     return Reading(
         host, middle.used, middle.reserved + 32, middle.driver + 32, handles, MAX_VARIANT_PACKS
     )

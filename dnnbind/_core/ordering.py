@@ -58,7 +58,7 @@ class SteadyReads:
             is_shared = each.shared and (each.shared != alone or each.needs_keepalive)
             if is_shared or stream not in each.users:
                 return None
-        self._ordered = token, (*streams, stream) if token is checked else alone
+        self._ordered = token, (*streams[-_MAX_USERS:], stream) if token is checked else alone
         return token
 
     def after_launch(self, stream: DeviceStream, token: object) -> None:

@@ -3,6 +3,7 @@
 import gc
 import re
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -236,3 +237,13 @@ def test_every_kernel_waits_for_the_prior_grid(file):
         assert waits or "__global__" not in head, head
         waiting.update(re.findall(r"void (\w+)\(", head) if waits else ())
     assert not re.search(r"__ldg|__restrict__|\.nc\b", source)
+
+
+def test_a_function_without_weights_keeps_few_streams_alive(device):
+    double, references = db.compile(lambda x: 2 * x), []
+    for _ in range(100):
+        with db.options(stream=(stream := db.Stream())):
+            assert double(db.full(3, 1.0)).tolist() == [2, 2, 2]
+        references.append(weakref.ref(stream._stream))
+    gc.collect()
+    assert len({reference() for reference in references}) < 40
