@@ -5,7 +5,7 @@ import functools
 import os
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from multiprocessing.synchronize import Lock
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -29,11 +29,12 @@ class Peer(NamedTuple):
     compile_seconds: float
 
 
-def time_peers(cases: Sequence[Case] = CASES) -> dict[Case, Peer]:
-    """Compile the cases in parallel processes, and time one at a time."""
-    threads = max(_THREADS_PER_CORE * len(os.sched_getaffinity(0)) // len(cases), 1)
+@functools.cache
+def time_peers() -> dict[Case, Peer]:
+    """Compile the cases in parallel processes, and time one at a time. The suites share this."""
+    threads = max(_THREADS_PER_CORE * len(os.sched_getaffinity(0)) // len(CASES), 1)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        return in_turns(functools.partial(_prepare, Path(folder), threads), cases)
+        return in_turns(functools.partial(_prepare, Path(folder), threads), CASES)
 
 
 def _prepare(folder: Path, threads: int, name: str, batch: int, gpu: Lock) -> Callable[[], Peer]:

@@ -139,6 +139,18 @@ def test_the_laplacian_mixes_channels():
     assert_same(db.filter2d(photo(), kernel, border="constant"), exact.clip(0, 255).astype("uint8"))
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_bytes_with_whole_weights(seed):
+    """A GPU takes four bytes at a time if every weight is an int8, and rows begin anywhere."""
+    rng, channels, border = np.random.default_rng(seed), seed % 4 + 1, [*BORDERS][seed % 5]
+    image = db.asarray(rng.integers(256, size=(40, 99, channels), dtype="uint8"))[:, seed % 3 :]
+    kernel = rng.integers(-128, 128, (rng.integers(1, 4), channels, *rng.integers(1, 5, 2))) * 1.0
+    for last in 127, -128, 128, -129, 0.5:
+        kernel[-1, -1, -1, -1] = last
+        result = db.filter2d(image, kernel, border=border, dtype="float32")
+        assert_same(result, by_scipy(image.numpy(), kernel, border).astype("float32"))
+
+
 def test_a_roi_ends_at_its_own_edges_and_may_be_its_own_out():
     frame, kernel = db.Mat(300, 451, 3, step=1400), sharpener((5, 5))
     frame.read(photo())

@@ -1,9 +1,11 @@
-"""Where dnnbind's heuristics were measured. Anywhere else, cuDNN's own choices stand."""
+"""Generations of GPU, and where the heuristics were measured. Elsewhere, cuDNN's choices stand."""
 
 from __future__ import annotations
 
 from dnnbind.bindings.cuda._driver import DeviceProperties
 
+#: The compute capability that brought bfloat16, ``cp.async`` and larger ``mma`` tiles.
+AMPERE = 80
 #: The compute capability of the H100 and H200, and cuDNN's version without its patch level.
 MEASURED_SM, MEASURED_CUDNN = 90, (9, 19)
 

@@ -169,8 +169,7 @@ class ImageProblem(ConvProblem):
 
     @property
     def results(self) -> tuple[Spec, ...]:
-        y, axes = self.y, (2, 3) if self.is_flat else (2, 3, 1)
-        return (y.restrided(tuple(y.shape[a] for a in axes), tuple(y.strides[a] for a in axes)),)
+        return (self.y.permuted((2, 3) if self.is_flat else (2, 3, 1)),)
 
     def writing_to(self, results: Sequence[Spec]) -> Self:
         return dataclasses.replace(self, y=as_batch(results[0]))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from dnnbind._backends.cuda.cards import AMPERE
 from dnnbind._backends.cuda.planning.launch_list import (
     WORKSPACE,
     BufferSlice,
@@ -25,7 +26,6 @@ from dnnbind.bindings.cudnn._graph.graph import OperationGraph
 
 #: Some engines count bytes in 32 bits without saying so; cuDNN gets no tensor that spans more.
 LARGEST_TENSOR = 2**31 - 1
-_MIN_SM_FOR_BFLOAT16 = 80
 
 
 @dataclass(frozen=True)
@@ -187,7 +187,7 @@ class StagingPlan:
 
 def staged_dtype(dtype: DType, sm: int) -> DType:
     """Return the dtype that cuDNN gets. Before Ampere it has no engines for bfloat16."""
-    return FLOAT32 if dtype.name == "bfloat16" and sm < _MIN_SM_FOR_BFLOAT16 else dtype
+    return FLOAT32 if dtype.name == "bfloat16" and sm < AMPERE else dtype
 
 
 def is_pitched(x: Spec) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -17,12 +18,25 @@ _HEADERS = "numeric", "functions", "arithmetic", "indexing", "borders", "thread_
 #: Compiling takes a quarter of a second or more. Below this many multiply-adds, even cuDNN's
 #: generic engine is done in the time that a launch takes.
 WORTH_COMPILING = 1 << 20
+# Higher occupancy is faster, until a thread spills more bytes than this.
+_TOLERABLE_SPILL = 64
 
 
 class Compiler(Protocol):
     """Returns the kernel `name` of a file. `generated` is source that defines types in the name."""
 
     def __call__(self, file: str, name: str, generated: str = "") -> Kernel: ...
+
+
+def at_best_occupancy(compile_for: Callable[[int], Kernel], most: int) -> tuple[Kernel, int]:
+    """Return the kernel for the most resident blocks at which few registers spill, and that count.
+
+    Two blocks are the fewest that are tried.
+    """
+    for blocks in range(max(most, 2), 1, -1):
+        if (kernel := compile_for(blocks))._spilled_bytes <= _TOLERABLE_SPILL:
+            break
+    return kernel, blocks
 
 
 def kernel_files() -> list[str]:

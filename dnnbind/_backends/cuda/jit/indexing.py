@@ -102,6 +102,13 @@ def aligned_elements(spec: Spec) -> int:
     return spec.alignment // spec.dtype.itemsize
 
 
+def widest_vector(spec: Spec, axis: int) -> int:
+    """Return the widest aligned vector that tiles an axis; 1 unless that is contiguous."""
+    others = (s for i, s in enumerate(spec.strides) if i != axis and spec.shape[i] > 1)
+    widest = math.gcd(spec.shape[axis], aligned_elements(spec), *others)
+    return widest if spec.strides[axis] == 1 else 1
+
+
 def coarse_width(width: int, widest: int, itemsize: int) -> int:
     """Narrow a vector that is below the `widest` to 4 bytes at most, so that sizes share kernels.
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from dnnbind._backends.cuda.cards import AMPERE
 from dnnbind._backends.cuda.cudnn.graphs import StagedGraph
 from dnnbind._backends.cuda.cudnn.lowering import Step, copy_step, elementwise_step
 from dnnbind._backends.cuda.jit.indexing import divider
@@ -28,7 +29,7 @@ from dnnbind.bindings.cudnn._graph.graph import OperationGraph
 
 # From this magnitude on, rounding to float32 drops the logarithm from a log-sum-exp.
 _SATURATED, _MASK_FLOOR = 2.0**24, -(2.0**100)
-_MIN_SM, _HOPPER = 80, 90
+_HOPPER = 90
 # The half values in 16 bytes.
 _UNIT = 8
 _MAX_GRADIENT_DEPTH, _MAX_GRADIENT_DEPTH_ON_HOPPER = 128, 256
@@ -44,7 +45,7 @@ def objection(problem: AnyAttention, sm: int) -> str | None:
     depths = q.shape[3], v.shape[3]
     if not is_half(q.dtype):
         return "its attention takes float16 and bfloat16"
-    if sm < _MIN_SM:
+    if sm < AMPERE:
         return "its attention needs an Ampere or later GPU"
     if not (q.size and v.size) or k.shape[2] == 1:
         return "it takes no empty array, and no single key"

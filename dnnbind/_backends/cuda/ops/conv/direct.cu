@@ -105,6 +105,12 @@ template <class T> __device__ float unpack(uint32 word, int element) {
   return __uint_as_float(__byte_perm(word ^ SIGN * 0x10001, 0x4b000000, bytes)) - (0x1p23f + SIGN);
 }
 
+// Adds the products of four unsigned bytes and four signed ones.
+__device__ int dot_bytes(uint32 pixels, uint32 weights, int sum) {
+  asm("dp4a.u32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(pixels), "r"(weights));
+  return sum;
+}
+
 // The offsets of a span's inputs, of which there are fewer than 32. With MASKS (a constant border),
 // positions outside the image are masked off instead of mapped into it.
 template <class Index, class Along, bool MASKS> struct AxisOffsets {
@@ -199,6 +205,9 @@ struct Correlation {
   static constexpr int PER_WORD = X::packed ? 4 / sizeof(T) : 1;
   static constexpr int WORDS = (Columns::reads * INPUTS + PER_WORD - 1) / PER_WORD;
   using Words = uint32[Rows::reads][WORDS];
+  static constexpr bool TRIES_INTEGERS =
+      X::packed && is_same<T, uint8> && OUTSIDE != FILL && Chan::groups * Chan::max_sets == 1 &&
+      !(Chan::deep || Rows::loops || Columns::loops);
   struct Pass { Index slice, input, row, column; };  // its first tap and channel
 
   const Launch& launch;
@@ -294,6 +303,39 @@ struct Correlation {
     }
   }
 
+  // Takes four multiply-adds to an instruction, if all weights are int8, and tells whether they
+  // are. Such sums are exact either way.
+  __device__ bool add_as_integers(const Words& words) {
+    constexpr int BYTES = Columns::taps * INPUTS, SPAN = (BYTES + 6) / 4;
+    // A filter's rows as words, for a window that begins at each byte of a word.
+    __shared__ alignas(16) uint32 table[4 * OUTPUTS * Rows::taps * SPAN];
+    bool are_int8 = true;
+    for (uint32 i = threadIdx.x; i < sizeof(table) / 4; i += blockDim.x) {
+      const int r = i / SPAN % Rows::taps, k = i / (SPAN * Rows::taps) % OUTPUTS;
+      const int first = i % SPAN * 4 - i / (SPAN * Rows::taps * OUTPUTS);
+      uint32 word = 0;
+      UNROLL(b, 4) {
+        const uint32 e = first + b;
+        const Real factor = e < BYTES ? weight(0, e / INPUTS, r, e % INPUTS, k) : 0;
+        are_int8 &= convert<int8>(factor) == factor;
+        word |= uint8(convert<int8>(factor)) << 8 * b;
+      }
+      table[i] = word;
+    }
+    if (!__syncthreads_and(are_int8)) return false;
+    UNROLL(x, Columns::outputs) UNROLL(k, OUTPUTS) {
+      const int first = x * INPUTS / 4, shift = x * INPUTS % 4;
+      int totals[ROWS] = {};
+      UNROLL(r, Rows::taps) UNROLL(i, SPAN) UNROLL(y, ROWS) {
+        if (4 * i >= shift + BYTES) continue;
+        const uint32 factors = table[((shift * OUTPUTS + k) * Rows::taps + r) * SPAN + i];
+        totals[y] = dot_bytes(words[y + r][first + i], factors, totals[y]);
+      }
+      UNROLL(y, ROWS) sums[y][x * OUTPUTS + k] = totals[y];
+    }
+    return true;
+  }
+
   __device__ void add(Pass pass) {
     const Strides& strides = launch.x_strides;
     const Index channel_stride = X::interleaved ? 1 : strides.channel;
@@ -337,6 +379,8 @@ struct Correlation {
           words[i][e / PER_WORD] |= bits << e % PER_WORD * 32 / PER_WORD;
         }
       }
+      fetch_weights(pass);
+      if constexpr (TRIES_INTEGERS) if (add_as_integers(words)) return;
     }
     UNROLL(j, Columns::reads) {
       Column column;
@@ -348,8 +392,10 @@ struct Correlation {
           column[i][c] = read(i, j, c);
         }
       }
-      if (j == 0) fetch_weights(pass);  // overlaps with the first column's loads
+      if (j == 0 && !X::packed) fetch_weights(pass);  // overlaps with the first column's loads
       multiply(column, rows_inside(j), j, pass);
+      // The compiler would keep all weights in registers, and spill. This makes it load them again.
+      if constexpr (TRIES_INTEGERS && OUTPUTS > 1) __syncwarp();
     }
   }
 };

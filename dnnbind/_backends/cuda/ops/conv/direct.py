@@ -8,8 +8,8 @@ import math
 from dataclasses import dataclass
 
 from dnnbind._backends.cuda.jit.codegen import Functor, functor
-from dnnbind._backends.cuda.jit.compile import Compiler
-from dnnbind._backends.cuda.jit.indexing import aligned_elements, divider
+from dnnbind._backends.cuda.jit.compile import Compiler, at_best_occupancy
+from dnnbind._backends.cuda.jit.indexing import divider, widest_vector
 from dnnbind._backends.cuda.jit.launch import KernelLaunch, ceil_div, float_fields, template
 from dnnbind._backends.cuda.ops.conv.correlation import Correlation, Line
 from dnnbind._backends.cuda.ops.conv.tiles import Tile, tiles
@@ -31,8 +31,6 @@ _THREADS = 128
 # Filter sets per block (see direct.cu), best first; and the shared memory for their weights.
 _SETS = (8, 12, 6, 10, 9, 7, 5, 4)
 _SHARED_BYTES = 20 << 10
-# Higher occupancy is faster, until a thread spills more bytes than this.
-_TOLERABLE_SPILL = 64
 _LIGHT_SUMS, _LIGHT_MULTIPLY_ADDS, _HEAVY_MULTIPLY_ADDS = 24, 700, 1000
 
 
@@ -98,7 +96,6 @@ class DirectCandidate(Candidate):
         return Built.of(launches, f"{route}, in {work.phases} phases" if work.phases > 1 else route)
 
     def _kernel(self, compiler: Compiler) -> Kernel:
-        """Compile for the highest occupancy at which few registers spill."""
         work, tile = self.work, self.tile
         multiply_adds = self.weights * tile.rows * tile.columns
         # A light kernel is memory-bound and needs few registers. A heavy one with a vector of
@@ -106,12 +103,12 @@ class DirectCandidate(Candidate):
         light = tile.sums <= _LIGHT_SUMS and multiply_adds <= _LIGHT_MULTIPLY_ADDS
         heavy = tile.groups > 1 and multiply_adds > _HEAVY_MULTIPLY_ADDS
         most = 5 if light and work.problem.first.dtype == FLOAT32 else 3 if heavy else 4
-        for min_blocks in range(most, 1, -1):
+
+        def compile_for(min_blocks: int) -> Kernel:
             name = _name(work, tile, self.max_sets, min_blocks)
-            kernel = compiler("ops/conv/direct.cu", name, activation(work.problem).source)
-            if kernel._spilled_bytes <= _TOLERABLE_SPILL:
-                break
-        return kernel
+            return compiler("ops/conv/direct.cu", name, activation(work.problem).source)
+
+        return at_best_occupancy(compile_for, most)[0]
 
     def _grid_fields(self) -> list[int]:
         """Return direct.cu's `Launch` fields up to `slices`."""
@@ -205,8 +202,7 @@ def _input(work: Correlation, channels: int) -> str:
         return template("Packed", x.dtype)
     if x.strides[1] != 1 or x.shape[1] == 1:
         return template("Operand", x.dtype)
-    others = (s for axis, s in enumerate(x.strides) if axis != 1 and x.shape[axis] > 1)
-    return template("Operand", x.dtype, math.gcd(channels, aligned_elements(x), *others))
+    return template("Operand", x.dtype, math.gcd(channels, widest_vector(x, 1)))
 
 
 def _output(spec: Spec | None, column_stride: int, tile: Tile) -> str:

@@ -85,7 +85,7 @@ def direct_wins(best: OwnKernel, search: Search) -> bool:
 def implicit_gemms(problem: ConvProblem, search: Search) -> list[ImplicitGemm]:
     """Return the implicit GEMM's candidates, the most promising first; or note why it has none."""
     gpu = search.gpu.properties
-    if not implicit_gemm.is_its_kind(problem, gpu):
+    if not implicit_gemm.applies_to(problem, gpu):
         return []
     if reason := implicit_gemm.objection(problem):
         search.report.refuse(implicit_gemm.ENGINE, reason)

@@ -32,7 +32,7 @@ class CudnnCosts(NamedTuple):
 
 _MMA = MmaCosts(1.2, 0.017, 78e3, 1.7e6, 7.3e3, 78)
 _CUDNN = CudnnCosts(2.8, 5.5, 0.001, 2.5e6, 82e3, 320)
-#: The share of the other route's time below which the implicit GEMM goes first.
+#: The share of the other candidate's time below which the implicit GEMM goes first.
 MARGIN = 0.95
 # cuDNN's tiles pad the filters and a tap's channels to multiples of these.
 _TILE_COLUMNS, _TILE_CHANNELS = 64, 32

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
-from dnnbind._backends.cuda.jit.indexing import aligned_elements, divider
+from dnnbind._backends.cuda.cards import AMPERE
+from dnnbind._backends.cuda.jit.indexing import divider, widest_vector
 from dnnbind._backends.cuda.jit.launch import KernelLaunch, index_type, template
 from dnnbind._backends.cuda.ops.conv.direct import activation
 from dnnbind._backends.cuda.ops.linear import mma
@@ -34,7 +34,7 @@ TILES = (
 _UNIT_AXIS = 1, divider(1), 1, 0, 1, 1, 0
 
 
-def is_its_kind(problem: ConvProblem, gpu: DeviceProperties) -> bool:
+def applies_to(problem: ConvProblem, gpu: DeviceProperties) -> bool:
     """Tell whether the kernel could take a problem, if its operands lay right.
 
     It gains microseconds, on layers that take a plain call's host longer than that to launch. So
@@ -42,7 +42,7 @@ def is_its_kind(problem: ConvProblem, gpu: DeviceProperties) -> bool:
     """
     return (
         problem.is_compiled
-        and gpu.capability >= mma.AMPERE
+        and gpu.capability >= AMPERE
         and problem.direction is Direction.FORWARD
         and not isinstance(problem, ImageProblem)
         and is_half(problem.x.dtype)
@@ -136,11 +136,8 @@ def _window_fields(problem: ConvProblem) -> list[int]:
 
 def _pixels(spec: Spec) -> Spec:
     """Move the channels to the last axis."""
-    axes = 0, *range(2, len(spec.shape)), 1
-    return spec.restrided(tuple(spec.shape[a] for a in axes), tuple(spec.strides[a] for a in axes))
+    return spec.permuted((0, *range(2, len(spec.shape)), 1))
 
 
 def _has_channel_vectors(spec: Spec) -> bool:
-    others = (s for axis, s in enumerate(spec.strides) if axis != 1 and spec.shape[axis] > 1)
-    widest = math.gcd(spec.shape[1], aligned_elements(spec), *others)
-    return spec.strides[1] == 1 and widest % VECTOR == 0
+    return widest_vector(spec, 1) % VECTOR == 0

@@ -8,7 +8,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from dnnbind._backends.cuda.jit.indexing import aligned_elements, divider
+from dnnbind._backends.cuda.cards import AMPERE
+from dnnbind._backends.cuda.jit.indexing import divider, widest_vector
 from dnnbind._backends.cuda.jit.launch import THREADS, KernelLaunch, ceil_div, template
 from dnnbind._backends.cuda.ops.conv.correlation import Correlation
 from dnnbind._backends.cuda.ops.conv.direct import activation, addresses
@@ -24,7 +25,6 @@ _CHANNELS, _TAPS, _COLUMNS = 4, 4, 16
 _PIXEL_BYTES = 8
 _SHARED_BYTES = 48 << 10
 _BLOCKS_PER_SM = 2
-MIN_SM_FOR_MMA = 80
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ def candidates(work: Correlation, properties: DeviceProperties) -> list[StemCand
     """Return the kernel's candidates, if it has any, the most promising first."""
     problem = work.problem
     if not (
-        properties.capability >= MIN_SM_FOR_MMA
+        properties.capability >= AMPERE
         and problem.direction is Direction.FORWARD
         and not isinstance(problem, ImageProblem)
         and is_half(problem.x.dtype)
@@ -151,6 +151,4 @@ def candidates(work: Correlation, properties: DeviceProperties) -> list[StemCand
 
 def _is_vectorizable(spec: Spec, axis: int, count: int) -> bool:
     """Tell whether an axis can be accessed in aligned vectors of `count` elements."""
-    others = (s for i, s in enumerate(spec.strides) if i != axis and spec.shape[i] > 1)
-    whole = math.gcd(spec.shape[axis], aligned_elements(spec), *others) % count == 0
-    return whole and spec.strides[axis] == 1
+    return widest_vector(spec, axis) % count == 0

@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from dnnbind._backends.cuda.jit.indexing import aligned_elements, divider
+from dnnbind._backends.cuda.jit.indexing import divider, widest_vector
 from dnnbind._backends.cuda.jit.launch import KernelLaunch, ceil_div, power_of_two, template
 from dnnbind._backends.cuda.ops.conv.correlation import Correlation
 from dnnbind._backends.cuda.ops.conv.pieces import store_gradient
@@ -15,7 +15,7 @@ from dnnbind._backends.cuda.ops.reduce import add_reduction
 from dnnbind._backends.cuda.planning.candidate import Built, Candidate
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, operand_slices
 from dnnbind._core.dtypes import accumulator_dtype, is_half
-from dnnbind._core.spec import Spec, packed_spec
+from dnnbind._core.spec import packed_spec
 from dnnbind.bindings.cuda._driver import DeviceProperties
 
 _THREADS = 128
@@ -219,12 +219,7 @@ def _width(work: Correlation) -> int:
         return 1
     widths = (4, 2, 1) if x.dtype.itemsize < 8 else (2, 1)
     widest = next((width for width in widths if width * work.taps <= _max_sums(work)), 2)
-    return math.gcd(widest, _channel_vector(x), _channel_vector(dy))
-
-
-def _channel_vector(spec: Spec) -> int:
-    others = (s for axis, s in enumerate(spec.strides) if axis != 1 and spec.shape[axis] > 1)
-    return math.gcd(spec.shape[1], aligned_elements(spec), *others) if spec.strides[1] == 1 else 1
+    return math.gcd(widest, widest_vector(x, 1), widest_vector(dy, 1))
 
 
 def _lanes(work: Correlation, width: int) -> int:

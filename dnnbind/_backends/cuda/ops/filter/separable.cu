@@ -93,6 +93,9 @@ void separable(const __grid_constant__ Launch<Geometry, Weights> launch) {
     }
     __syncthreads();
     if (!tile.has_outputs) continue;
+    if (Depth::present && 0 <= last_tap + 2 && last_tap + 2 < Index(depth.size)) {
+      tile.prefetch(x + (last_tap + 2) * Index(depth.strides[X]));
+    }
 
     // Only a short filter's rows are worth the code, but the depth needs its sums in registers.
     constexpr bool UNROLLS = Depth::present || (!Columns::chunk && Columns::tail < 12);
@@ -102,11 +105,7 @@ void separable(const __grid_constant__ Launch<Geometry, Weights> launch) {
       UNROLL(a, ADDENDS) {
         const Real* staged = tile.staged(a, tile.own_row + r, tile.own_column);
         Real sums[1][WIDTH] = {};
-        if constexpr (!Columns::present) read_run<WIDTH>(sums[0], staged);
-        Columns::for_each_piece(geometry.columns.taps, [&](auto piece, int first) {
-          tile.template add_columns<decltype(piece)::count, SKIPS_ZEROS>(
-              sums, staged + first * Shape::channels, weights->columns[a] + first);
-        });
+        tile.template filter_row<Columns, SKIPS_ZEROS>(sums, staged, weights->columns[a]);
         UNROLL(i, WIDTH) {
           Real sum = is_outside ? depth_fill : sums[0][i];
           if constexpr (Depth::present) {

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from dnnbind._backends.cuda.jit.compile import at_best_occupancy
 from dnnbind._backends.cuda.jit.launch import (
     SMALL_PROBLEM,
     WARP,
@@ -33,15 +35,17 @@ from dnnbind._core.spec import Spec
 
 #: The most weights that a launch's parameters hold.
 MAX_TAPS = 256
-# A filter up to this long is unrolled whole, and a longer one in chunks.
+# A filter up to this long is unrolled whole, and a longer one in chunks. A branch for each tap
+# keeps all inputs in registers, so skipping zeros halves that.
 _UNROLLED_TAPS, _CHUNK = 48, 16
 # The rows are filtered for the halo columns too, which must not cost more than a second launch.
 _MAX_HALO = 128
-# The bytes of a thread's unfinished sums, and the most taps along the depth.
-_DEPTH_BYTES, _MAX_DEPTH_TAPS = 256, 9
+# The unfinished sums of an output along the depth, which take registers. With more, a second launch
+# is faster.
+_MAX_UNFINISHED = 8
 _MAX_ADDENDS = 3
 _COLUMNS, _DEPTH_COLUMNS, _STORING_THREADS = 256, 64, 256
-_BLOCKS_PER_MULTIPROCESSOR = 4
+_RESIDENT_THREADS = 1024
 # Above this many multiply-adds, even a small problem repays a kernel of its own.
 _WORTH_UNROLLING = 1 << 25
 
@@ -69,6 +73,11 @@ class Fused(NamedTuple):
     @property
     def addends(self) -> int:
         return max((len(each.weights) for each in self if each), default=1) or 1
+
+    @property
+    def unfinished(self) -> int:
+        """The sums that each output keeps from plane to plane."""
+        return self.addends * (self.depth.window.taps - 1) if self.depth else 0
 
 
 def is_small(x: Spec, taps: int) -> bool:
@@ -104,8 +113,7 @@ def _extended(fused: Fused, next_pass: AxisFilter, x: Spec, work: Work) -> Fused
         halo = (taps - 1) * math.prod(x.shape[each] for each in inner)
         return fused._replace(columns=next_pass) if halo < _MAX_HALO else None
     longer = fused._replace(depth=next_pass)
-    unfinished = longer.addends * (taps - 1) * 16
-    if work.is_small or axis in inner or taps > _MAX_DEPTH_TAPS or unfinished > _DEPTH_BYTES:
+    if work.is_small or axis in inner or longer.unfinished > _MAX_UNFINISHED:
         return None
     layout = arrange([x] * 3, fused.columns, fused.rows, [next_pass], merges_channels=True)
     is_short = all(w.taps <= _UNROLLED_TAPS for w in used)
@@ -124,7 +132,6 @@ def add_launch(
     specs, depth = (x.spec, y.spec, (partial or y).spec), [fused.depth] if fused.depth else []
     layout = arrange(specs, fused.columns, fused.rows, depth, merges_channels=not work.is_small)
     full = _full_tile(layout, work, fused.addends)
-    tiling = _with_depth(full.fitted(), launches.gpu.properties.multiprocessors)
     most_threads = full.threads(2 * _STORING_THREADS)
 
     lines = layout.rows, layout.columns, layout.outer[0]
@@ -134,21 +141,26 @@ def add_launch(
     for table, each in zip(weights, fused, strict=True):
         if each and each.weights:
             table[:, : each.window.taps] = each.weights
-    name = template(
+    name = functools.partial(
+        template,
         "separable",
         layout.types(work.real, always_fills=work.is_small),
-        tiling.shape_type,
+        full.shape_type,
         layout.geometry,
         template("Weights", work.real, fused.addends, *(template("Taps", *t) for t in taps)),
         "FACTORS" if work.is_factored else "OPERAND" if work.memory else "PARAMETERS",
         work.memory.spec.dtype if work.memory else work.real,
         work.skips_zeros,
         most_threads,
-        _min_blocks(tiling),
     )
+    kernel, resident = at_best_occupancy(
+        lambda blocks: launches.compiler("ops/filter/separable.cu", name(blocks)),
+        _RESIDENT_THREADS // most_threads,
+    )
+    tiling = _with_depth(full.fitted(), resident * launches.gpu.properties.multiprocessors)
     fields = [partial is not None, *float_fields([work.value]), *tiling.fields]
     launch = KernelLaunch(
-        launches.compiler("ops/filter/separable.cu", name),
+        kernel,
         tiling.blocks,
         fields + float_fields(np.concatenate(weights, None)),
         tiling.threads(most_threads),
@@ -163,7 +175,7 @@ def _taps(line: Line, work: Work, room: int) -> tuple[int, int, int]:
         return 0, 0, 0
     if work.is_small:
         return 1, 0, room
-    if line.taps > _UNROLLED_TAPS:
+    if line.taps > (_UNROLLED_TAPS // 2 if work.skips_zeros else _UNROLLED_TAPS):
         return _CHUNK, line.taps % _CHUNK, room
     return 0, line.taps, line.taps
 
@@ -183,22 +195,17 @@ def _full_tile(layout: Layout, work: Work, addends: int) -> Tiling:
         return Tiling(layout, shape, work.real, 1, columns, *taps, planes=addends)
     if work.is_small:
         return tiling(4, _COLUMNS)
-    if (depth := layout.outer[0]).filter:
-        is_light = addends * (depth.taps - 1) * 32 <= _DEPTH_BYTES
-        options = [tiling(2 * width, _DEPTH_COLUMNS)] * is_light + [tiling(width, _DEPTH_COLUMNS)]
+    if layout.outer[0].filter:
+        options = [tiling(h * width, _DEPTH_COLUMNS) for h in (2, 1)]
     else:
         heights = (h * width for h in (4, 2, 1) if h == 1 or h * width < 2 * layout.rows.size)
         options = [tiling(height, _COLUMNS) for height in heights]
     return next((each for each in options if each.shared_bytes <= SHARED_BYTES), options[-1])
 
 
-def _with_depth(tiling: Tiling, multiprocessors: int) -> Tiling:
-    """Cut the depth into as few parts as fill the GPU, since each reads its halo again."""
+def _with_depth(tiling: Tiling, resident_blocks: int) -> Tiling:
+    """Cut the depth into as many parts as run at once, since each reads its halo again."""
     depth = tiling.layout.outer[0]
     others = tiling.blocks // depth.size
-    parts = max(_BLOCKS_PER_MULTIPROCESSOR * multiprocessors // others, 1)
+    parts = max(resident_blocks // others, 1)
     return tiling._replace(depth=max(ceil_div(depth.size, parts), depth.taps - 1))
-
-
-def _min_blocks(tiling: Tiling) -> int:
-    return 2

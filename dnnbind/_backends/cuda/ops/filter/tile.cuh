@@ -14,16 +14,8 @@
 template <int CHUNK, int TAIL, int CAPACITY = TAIL> struct Taps {
   static constexpr int chunk = CHUNK, tail = TAIL, capacity = CAPACITY ? CAPACITY : 1;
   static constexpr bool present = CHUNK || TAIL;
-  template <int COUNT> struct Piece { static constexpr int count = COUNT; };
 
-  // Calls add(piece, first tap) for each piece.
-  template <class Add> __device__ static void for_each_piece(int taps, Add add) {
-    if constexpr (CHUNK > 0) {
-#pragma unroll 1
-      for (int first = 0; first < taps - TAIL; first += CHUNK) add(Piece<CHUNK>(), first);
-    }
-    if constexpr (TAIL > 0) add(Piece<TAIL>(), CHUNK ? taps - TAIL : 0);
-  }
+  __device__ static int looped(int taps) { return CHUNK ? taps - TAIL : 0; }
 };
 
 // A thread stages HEIGHT rows of LANES columns, and stores WIDTH columns of ROWS rows. Neighbouring
@@ -105,6 +97,7 @@ template <class Types, class Shape, class Geometry> struct Tile {
   using Real = typename Types::Real;
   using Output = typename Types::Output;
   static constexpr int HEIGHT = Shape::height, LANES = Shape::lanes, WIDTH = Shape::width;
+  static constexpr int CHANNELS = Shape::channels;
 
   const Geometry& geometry;
   Index column, row, outer[Geometry::outer_axes];  // of the block's first output
@@ -145,53 +138,77 @@ template <class Types, class Shape, class Geometry> struct Tile {
     }
   }
 
+  // Where a thread reads the pieces of columns that it stages.
+  struct Sources {
+    const Input* columns[LANES];
+    const Index* rows[LANES];  // in row_offsets
+    bool is_outside[LANES];
+    Real fill;
+
+    // `first` is a multiple of STEP.
+    template <int STEP, int READS>
+    __device__ void read(Real (&inputs)[LANES][READS], int first) const {
+      UNROLL(l, LANES) {
+        Index offsets[READS];
+        read_run<STEP == 1 ? 1 : HEIGHT>(offsets, rows[l] + first);
+        UNROLL(i, READS) {
+          if constexpr (Types::fills) {
+            const bool inside = !is_outside[l] && offsets[i] != OUTSIDE<Index>;
+            const Real value = widen(read_if<1>(inside, columns[l] + offsets[i]).at[0]);
+            inputs[l][i] = inside ? value : fill;
+          } else {
+            inputs[l][i] = widen(columns[l][offsets[i]]);
+          }
+        }
+      }
+    }
+
+    template <int TAPS, class Rows, bool SKIPS_ZEROS, int PLANES>
+    __device__ void add_rows(Real (&sums)[PLANES][LANES][HEIGHT],
+                             const Real (&weights)[PLANES][Rows::capacity], int first) const {
+      Real inputs[LANES][HEIGHT + TAPS - 1];
+      read<Rows::chunk>(inputs, first);
+      UNROLL(p, PLANES) multiply_add<TAPS, 1, SKIPS_ZEROS>(sums[p], inputs, weights[p] + first);
+    }
+  };
+
   // Stages one plane for each row of `weights`. `first_tap` is along the columns.
-  template <class Rows, bool SKIPS_ZEROS, int PLANES, int CAPACITY>
+  template <class Rows, bool SKIPS_ZEROS, int PLANES>
   __device__ void stage(const Input* x, bool all_outside, Index first_tap,
-                        const Real (&weights)[PLANES][CAPACITY], Real row_fill,
+                        const Real (&weights)[PLANES][Rows::capacity], Real row_fill,
                         Real column_fill) const {
-    const Index left = column + (first_tap - Index(geometry.columns.anchor)) * Shape::channels;
+    const Index left = column + (first_tap - Index(geometry.columns.anchor)) * CHANNELS;
     const int items = int(geometry.staged_rows) / HEIGHT * int(geometry.staged_columns.size);
 #pragma unroll 1
     for (int item = threadIdx.x; item < items; item += LANES * blockDim.x) {
+      Sources sources;
+      sources.fill = row_fill;
       int tops[LANES], columns[LANES];
-      const Input* sources[LANES];
-      bool is_outside[LANES];
       UNROLL(l, LANES) {
         // A lane without an item repeats the first, so that no branch lies between the loads.
         tops[l] = item + l * blockDim.x < items ? item + l * blockDim.x : item;
         columns[l] = geometry.staged_columns.take(tops[l]);
         tops[l] *= HEIGHT;
-        const Index offset = offset_of<Shape::channels>(left + columns[l], geometry.columns);
-        is_outside[l] = Types::fills && (all_outside || offset == OUTSIDE<Index>);
-        sources[l] = settled(x + offset);
+        const Index offset = offset_of<CHANNELS>(left + columns[l], geometry.columns);
+        sources.columns[l] = settled(x + offset);
+        sources.rows[l] = row_offsets() + tops[l];
+        sources.is_outside[l] = Types::fills && (all_outside || offset == OUTSIDE<Index>);
       }
-      const auto read = [&](auto& inputs, int first) {
-        UNROLL(l, LANES) {
-          constexpr int READS = sizeof(inputs[0]) / sizeof(Real);
-          Index offsets[READS];
-          read_run<Rows::chunk == 1 ? 1 : HEIGHT>(offsets, row_offsets() + tops[l] + first);
-          UNROLL(i, READS) {
-            if constexpr (Types::fills) {
-              const bool inside = !is_outside[l] && offsets[i] != OUTSIDE<Index>;
-              const Real value = widen(read_if<1>(inside, sources[l] + offsets[i]).at[0]);
-              inputs[l][i] = inside ? value : row_fill;
-            } else {
-              inputs[l][i] = widen(sources[l][offsets[i]]);
-            }
-          }
-        }
-      };
+
       Real sums[PLANES][LANES][HEIGHT] = {};
-      if constexpr (!Rows::present) UNROLL(p, PLANES) read(sums[p], 0);
-      Rows::for_each_piece(geometry.rows.taps, [&](auto piece, int first) {
-        constexpr int TAPS = decltype(piece)::count;
-        Real inputs[LANES][HEIGHT + TAPS - 1];
-        read(inputs, first);
-        UNROLL(p, PLANES) multiply_add<TAPS, 1, SKIPS_ZEROS>(sums[p], inputs, weights[p] + first);
-      });
+      const int looped = Rows::looped(geometry.rows.taps);
+      if constexpr (!Rows::present) UNROLL(p, PLANES) sources.template read<0>(sums[p], 0);
+      if constexpr (Rows::chunk > 0) {
+#pragma unroll 1
+        for (int first = 0; first < looped; first += Rows::chunk) {
+          sources.template add_rows<Rows::chunk, Rows, SKIPS_ZEROS>(sums, weights, first);
+        }
+      }
+      if constexpr (Rows::tail > 0) {
+        sources.template add_rows<Rows::tail, Rows, SKIPS_ZEROS>(sums, weights, looped);
+      }
       UNROLL(p, PLANES) UNROLL(l, LANES) UNROLL(i, HEIGHT) {
-        *staged(p, tops[l] + i, columns[l]) = is_outside[l] ? column_fill : sums[p][l][i];
+        *staged(p, tops[l] + i, columns[l]) = sources.is_outside[l] ? column_fill : sums[p][l][i];
       }
     }
   }
@@ -200,9 +217,25 @@ template <class Types, class Shape, class Geometry> struct Tile {
   template <int TAPS, bool SKIPS_ZEROS, int COUNT>
   __device__ void add_columns(Real (&sums)[COUNT][WIDTH], const Real* first,
                               const Real* weights) const {
-    Real inputs[COUNT][WIDTH + (TAPS - 1) * Shape::channels];
+    Real inputs[COUNT][WIDTH + (TAPS - 1) * CHANNELS];
     UNROLL(r, COUNT) read_run<WIDTH>(inputs[r], first + r * int(geometry.pitch));
-    multiply_add<TAPS, Shape::channels, SKIPS_ZEROS>(sums, inputs, weights);
+    multiply_add<TAPS, CHANNELS, SKIPS_ZEROS>(sums, inputs, weights);
+  }
+
+  // Filters one staged row with all taps.
+  template <class Columns, bool SKIPS_ZEROS>
+  __device__ void filter_row(Real (&sums)[1][WIDTH], const Real* row, const Real* weights) const {
+    const int looped = Columns::looped(geometry.columns.taps);
+    if constexpr (!Columns::present) read_run<WIDTH>(sums[0], row);
+    if constexpr (Columns::chunk > 0) {
+#pragma unroll 1
+      for (int first = 0; first < looped; first += Columns::chunk) {
+        add_columns<Columns::chunk, SKIPS_ZEROS>(sums, row + first * CHANNELS, weights + first);
+      }
+    }
+    if constexpr (Columns::tail > 0) {
+      add_columns<Columns::tail, SKIPS_ZEROS>(sums, row + looped * CHANNELS, weights + looped);
+    }
   }
 
   // Returns the offset of the thread's first output, in Y or PARTIAL.
@@ -215,6 +248,15 @@ template <class Types, class Shape, class Geometry> struct Tile {
 
   __device__ bool has_row(int r) const { return row + own_row + r < Index(geometry.rows.size); }
   __device__ Index columns_left() const { return Index(geometry.columns.size) - column - own_column; }
+
+  // Asks L2 for the inputs under the thread's outputs. Other blocks do so for the halo.
+  __device__ void prefetch(const Input* x) const {
+    x += (column + own_column) * Index(geometry.columns.strides[X]);
+    UNROLL(r, Shape::rows) {
+      const Input* first = x + (row + own_row + r) * Index(geometry.rows.strides[X]);
+      if (has_row(r)) asm volatile("prefetch.global.L2 [%0];" : : "l"(first));
+    }
+  }
 
   __device__ void store(Output* first, const Real (&sums)[WIDTH]) const {
     Chunk<Output, WIDTH> results;

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from dnnbind._backends.cuda.cards import AMPERE
 from dnnbind._backends.cuda.jit.indexing import aligned_elements, coarse_width, divider
 from dnnbind._backends.cuda.jit.launch import KernelLaunch, ceil_div, template
 from dnnbind._backends.cuda.ops.linear.base import LinearCandidate
@@ -20,7 +21,6 @@ from dnnbind.bindings.cuda._driver import DeviceProperties
 
 #: The elements of 16 bytes.
 VECTOR = 8
-AMPERE = 80
 #: The most rows or tiles, and the longest pitch, that the kernel's 32-bit arithmetic takes.
 MAX_COUNT, MAX_PITCH = 2**30, 2**24
 
