@@ -59,8 +59,37 @@ def test_the_tiled_filter_equals_the_untiled(suffix, device, tmp_path):
     assert list(tmp_path.iterdir()) == [output]
 
 
+def test_the_tiled_filter_takes_a_volume(device, tmp_path):
+    pytest.importorskip("distributed")
+    volume = np.random.default_rng(0).integers(4096, size=(50, 41, 70), dtype="uint16")
+    np.save(path := tmp_path / "scan.npy", volume)
+    flags = "--volume", "--filter", "gaussian_laplace", "--sigma", 1.5, "--tile", 32
+    done = run_python(EXAMPLES / "filter_large.py", path, "-o", path, *flags, "--device", device)
+    assert (done.returncode, "for 70x41x50 voxels" in done.stdout) == (0, True), done.stderr
+    np.testing.assert_allclose(
+        np.load(path), ndimage.gaussian_laplace(volume * 1.0, 1.5), atol=1e-3
+    )
+
+
+def test_each_tiled_filter_overlaps_its_tiles_enough():
+    dask = pytest.importorskip("dask")
+    example = runpy.run_path(EXAMPLES / "filter_large.py")
+    volume = np.random.default_rng(0).random((20, 21, 22, 2), "float32")
+    blur = ndimage.gaussian_filter(volume, 1.5, mode="mirror", radius=3, axes=(0, 1, 2))
+    for name in example["FILTERS"]:
+        size = [1] if "gaussian" in name else [4] if "uniform" in name else []
+        theirs = getattr(ndimage, name, lambda x, axes: 2 * x - blur)
+        tiles = example["da"].from_array(volume, (8, 8, 8, 2))
+        with dask.config.set(scheduler="synchronous"):
+            result = example["filter_tiles"](
+                tiles, example["Filter"](name, 3, 1, 4), "cpu"
+            ).compute()
+        np.testing.assert_allclose(result, theirs(volume, *size, axes=(0, 1, 2)), atol=1e-5)
+
+
 @pytest.mark.parametrize(
-    "content", [None, b"", np.zeros((4, 4)), np.zeros(4, "uint8"), np.zeros((4, 4), "float32")]
+    "content",
+    [None, b"", np.zeros((4, 4), "int64"), np.zeros(4, "uint8"), np.zeros((4, 4), "float32")],
 )
 def test_the_tiled_filter_fails_with_one_line(content, tmp_path):
     pytest.importorskip("distributed")
