@@ -1,6 +1,7 @@
-"""Install the wheel, and then a git URL, into clean environments, and convolve in each.
+"""Install the wheel, and then a git URL, into clean environments, and use dnnbind in each.
 
-They get the required dependencies only, and lie outside the checkout. Uncommitted changes count.
+They lie outside the checkout. They convolve with the required dependencies alone, and then run a
+model with the extra "onnx". Uncommitted changes count.
 """
 
 from __future__ import annotations
@@ -24,9 +25,23 @@ assert not any(map(importlib.util.find_spec, ("PIL", "torch", "scipy", "tests", 
 
 x = db.asarray([[[[1, 2, 3]]]], dtype="bfloat16", device="cpu")
 assert db.conv2d(x, [[[[1, 10]]]]).tolist() == [[[[21, 32]]]]
+assert db.ndimage.uniform_filter([0, 0, 9], 3).tolist() == [0, 3, 6]
 report = json.loads(subprocess.check_output([sys.executable, "-m", "dnnbind", "doctor", "--json"]))
 assert report["convolutions"]["cpu"] == "works"
 assert report["libraries"]["cuDNN"] or "pip install" in report["problems"]["cuDNN"]
+"""
+RUN_A_MODEL = """
+import numpy as np, onnx.parser
+import dnnbind as db
+
+text = '''<ir_version: 10, opset_import: ["": 21]>
+layer (float[N, 1, 3] x) => (float[N, 1, 2] y) <float[1, 1, 2] w = {1, -2}> {
+    sums = Conv(x, w)
+    y = Relu(sums)
+}'''
+onnx.save(onnx.parser.parse_model(text), "layer.onnx")
+(y,) = db.onnx.InferenceSession("layer.onnx").run(None, {"x": np.float32([[[5, 1, 3]]])})
+assert y.tolist() == [[[3, 0]]], y
 """
 
 
@@ -45,13 +60,15 @@ def snapshot(folder: Path) -> Path:
     return folder / "dnnbind.git"
 
 
-def check(requirement: str | Path, folder: Path) -> None:
+def check(url: str, folder: Path) -> None:
     """Install into a new environment, and use the package there."""
     venv.create(folder, with_pip=True)
     python = folder / "bin" / "python"
-    run(python, "-I", "-m", "pip", "install", "--quiet", requirement, folder=folder)
+    run(python, "-I", "-m", "pip", "install", "--quiet", url, folder=folder)
     run(python, "-I", "-c", USE, ROOT, folder=folder)
-    print(f"{requirement} installs and convolves")
+    run(python, "-I", "-m", "pip", "install", "--quiet", f"dnnbind[onnx] @ {url}", folder=folder)
+    run(python, "-I", "-c", RUN_A_MODEL, folder=folder)
+    print(f"{url} installs, convolves and runs an ONNX model")
 
 
 def main() -> None:
@@ -61,7 +78,7 @@ def main() -> None:
         run("git", "clone", "--quiet", repository, "source", folder=folder)
         run(sys.executable, "-m", "build", "--quiet", "--outdir=dist", "source", folder=folder)
         (wheel,) = folder.glob("dist/*-py3-none-any.whl")
-        check(wheel, folder / "from-wheel")
+        check(wheel.as_uri(), folder / "from-wheel")
         check(f"git+{repository.as_uri()}", folder / "from-git")
 
 
