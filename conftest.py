@@ -29,6 +29,12 @@ def pytest_configure(config):
             raise pytest.UsageError(f"--require-gpu: {error}") from error
 
 
+def pytest_collection_finish():
+    """Keep the tests and the frameworks out of each `gc.collect`, which would take a second."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not db.cuda_available():
         pytest.skip("needs a GPU")

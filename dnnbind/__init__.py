@@ -154,7 +154,7 @@ else:
         return globals()[name]
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__, *_LIKE_BUILTINS})
+        return sorted({*globals(), *__all__, *_LIKE_BUILTINS, "ndimage", "onnx"})
 
 
 __version__ = _VERSION

@@ -31,6 +31,8 @@ MODULES = (
     "dnnbind.image",
     "dnnbind.integrations.cupy",
     "dnnbind.integrations.torch",
+    "dnnbind.ndimage",
+    "dnnbind.onnx",
 )
 #: Only a function makes these, so their constructors are not public.
 MADE_ELSEWHERE = ("dnnbind.Plan", "dnnbind.Graph", "dnnbind.bindings.cuda.Memory")

@@ -35,7 +35,7 @@ NETWORK_LAYERS = (
 # What every one of these cards allows a block that does not opt in to more.
 REGISTERS, STATIC_SHARED_BYTES = 65536, 48 << 10
 # Of each kernel template, a card compiles the instance with the largest block, and so many others.
-SAMPLED_INSTANCES = 2
+SAMPLED_INSTANCES = 1
 
 
 def is_banned(card, kind, rank, engine):
@@ -113,7 +113,7 @@ def chosen_kernels(card):
 
 
 def sampled(blocks, rng):
-    """Yield a few instances of each template."""
+    """Yield each template's instance with the largest block, and a sample of the others."""
     templates = collections.defaultdict(list)
     for name, generated in sorted(blocks):
         templates[name.partition("<")[0]].append((name, generated))

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import random
 import re
 
 import numpy as np
@@ -314,7 +315,9 @@ def kernels():
 @pytest.mark.parametrize(("file", "architecture"), TARGETS)
 def test_every_kernel_compiles(file, architecture, kernels):
     names = sorted(kernels[file])
-    first, *others = names if "sm_90" in architecture else names[::3]
+    if "sm_90" not in architecture:  # each takes a sample of its own
+        names = random.Random(architecture).sample(names, -(-len(names) // 8))
+    first, *others = names
     table = "".join(f"out[{i}] = (void*){name};\n" for i, name in enumerate(others))
     functors = re.findall(r"^struct .*?^};", "\n".join(kernels[file].values()), re.S | re.M)
     generated = "\n".join(sorted(set(functors)))

@@ -21,8 +21,8 @@ LOAD_FROM = """
 
 def test_public_names():
     """The generated reference lists them, so a new one shows there."""
-    public = {name for name in vars(db) if not name.startswith("_")}
-    assert public - {"integrations", "onnx"} == {
+    public = {name for name in dir(db) if not name.startswith("_")}
+    assert public - {"integrations", "ndimage", "onnx"} == {
         *db.__all__,
         "abs",
         "compile",
@@ -41,7 +41,7 @@ def test_importing_loads_nothing_heavy():
         import sys
         import dnnbind
         heavy = {"cuda.pathfinder", "cuda.bindings", "torch", "PIL", "ml_dtypes", "onnx"}
-        heavy |= {"dnnbind._compiler", "dnnbind.onnx", "dnnbind.integrations"}
+        heavy |= {"dnnbind._compiler", "dnnbind.onnx", "dnnbind.ndimage", "dnnbind.integrations"}
         print(sys.modules.keys() & heavy)
     """
     assert script_output(code) == "set()"

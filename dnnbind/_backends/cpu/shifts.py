@@ -71,7 +71,11 @@ def _tiling(shape: Shape, taps: Shape, values: int) -> tuple[Shape, Shape]:
         """Tell how long an axis is, against its halo and against what NumPy's copies want."""
         return (tile[axis] - 1) / max(4 * taps[axis] - 3, _LONG_RUN / math.prod(tile[axis + 1 :]))
 
-    while math.prod(tile) > values:
+    def is_too_large() -> bool:
+        patch = math.prod(n + count - 1 for n, count in zip(tile, taps, strict=True))
+        return math.prod(tile) > values or patch > 4 * max(values, math.prod(taps))
+
+    while is_too_large():
         longest = max(range(len(tile)), key=spare)
         tile[longest] = -(-tile[longest] // 2)
     # The outermost axis has no waste, so an axis that is mostly halo goes there.
