@@ -50,24 +50,23 @@ class Filter(NamedTuple):
         return {"sharpen": RADIUS, "uniform_filter": self.size // 2}.get(self.name, 1)
 
     def apply(self, x: db.Tensor) -> db.Tensor:
-        """Filter a tile, or a whole array. Derivatives are float32, as they may be negative."""
-        axes = range(self.rank)
+        """Filter a tile, or a whole array. Derivatives are floats, as they may be negative."""
+        axes, floats = range(self.rank), np.result_type(x.dtype, "float32")
         match self.name:
             case "sharpen" if self.rank == 2:
                 return db.filter2d(x, unsharp_mask())
             case "sharpen":
-                blur = ndimage.gaussian_filter(
-                    x, 1.5, 0, "float32", "mirror", radius=RADIUS, axes=axes
-                )
-                return (2 * x.to(dtype="float32") - blur).to(dtype=x.dtype)
+                wide = x.to(dtype=floats)
+                blur = ndimage.gaussian_filter(wide, 1.5, mode="mirror", radius=RADIUS, axes=axes)
+                return (2 * wide - blur).to(dtype=x.dtype)
             case "gaussian_filter":
                 return ndimage.gaussian_filter(x, self.sigma, axes=axes)
             case "uniform_filter":
                 return ndimage.uniform_filter(x, self.size, axes=axes)
             case "gaussian_laplace":
-                return ndimage.gaussian_laplace(x, self.sigma, "float32", axes=axes)
+                return ndimage.gaussian_laplace(x, self.sigma, floats, axes=axes)
             case _:
-                return ndimage.laplace(x, "float32", axes=axes)
+                return ndimage.laplace(x, floats, axes=axes)
 
     def on_host(self, values: np.ndarray, device: str | None = None) -> np.ndarray:
         """Like `apply`, for NumPy. On a worker, this uses that worker's GPU."""

@@ -21,9 +21,14 @@ def check_gradient(dy: Spec, shape: Shape, source: str) -> None:
         )
 
 
+def real_item(name: str, value: Any) -> float:
+    """Like `real`, for an array of rank 0 too. Reading one on a GPU waits."""
+    return real(name, value.item() if getattr(value, "ndim", None) == 0 else value)
+
+
 def border_value(name: str, value: Any, borders: str | tuple[str, ...]) -> float:
     """Return the value beyond a constant border, or 0 if there is no such border."""
-    number = real(name, value)
+    number = real_item(name, value)
     if "constant" not in (borders if isinstance(borders, tuple) else (borders,)):
         return 0.0
     return math.nan if math.isnan(number) else number  # only the same NaN finds its plan again

@@ -194,6 +194,12 @@ def test_only_a_separable_kernel_is_factored(flaw, dtype):
         np.testing.assert_allclose(answer, kernel, rtol=64 * np.finfo(dtype).eps)
 
 
+@pytest.mark.parametrize("scale", [1, 1e-30])
+def test_factors_do_not_overflow_where_the_kernel_does_not(scale):
+    image, kernel = np.full((20, 30), -3.3e38, "float32"), scale * bell(15, 21)
+    np.testing.assert_allclose(db.filter2d(image, kernel), image * scale, rtol=2e-6)
+
+
 def test_exact_factors_leave_ties_as_they_are():
     row = np.array([3, 1, 6, 7, 9, 5, 0, -1, 2])
     kernel = np.outer(row[::-1] * 5, row * 3) / 2**14

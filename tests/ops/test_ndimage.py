@@ -181,6 +181,14 @@ def test_integers_round_and_saturate_once():
     assert ndimage.uniform_filter([True, False, True, False, False]).tolist() == [1, 1, 0, 0, 0]
 
 
+@pytest.mark.parametrize("size", ["small", "large"])
+def test_many_weights_leave_a_flat_image_as_it_is(size, request):
+    if size == "large":
+        request.getfixturevalue("as_if_large")
+    levels = np.arange(65000, 65040, dtype="uint16").reshape(-1, 1, 1)
+    assert_same(ndimage.correlate(levels, np.ones((63, 63)) / 63**2, axes=(1, 2)), levels)
+
+
 def test_wide_integers_keep_their_low_bits():
     x = np.array([2**31 - 5, 2**31 - 3, 2**31 - 4], "int32")
     assert ndimage.laplace(x).tolist() == [2, -3, 1]
@@ -212,6 +220,7 @@ def test_nothing_to_filter():
     ]:
         assert_same(getattr(ndimage, name)(x, **keywords), by_scipy(name, x, **keywords))
     assert ndimage.gaussian_filter(np.float32(2.5), 3, output=int).item() == 2
+    assert ndimage.uniform_filter(np.array([2**53 + 1]), 1).item() == 2**53 + 1
     assert ndimage.correlate(np.float32(2.5), 3).item() == 7.5
     assert ndimage.sobel(np.zeros((0, 4))).shape == (0, 4)
     assert ndimage.convolve(np.zeros((3, 0)), np.ones((2, 2))).shape == (3, 0)
@@ -224,6 +233,7 @@ def test_scipys_other_spellings():
     check("gaussian_filter", x, {"sigma": np.array([1, 0, 2]), "radius": (None, 1, np.int8(2))})
     check("gaussian_filter", x, {"sigma": np.float64(1), "axes": -1})
     check("uniform_filter", x, {"size": range(2, 5)})
+    check("gaussian_filter", x, {"sigma": np.array(1.5), "mode": "constant", "cval": np.array(2)})
     for axes, origin in ((2, 0), (1, -1)), ((2, 0, 1), (1, 0, -1)):
         weights = np.arange(3.0 ** len(axes)).reshape([3] * len(axes))
         keywords = {"weights": weights, "axes": axes, "origin": origin, "mode": "wrap"}
@@ -263,12 +273,12 @@ def test_plans_graphs_and_compiled_functions():
         ("gaussian_filter", {"sigma": 1, "order": -1}, ValueError, "order"),
         ("gaussian_filter", {"sigma": 1, "radius": 1.5}, TypeError, "radius"),
         ("gaussian_filter", {"sigma": 1, "axes": (0, -2)}, ValueError, "twice"),
-        ("gaussian_filter1d", {"sigma": 0}, ValueError, "above 0"),
+        ("gaussian_filter1d", {"sigma": 0}, ValueError, "must be above"),
         ("gaussian_filter1d", {"sigma": 1, "axis": 2}, ValueError, "out of range"),
         ("uniform_filter", {"size": -3}, ValueError, "size"),
         ("uniform_filter", {"size": 4, "origin": 2}, ValueError, "origin .* at most 1"),
         ("uniform_filter1d", {"size": 0}, ValueError, "size"),
-        ("correlate", {"weights": [1, 2]}, ValueError, "needs an axis for each of the 2"),
+        ("correlate", {"weights": [1, 2]}, ValueError, "must be 2-D"),
         ("correlate", {"weights": [[]]}, ValueError, "at least one value"),
         ("correlate", {"weights": [[1j]]}, TypeError, "complex"),
         ("correlate", {"weights": [[1]], "mode": ["wrap"] * 2}, TypeError, "mode"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -70,8 +71,10 @@ def _factors(kernel: Array) -> tuple[Array, Array] | None:
     i, j = np.unravel_index(abs(kernel).argmax(), kernel.shape)
     limits = np.finfo(kernel.dtype)
     significands = np.ldexp(np.frexp(kernel[i])[0], limits.nmant + 1).astype(np.int64)
-    row = kernel[i] / kernel.dtype.type(np.gcd.reduce(significands))
-    row = np.ldexp(row, -np.frexp(abs(row).sum())[1])
+    divisor = int(np.gcd.reduce(significands))
+    # A power of two brings the column's magnitudes to a sum below 1.
+    _, exponent = math.frexp(float(abs(kernel[:, j] / kernel[i, j]).sum()) * divisor)
+    row = np.ldexp(kernel[i].astype(np.float64) / divisor, exponent).astype(kernel.dtype)
     column = kernel[:, j] / row[j]
     errors, roundings = abs(np.outer(column, row) - kernel), abs(kernel) * limits.epsneg
     is_close = (errors <= ENTRY_ROUNDINGS * roundings + limits.smallest_normal).all()

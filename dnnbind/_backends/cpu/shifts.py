@@ -15,6 +15,7 @@ import numpy as np
 from dnnbind._backends.cpu.borders import extend
 from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import Array
+from dnnbind._core.layout import packed_strides
 from dnnbind._core.problems.filter import Window
 
 # Three arrays of this many bytes should stay in the cache.
@@ -23,6 +24,8 @@ _TILE_BYTES = 1 << 18
 _LONG_RUN = 1024
 # From this many equal weights on, adding neighbours in pairs takes fewer steps.
 _LONG_BOX = 5
+# Products are summed in groups of this many, since one long sum would round far more.
+_GROUP = 64
 
 
 def correlate(
@@ -36,14 +39,11 @@ def correlate(
     taps, anchors, borders = [1] * x.ndim, [0] * x.ndim, ["constant"] * x.ndim
     for axis, count, anchor, border in windows:
         taps[axis], anchors[axis], borders[axis] = count, anchor, border
-    tile, order = _tiling(x.shape, tuple(taps), _TILE_BYTES // weights.itemsize)
-    padded = [n + count - 1 for n, count in zip(tile, taps, strict=True)]
-    flat = np.zeros((3, math.prod(padded)), weights.dtype)
-    shaped = flat.reshape(3, *(padded[axis] for axis in order))
-    patch, sums, _ = shaped.transpose(0, *(1 + order.index(axis) for axis in range(x.ndim)))
+    tile, padded, steps = _tiling(x.shape, tuple(taps), _TILE_BYTES // weights.itemsize)
+    flat, strides = np.zeros((4, math.prod(padded)), weights.dtype), steps * weights.itemsize
+    patch, sums = (np.ndarray(padded, flat.dtype, row, 0, strides) for row in flat[:2])
 
     # NumPy is fastest on a patch as one long row. The sums that wrap past a row's end are waste.
-    steps = [stride // weights.itemsize for stride in patch.strides]
     offsets, weights = (steps @ np.indices(taps).reshape(x.ndim, -1)).tolist(), weights.reshape(-1)
     length = flat.shape[1] - offsets[-1]
     if len(weights) == max(taps) >= _LONG_BOX and weights.min() == weights.max() != 0:
@@ -51,7 +51,7 @@ def correlate(
     else:
         used = np.flatnonzero(weights).tolist() if skips_zeros else range(len(weights))
         terms = [(flat[0, offsets[i] : offsets[i] + length], weights[i, ...]) for i in used]
-        add = functools.partial(_add_products, terms, flat[1, :length], flat[2, :length])
+        add = functools.partial(_add_products, terms, *flat[1:, :length])
 
     for corner in itertools.product(*map(range, [0] * x.ndim, x.shape, tile)):
         sizes = [min(n, size - at) for n, size, at in zip(tile, x.shape, corner, strict=True)]
@@ -63,38 +63,41 @@ def correlate(
 
 
 @functools.lru_cache(256)
-def _tiling(shape: Shape, taps: Shape, values: int) -> tuple[Shape, Shape]:
-    """Return a tile's size, and the order of its patch's axes in memory."""
+def _tiling(shape: Shape, taps: Shape, values: int) -> tuple[Shape, Shape, Array]:
+    """Return a tile's size, and the size and the strides of its patch, which includes the halo."""
     tile = list(shape)
 
     def spare(axis: int) -> float:
         """Tell how long an axis is, against its halo and against what NumPy's copies want."""
         return (tile[axis] - 1) / max(4 * taps[axis] - 3, _LONG_RUN / math.prod(tile[axis + 1 :]))
 
-    def is_too_large() -> bool:
-        patch = math.prod(n + count - 1 for n, count in zip(tile, taps, strict=True))
-        return math.prod(tile) > values or patch > 4 * max(values, math.prod(taps))
+    def padded() -> Shape:
+        return tuple(n + count - 1 for n, count in zip(tile, taps, strict=True))
 
-    while is_too_large():
+    while math.prod(tile) > values or math.prod(padded()) > 4 * max(values, math.prod(taps)):
         longest = max(range(len(tile)), key=spare)
         tile[longest] = -(-tile[longest] // 2)
     # The outermost axis has no waste, so an axis that is mostly halo goes there.
     order = sorted(range(len(tile)), key=lambda axis: 2 * taps[axis] <= tile[axis] + 2)
-    return tuple(tile), tuple(order)
+    return tuple(tile), padded(), np.array(packed_strides(padded(), tuple(order)))
 
 
-def _add_products(terms: list[tuple[Array, Array]], sums: Array, product: Array) -> None:
+def _add_products(
+    terms: list[tuple[Array, Array]], sums: Array, product: Array, further: Array
+) -> None:
     if not terms:
         sums.fill(0)
-        return
-    np.multiply(*terms[0], sums)
-    for shifted, weight in terms[1:]:
-        np.add(sums, np.multiply(shifted, weight, product), sums)
+    for start in range(0, len(terms), _GROUP):
+        group = np.multiply(*terms[start], further if start else sums)
+        for shifted, weight in terms[start + 1 : start + _GROUP]:
+            np.add(group, np.multiply(shifted, weight, product), group)
+        if start:
+            np.add(sums, group, sums)
 
 
 def _add_box(flat: Array, weight: float, taps: int, step: int, length: int) -> None:
     """Sum runs of 1, 2, 4, ... neighbours, and add up those that `taps` has a bit for."""
-    runs, sums, spare = flat
+    runs, sums, spare, _ = flat
     runs *= weight
     sums, start, valid = sums[:length], 0, len(runs)
     for bit in range(taps.bit_length()):

@@ -148,10 +148,8 @@ class ImageProblem(ConvProblem):
     @property
     def has_one_kernel(self) -> bool:
         """Whether each channel is filtered by itself, and all alike."""
-        filters, channels = self.w.shape[:2]
-        return (filters, channels) == (self.geometry.groups, 1) and not self.w.strides[0] * (
-            filters - 1
-        )
+        (filters, channels, *_), is_repeated = self.w.shape, self.w.strides[0] == 0
+        return (filters, channels) == (self.geometry.groups, 1) and (filters == 1 or is_repeated)
 
     @property
     def may_be_separable(self) -> bool:

@@ -148,8 +148,8 @@ def _describe(
     named, rank = resolve_axes(axes, x), len(x.shape)
     if len(w.shape) != len(named):
         raise ValueError(
-            f"weights has shape {w.shape}, but needs an axis for each of the {len(named)} that are "
-            f"filtered in an input of shape {x.shape}"
+            f"weights has shape {w.shape}, but must be {len(named)}-D: it needs an axis for each "
+            f"that is filtered, {named} of an input of shape {x.shape}"
         )
     if not w.size:
         raise ValueError(f"weights has shape {w.shape}, but needs at least one value")

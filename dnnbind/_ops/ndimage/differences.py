@@ -6,7 +6,8 @@ from typing import Any
 
 from dnnbind._core.arguments import integer
 from dnnbind._core.dtypes import DType
-from dnnbind._core.problems.filter import Pass, SeparableProblem
+from dnnbind._core.problems.base import Problem
+from dnnbind._core.problems.filter import Pass
 from dnnbind._core.spec import Spec
 from dnnbind._dispatch.plan import dispatch
 from dnnbind._dispatch.schema import LIKE_NUMPY, Operation
@@ -18,9 +19,9 @@ from dnnbind._ops.ndimage.arguments import (
     destination,
     for_each_axis,
     resolve_axes,
-    result_like,
     window,
 )
+from dnnbind._ops.ndimage.separable import separable
 
 _FIRST_DIFFERENCE, _SECOND_DIFFERENCE = (-1.0, 0.0, 1.0), (1.0, -2.0, 1.0)
 
@@ -92,20 +93,20 @@ def laplace(
 
 def _describe_gradient(
     x: Spec, dtype: DType | None, axis: int, border: Any, value: float, smoothing: tuple[float, ...]
-) -> SeparableProblem:
+) -> Problem:
     axis, borders = resolve_axis(axis, x), for_each_axis("mode", border, len(x.shape))
     weights = {axis: _FIRST_DIFFERENCE} | {a: smoothing for a in range(len(x.shape)) if a != axis}
     passes = tuple(Pass(window(a, 3, 0, borders[a]), each) for a, each in weights.items())
-    return SeparableProblem(x, result_like(x, dtype), (passes,), value)
+    return separable(x, dtype, (passes,), value)
 
 
 def _describe_laplace(
     x: Spec, dtype: DType | None, axes: Axes, border: Any, value: float
-) -> SeparableProblem:
+) -> Problem:
     named = resolve_axes(axes, x)
     pairs = zip(named, for_each_axis("mode", border, len(named)), strict=True)
     addends = tuple((Pass(window(a, 3, 0, b), _SECOND_DIFFERENCE),) for a, b in pairs)
-    return SeparableProblem(x, result_like(x, dtype), addends or ((),), value)
+    return separable(x, dtype, addends, value)
 
 
 _SOBEL = Operation("sobel", _describe_gradient, {"input": LIKE_NUMPY})

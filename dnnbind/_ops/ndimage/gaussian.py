@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.polynomial.hermite_e import hermeval
 
-from dnnbind._core.arguments import integer, real
+from dnnbind._core.arguments import integer
 from dnnbind._core.dtypes import DType
-from dnnbind._core.problems.filter import Pass, SeparableProblem
+from dnnbind._core.problems.base import Problem
+from dnnbind._core.problems.filter import Pass
 from dnnbind._core.spec import Spec
 from dnnbind._dispatch.plan import dispatch
 from dnnbind._dispatch.schema import LIKE_NUMPY, Operation
+from dnnbind._ops.checks import real_item
 from dnnbind._ops.ndimage.arguments import (
     MAX_TAPS,
     Axes,
@@ -23,9 +25,9 @@ from dnnbind._ops.ndimage.arguments import (
     for_each_axis,
     one_or_each,
     resolve_axes,
-    result_like,
     window,
 )
+from dnnbind._ops.ndimage.separable import separable
 
 # SciPy leaves an axis alone up to this sigma.
 _NO_SIGMA = 1e-15
@@ -92,7 +94,7 @@ def gaussian_filter1d(
     """
     dtype, out = destination(output, out)
     if _length("sigma", sigma) <= _NO_SIGMA:
-        raise ValueError(f"sigma must be above 0, not {sigma}")
+        raise ValueError(f"sigma must be above {_NO_SIGMA}, not {sigma}")
     axes, orders = (integer("axis", axis),), _count("order", order)
     arguments = dtype, axes, *_bell(sigma, mode, cval, truncate, radius), orders
     return dispatch(_GAUSSIAN1D, (input,), arguments, (), out, stream)
@@ -134,7 +136,7 @@ def _bell(sigma: Any, mode: Any, cval: Any, truncate: Any, radius: Any) -> tuple
 
 
 def _length(name: str, value: Any) -> float:
-    if not 0 <= (number := real(name, value)) < math.inf:
+    if not 0 <= (number := real_item(name, value)) < math.inf:
         raise ValueError(f"{name} must be finite and at least 0, not {value}")
     return number
 
@@ -156,7 +158,7 @@ def _pass(
     distances = np.arange(-int(reach), int(reach) + 1) / sigma
     bell = np.exp(-0.5 * distances**2)
     # A derivative is a Hermite polynomial times the bell. Reversing it cancels the sign.
-    weights = hermeval(distances, [0] * order + [1]) * bell / (bell.sum() * sigma**order)
+    weights = hermeval(distances, [0] * order + [1]) * bell / bell.sum() * sigma**-order
     return Pass(window(axis, len(weights), 0, border), tuple(weights.tolist()))
 
 
@@ -170,12 +172,12 @@ def _describe(
     truncate: float,
     radius: Any,
     order: Any,
-) -> SeparableProblem:
+) -> Problem:
     named = resolve_axes(axes, x)
     given = {"sigma": sigma, "order": order, "mode": border, "radius": radius}
     rows = zip(named, *(for_each_axis(*each, len(named)) for each in given.items()), strict=True)
     passes = tuple(_pass(a, s, o, b, r, truncate) for a, s, o, b, r in rows if s > _NO_SIGMA)
-    return SeparableProblem(x, result_like(x, dtype), (passes,), value)
+    return separable(x, dtype, (passes,), value)
 
 
 def _describe_laplace(
@@ -187,7 +189,7 @@ def _describe_laplace(
     value: float,
     truncate: float,
     radius: Any,
-) -> SeparableProblem:
+) -> Problem:
     named, rank = resolve_axes(axes, x), len(x.shape)
     sigmas, radii = for_each_axis("sigma", sigma, len(named)), for_each_axis("radius", radius, rank)
     # SciPy pairs sigmas with `axes` as they are given, unless those are all axes.
@@ -198,7 +200,7 @@ def _describe_laplace(
         )
         for axis, b in zip(named, for_each_axis("mode", border, len(named)), strict=True)
     )
-    return SeparableProblem(x, result_like(x, dtype), addends or ((),), value)
+    return separable(x, dtype, addends, value)
 
 
 _GAUSSIAN = Operation("gaussian_filter", _describe, {"input": LIKE_NUMPY})

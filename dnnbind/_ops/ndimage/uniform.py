@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from dnnbind._core.arguments import integer, real
+from dnnbind._core.arguments import integer
 from dnnbind._core.dtypes import DType
-from dnnbind._core.problems.filter import Pass, SeparableProblem
+from dnnbind._core.problems.base import Problem
+from dnnbind._core.problems.filter import Pass
 from dnnbind._core.spec import Spec
 from dnnbind._dispatch.plan import dispatch
 from dnnbind._dispatch.schema import LIKE_NUMPY, Operation
+from dnnbind._ops.checks import real_item
 from dnnbind._ops.ndimage.arguments import (
     MAX_TAPS,
     Axes,
@@ -19,9 +21,9 @@ from dnnbind._ops.ndimage.arguments import (
     for_each_axis,
     one_or_each,
     resolve_axes,
-    result_like,
     window,
 )
+from dnnbind._ops.ndimage.separable import separable
 
 
 def uniform_filter(
@@ -75,18 +77,18 @@ def uniform_filter1d(
 
 def _size(name: str, value: Any) -> int:
     """SciPy takes floats here, and cuts off their fractions."""
-    if not 0 <= (number := real(name, value)) <= MAX_TAPS:
+    if not 0 <= (number := real_item(name, value)) <= MAX_TAPS:
         raise ValueError(f"{name} must be from 0 to {MAX_TAPS}, not {value}")
     return int(number)
 
 
 def _describe(
     x: Spec, dtype: DType | None, axes: Axes, size: Any, border: Any, value: float, origin: Any
-) -> SeparableProblem:
+) -> Problem:
     named, given = resolve_axes(axes, x), {"size": size, "origin": origin, "mode": border}
     rows = zip(named, *(for_each_axis(*each, len(named)) for each in given.items()), strict=True)
     passes = tuple(Pass(window(a, n, o, b), (1 / n,) * n) for a, n, o, b in rows if n > 1)
-    return SeparableProblem(x, result_like(x, dtype), (passes,), value)
+    return separable(x, dtype, (passes,), value)
 
 
 _UNIFORM = Operation("uniform_filter", _describe, {"input": LIKE_NUMPY})

@@ -24,6 +24,8 @@ SMALL_PROBLEM = 1 << 20
 PARAMETER_FIELDS = 512
 # Leaves room for a loop's last step past the end.
 _MAX_FOR_INT32 = 2**31 - 2**26
+#: Likewise for positions along an axis with a border, whose period is twice the axis.
+MAX_BORDERED_FOR_INT32 = 2**29
 
 
 def template(name: str, *arguments: Any) -> str:

@@ -10,12 +10,10 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from dnnbind._backends.cuda.jit.launch import ceil_div, index_type, template
+from dnnbind._backends.cuda.jit.launch import MAX_BORDERED_FOR_INT32, ceil_div, index_type, template
 from dnnbind._core.problems.conv import ConvProblem, Direction, ImageProblem
 from dnnbind._core.spec import Spec
 
-# Leaves int32 headroom for a border's period, which is twice the image's size.
-_MAX_FOR_INT32 = 2**29
 _MAX_TILE_OUTPUTS = 16
 
 
@@ -146,7 +144,7 @@ class Correlation(NamedTuple):
     @property
     def index_type(self) -> str:
         """The narrowest type for positions and offsets."""
-        fits_int32 = max(line.max_position for line in self.lines) < _MAX_FOR_INT32
+        fits_int32 = max(line.max_position for line in self.lines) < MAX_BORDERED_FOR_INT32
         return index_type(*self.problem.operands.values()) if fits_int32 else "int64"
 
     def strides_of(self, name: str, spec: Spec) -> tuple[int, ...]:

@@ -90,7 +90,8 @@ template <class Index> __device__ Index advance(Index offset, Index stride, int6
 }
 
 // Reads words from an address of any alignment, or zeros unless `wanted`.
-template <int COUNT> __device__ void read_words(uint32 (&words)[COUNT], bool wanted, const void* at) {
+template <int COUNT>
+__device__ void read_words(uint32 (&words)[COUNT], bool wanted, const void* at) {
   const uint32* first = settled(reinterpret_cast<const uint32*>(uint64(at) & ~uint64(3)));
   uint32 aligned[COUNT + 1] = {};
   if (wanted) UNROLL(i, COUNT + 1) aligned[i] = first[i];
@@ -296,7 +297,8 @@ struct Correlation {
             const int i = Rows::read_of(y, r);
             const Real value = widen(column[i][input / X::width].at[input % X::width]);
             Real& sum = sums[y][x * OUTPUTS + k];
-            sum = fma(OUTSIDE == FILL && !(inside >> i & 1) ? Real(launch.fill) : value, factor, sum);
+            const bool is_filled = OUTSIDE == FILL && !(inside >> i & 1);
+            sum = fma(is_filled ? Real(launch.fill) : value, factor, sum);
           }
         }
       }
@@ -362,7 +364,8 @@ struct Correlation {
       const T* first = X::interleaved
                            ? x + advance(top, down.offset[i]) + c * X::width
                            : x + advance(advance(top, channel_stride, c), down.offset[i]);
-      return MASKS ? read_if<X::width>(rows_inside(j) & 1u << i, first) : read_chunk<X::width>(first);
+      if constexpr (MASKS) return read_if<X::width>(rows_inside(j) & 1u << i, first);
+      return read_chunk<X::width>(first);
     };
 
     Words words = {};

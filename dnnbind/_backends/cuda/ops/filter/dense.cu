@@ -14,9 +14,13 @@ template <class Geometry> struct Launch {
 
 template <class Types, class Shape, class Geometry, class W, int ROW_TAPS, int COLUMN_TAPS,
           int BLOCK>
-__global__ __launch_bounds__(BLOCK) void dense(const __grid_constant__ Launch<Geometry> launch) {
+__global__ __launch_bounds__(BLOCK, 2)
+void dense(const __grid_constant__ Launch<Geometry> launch) {
   using Index = typename Types::Index;
   using Real = typename Types::Real;
+  // The output rows that share each weight's load and test, as far as their inputs fit registers.
+  constexpr int HALO_BYTES = (COLUMN_TAPS - 1) * Shape::channels * sizeof(Real);
+  constexpr int AT_ONCE = HALO_BYTES <= 24 ? Shape::rows : HALO_BYTES <= 64 ? Shape::rows / 2 : 1;
   __shared__ alignas(16) Real weights[ROW_TAPS][(COLUMN_TAPS + 3) / 4 * 4];
   const Geometry& geometry = launch.geometry;
   const Line &rows = geometry.rows, &columns = geometry.columns;
@@ -55,10 +59,15 @@ __global__ __launch_bounds__(BLOCK) void dense(const __grid_constant__ Launch<Ge
         const Real unused[1][1] = {};
         tile.template stage<Taps<0, 0>, false>(x, is_outside, left, unused, launch.fill, launch.fill);
         __syncthreads();
+        UNROLL(group, Shape::rows / AT_ONCE) {
+          Real piece[AT_ONCE][Shape::width] = {};  // one long sum would round far more
 #pragma unroll 1
-        for (int r = 0; r < row_taps && tile.has_outputs; ++r) {
-          const Real* staged = tile.staged(0, tile.own_row + r, tile.own_column);
-          tile.template add_columns<COLUMN_TAPS, true>(sums, staged, weights[r]);
+          for (int r = 0; r < row_taps && tile.has_outputs; ++r) {
+            const int row = tile.own_row + group * AT_ONCE + r;
+            const Real* staged = tile.staged(0, row, tile.own_column);
+            tile.template add_columns<COLUMN_TAPS, true>(piece, staged, weights[r]);
+          }
+          UNROLL(r, AT_ONCE) UNROLL(i, Shape::width) sums[group * AT_ONCE + r][i] += piece[r][i];
         }
       }
     }

@@ -18,9 +18,11 @@ from dnnbind._backends.cuda.ops.filter.tiling import (
 )
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList
 
-_THREADS, _VECTORS, _ROWS_PER_THREAD = 256, 32, 4
+# The threads that store, and the most in a block: further ones only stage the halo.
+_THREADS, _MOST_THREADS = 256, 352
+_VECTORS, _ROWS_PER_THREAD = 32, 4
 # The most of a window that a block takes at once: rows, columns, and those columns' halo.
-_ROW_TAPS, _COLUMN_TAPS, _MAX_HALO = 16, 16, 40
+_ROW_TAPS, _COLUMN_TAPS, _PIECE_HALO = 16, 16, 40
 # A small problem's one kernel.
 _SMALL_HEIGHT, _SMALL_COLUMN_TAPS = 4, 4
 
@@ -40,7 +42,7 @@ def add_launch(
     row_taps = _even_piece(layout.rows.taps, _ROW_TAPS)
     column_taps, height = _SMALL_COLUMN_TAPS, _SMALL_HEIGHT
     if not work.is_small:
-        most = min(_COLUMN_TAPS, _MAX_HALO // layout.channels + 1)
+        most = min(_COLUMN_TAPS, _PIECE_HALO // layout.channels + 1)
         column_taps = _even_piece(layout.columns.taps, most)
         height = 4 * ceil_div(tile_rows + row_taps - 1, 8)
     shape = ThreadShape(height, 1, width, _ROWS_PER_THREAD)
@@ -56,14 +58,14 @@ def add_launch(
         work.memory.spec.dtype,
         _ROW_TAPS,
         column_taps,
-        most_threads := _THREADS + 2 * _MAX_HALO + 16,
+        _MOST_THREADS,
     )
     planes = math.prod(line.taps for line in layout.outer)
     launch = KernelLaunch(
         launches.compiler("ops/filter/dense.cu", name),
         tiling.blocks,
         [*float_fields([work.value]), planes, row_taps, *tiling.fields],
-        tiling.threads(most_threads),
+        tiling.threads(_MOST_THREADS),
         shared_bytes=tiling.shared_bytes,
     )
     launches.add(launch, x, work.memory, y)

@@ -19,7 +19,8 @@ template <class T, class Combine> __device__ T over_block(T value, Combine combi
   values[threadIdx.x] = value;
   for (int half = THREADS / 2; half > 0; half /= 2) {
     __syncthreads();
-    if (threadIdx.x < half) values[threadIdx.x] = value = combine(value, values[threadIdx.x + half]);
+    if (threadIdx.x >= half) continue;
+    values[threadIdx.x] = value = combine(value, values[threadIdx.x + half]);
   }
   __syncthreads();
   return values[0];
@@ -64,10 +65,13 @@ template <class W, class Real> __global__ void factor(const __grid_constant__ La
     if (bits) divisor = odd_gcd(divisor, bits >> (__ffsll(bits) - 1));
   }
   divisor = over_block(divisor, odd_gcd);
-  // A power of two brings the row's largest weight below 1 / columns, so no sum overflows early.
-  frexp(double(pivot.size) / divisor * columns, &exponent);
+  // A power of two brings the column's magnitudes to a sum below 1, so the first pass cannot
+  // overflow.
+  double magnitudes = 0;
+  FOR_EACH(r, rows) magnitudes += fabs(weight(r, pivot.column) / pivot.size);
+  frexp(over_block(magnitudes, add) * divisor, &exponent);
   const auto row_factor = [&](int64 c) {
-    return Real(ldexp(double(weight(pivot.row, c)) / divisor, -exponent));
+    return Real(ldexp(double(weight(pivot.row, c)) / divisor, exponent));
   };
   double column_sum = 0;
   FOR_EACH(c, columns) row[c] = row_factor(c);

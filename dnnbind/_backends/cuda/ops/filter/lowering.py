@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dnnbind._backends.cuda.jit.launch import KernelLaunch, float_fields, template
 from dnnbind._backends.cuda.ops.filter import dense
 from dnnbind._backends.cuda.ops.filter.separable import (
-    MAX_TAPS,
+    TAPS_PER_LAUNCH,
     Fused,
     Work,
     add_launch,
@@ -157,12 +157,12 @@ def _add_up(
 def _pieces(fused: Fused) -> Iterator[Fused]:
     """Split a pass that has more weights than a launch holds into some whose sum it is."""
     whole = fused.rows or fused.columns
-    if not whole or whole.window.taps <= MAX_TAPS:
+    if not whole or whole.window.taps <= TAPS_PER_LAUNCH:
         yield fused
         return
     window = whole.window
-    for start in range(0, window.taps, MAX_TAPS):
-        taps = min(MAX_TAPS, window.taps - start)
+    for start in range(0, window.taps, TAPS_PER_LAUNCH):
+        taps = min(TAPS_PER_LAUNCH, window.taps - start)
         piece = whole._replace(
             window=window._replace(taps=taps, anchor=window.anchor - start),
             weights=tuple(weights[start : start + taps] for weights in whole.weights),

@@ -6,7 +6,8 @@
 // Where the weights are. FACTORS are factor.cu's, which say first whether the kernel should run.
 enum Source { PARAMETERS, OPERAND, FACTORS };
 
-template <class Real, int ADDENDS, class ROWS, class COLUMNS, class DEPTH> struct alignas(8) Weights {
+template <class Real, int ADDENDS, class ROWS, class COLUMNS, class DEPTH>
+struct alignas(8) Weights {
   using Rows = ROWS;
   using Columns = COLUMNS;
   using Depth = DEPTH;

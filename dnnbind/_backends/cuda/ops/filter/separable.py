@@ -34,7 +34,7 @@ from dnnbind._core.dtypes import DType
 from dnnbind._core.spec import Spec
 
 #: The most weights that a launch's parameters hold.
-MAX_TAPS = 256
+TAPS_PER_LAUNCH = 256
 # A filter up to this long is unrolled whole, and a longer one in chunks. A branch for each tap
 # keeps all inputs in registers, so skipping zeros halves that.
 _UNROLLED_TAPS, _CHUNK = 48, 16
@@ -101,13 +101,15 @@ def takes_at_once(fused: Fused, work: Work) -> bool:
     """Tell whether a launch has room for its several addends."""
     is_short = all(each.window.taps <= _UNROLLED_TAPS for each in fused if each)
     taps = fused.addends * sum(each.window.taps for each in fused if each)
-    return is_short and taps <= MAX_TAPS and fused.addends <= _MAX_ADDENDS and not work.is_small
+    return (
+        is_short and taps <= TAPS_PER_LAUNCH and fused.addends <= _MAX_ADDENDS and not work.is_small
+    )
 
 
 def _extended(fused: Fused, next_pass: AxisFilter, x: Spec, work: Work) -> Fused | None:
     axis, taps, inner = next_pass.window.axis, next_pass.window.taps, channel_axes(x)
     used = [each.window for each in fused if each]
-    if fused.depth or any(w.taps > MAX_TAPS // 2 or w.axis in inner for w in used):
+    if fused.depth or any(w.taps > TAPS_PER_LAUNCH // 2 or w.axis in inner for w in used):
         return None
     if axis == column_axis(x):
         halo = (taps - 1) * math.prod(x.shape[each] for each in inner)
@@ -135,7 +137,7 @@ def add_launch(
     most_threads = full.threads(2 * _STORING_THREADS)
 
     lines = layout.rows, layout.columns, layout.outer[0]
-    room = MAX_TAPS // (2 if fused.rows and fused.columns else 1)
+    room = TAPS_PER_LAUNCH // (2 if fused.rows and fused.columns else 1)
     taps = [_taps(line, work, room) for line in lines]
     weights = [np.zeros((fused.addends, max(each[-1], 1)), work.real) for each in taps]
     for table, each in zip(weights, fused, strict=True):

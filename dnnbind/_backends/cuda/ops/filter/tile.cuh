@@ -107,7 +107,9 @@ template <class Types, class Shape, class Geometry> struct Tile {
 
   __device__ Tile(const Geometry& geometry) : geometry(geometry) {
     Index block = blockIdx.x;
-    const auto first_of = [&](const Line& line) { return line.tiles.take(block) * Index(line.tile); };
+    const auto first_of = [&](const Line& line) {
+      return line.tiles.take(block) * Index(line.tile);
+    };
     const Index item = geometry.interleaved.take(block);
     column = first_of(geometry.columns);
     row = first_of(geometry.rows);
@@ -247,7 +249,9 @@ template <class Types, class Shape, class Geometry> struct Tile {
   }
 
   __device__ bool has_row(int r) const { return row + own_row + r < Index(geometry.rows.size); }
-  __device__ Index columns_left() const { return Index(geometry.columns.size) - column - own_column; }
+  __device__ Index columns_left() const {
+    return Index(geometry.columns.size) - column - own_column;
+  }
 
   // Asks L2 for the inputs under the thread's outputs. Other blocks do so for the halo.
   __device__ void prefetch(const Input* x) const {

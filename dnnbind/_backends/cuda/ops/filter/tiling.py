@@ -9,20 +9,24 @@ from typing import NamedTuple
 import numpy as np
 
 from dnnbind._backends.cuda.jit.indexing import Axes, divider
-from dnnbind._backends.cuda.jit.launch import WARP, ceil_div, index_type, template
+from dnnbind._backends.cuda.jit.launch import (
+    MAX_BORDERED_FOR_INT32,
+    WARP,
+    ceil_div,
+    index_type,
+    template,
+)
 from dnnbind._core.arguments import Shape
 from dnnbind._core.dtypes import DType
 from dnnbind._core.problems.filter import BORDERS, Window
 from dnnbind._core.spec import Spec
 
 #: Up to this many innermost elements are a pixel's channels: too few for a tile's columns.
-FEW_CHANNELS = 8
+_PIXEL_CHANNELS = 8
 #: What every card gives a block, less the room for weights.
 SHARED_BYTES = 44 << 10
 # A tile's rows begin on a sector of the result.
 _COLUMN_STEP = 8
-# Leaves int32 headroom for a border's period, which is twice an axis.
-_MAX_FOR_INT32 = 2**29
 
 
 class AxisFilter(NamedTuple):
@@ -75,7 +79,7 @@ class Layout(NamedTuple):
 
     @property
     def index_type(self) -> str:
-        fits = max(line.size + line.taps for line in self.lines) < _MAX_FOR_INT32
+        fits = max(line.size + line.taps for line in self.lines) < MAX_BORDERED_FOR_INT32
         return index_type(*self.specs) if fits else "int64"
 
     def types(self, real: DType, always_fills: bool) -> str:
@@ -94,7 +98,7 @@ def column_axis(x: Spec) -> int:
     """Return the axis that can be filtered as a tile's columns: the innermost, but for channels."""
     inward, channels = [axis for axis in reversed(x.order) if x.shape[axis] > 1], 1
     for axis in inward:
-        if x.shape[axis] > FEW_CHANNELS >= channels:
+        if x.shape[axis] > _PIXEL_CHANNELS >= channels:
             return axis
         channels *= x.shape[axis]
     return inward[0] if inward else x.order[-1]
@@ -130,10 +134,10 @@ def arrange(
             interleaved = math.prod(x.shape[axis] for axis in inner & free)
     rest = _lines(specs, free)
     if not columns:
-        if len(rest) > 1 and rest[0].size <= FEW_CHANNELS < rest[1].size:
+        if len(rest) > 1 and rest[0].size <= _PIXEL_CHANNELS < rest[1].size:
             interleaved = rest[0].size
         across = rest.pop(interleaved > 1) if rest else Line()
-    long = (i for i, line in enumerate(rest) if line.size > FEW_CHANNELS)
+    long = (i for i, line in enumerate(rest) if line.size > _PIXEL_CHANNELS)
     if rows:
         down = line_of(rows)
     else:
