@@ -32,7 +32,7 @@ def run() -> list[Row]:
     rows += [_per_channel(pixels.float(), taps) for taps in (3, 5, 7)]
     rows.append(_per_channel(pixels, 3))
     verdict("Laplacian, float32", rows[0][2] / rows[0][1], 12)
-    verdict("Laplacian, uint8", rows[1][2] / rows[1][1], 20)
+    verdict("Laplacian, uint8", rows[1][2] / rows[1][1], 32)
     verdict("each channel, against PyTorch", min(row[2] / row[1] for row in rows[2:5]), 1)
     _beside_cupy(pixels.float(), [row[1] for row in rows[2:5]])
     _sizes()

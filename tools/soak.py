@@ -28,6 +28,8 @@ ROUNDS = 10
 CHECK_EVERY = 100
 MIB = 1 << 20
 PACK_BYTES = 4096
+# In MiB. Each live stream may keep a cuBLAS workspace of 32, and their number varies by a few.
+POOL_SLACK = 128
 TOLERANCE = {"float16": 1e-2, "float32": 1e-4}
 
 
@@ -129,9 +131,8 @@ def limits(middle: Reading, end: Reading) -> Reading:
     """Return the most that the end may hold, given the allocators' granularity."""
     host = middle.host + 32 + max(end.packs - middle.packs, 0) * PACK_BYTES / MIB
     handles = middle.handles + 24 + middle.handles // 20
-    return Reading(
-        host, middle.used, middle.reserved + 32, middle.driver + 32, handles, MAX_VARIANT_PACKS
-    )
+    reserved, driver = middle.reserved + POOL_SLACK, middle.driver + POOL_SLACK
+    return Reading(host, middle.used, reserved, driver, handles, MAX_VARIANT_PACKS)
 
 
 def main() -> None:

@@ -73,7 +73,7 @@ def as_if_large(monkeypatch, device):
     """Give any array the kernels that are compiled for a filter's length."""
     if device == "cpu":
         monkeypatch.setattr("dnnbind._backends.cpu.shifts._TILE_BYTES", 1 << 14)
-    monkeypatch.setattr("dnnbind._backends.cuda.ops.filter.separable.SMALL_PROBLEM", 0)
+    monkeypatch.setattr("dnnbind._backends.cuda.ops.filter.work.SMALL_PROBLEM", 0)
     plan_cache().clear()
     yield
     plan_cache().clear()

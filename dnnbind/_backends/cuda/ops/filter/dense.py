@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 
 from dnnbind._backends.cuda.jit.launch import KernelLaunch, ceil_div, float_fields, template
-from dnnbind._backends.cuda.ops.filter.separable import Work
 from dnnbind._backends.cuda.ops.filter.tiling import (
     SHARED_BYTES,
     AxisFilter,
@@ -16,6 +15,7 @@ from dnnbind._backends.cuda.ops.filter.tiling import (
     channel_axes,
     column_axis,
 )
+from dnnbind._backends.cuda.ops.filter.work import Work
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList
 
 # The threads that store, and the most in a block: further ones only stage the halo.

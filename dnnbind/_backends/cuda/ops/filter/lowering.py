@@ -10,13 +10,12 @@ from dnnbind._backends.cuda.ops.filter import dense
 from dnnbind._backends.cuda.ops.filter.separable import (
     TAPS_PER_LAUNCH,
     Fused,
-    Work,
     add_launch,
     fuse,
-    is_small,
     takes_at_once,
 )
 from dnnbind._backends.cuda.ops.filter.tiling import AxisFilter, channel_axes, column_axis
+from dnnbind._backends.cuda.ops.filter.work import Work, is_small
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList, operand_slices
 from dnnbind._core.dtypes import accumulator_dtype
 from dnnbind._core.problems.conv import ImageProblem

@@ -11,7 +11,6 @@ import numpy as np
 
 from dnnbind._backends.cuda.jit.compile import at_best_occupancy
 from dnnbind._backends.cuda.jit.launch import (
-    SMALL_PROBLEM,
     WARP,
     KernelLaunch,
     ceil_div,
@@ -29,8 +28,8 @@ from dnnbind._backends.cuda.ops.filter.tiling import (
     channel_axes,
     column_axis,
 )
+from dnnbind._backends.cuda.ops.filter.work import Work
 from dnnbind._backends.cuda.planning.launch_list import BufferSlice, LaunchList
-from dnnbind._core.dtypes import DType
 from dnnbind._core.spec import Spec
 
 #: The most weights that a launch's parameters hold.
@@ -46,21 +45,6 @@ _MAX_UNFINISHED = 8
 _MAX_ADDENDS = 3
 _COLUMNS, _DEPTH_COLUMNS, _STORING_THREADS = 256, 64, 256
 _RESIDENT_THREADS = 1024
-# Above this many multiply-adds, even a small problem repays a kernel of its own.
-_WORTH_UNROLLING = 1 << 25
-
-
-class Work(NamedTuple):
-    """What all launches of a filter share."""
-
-    real: DType
-    value: float
-    #: Whether it takes the one kernel that serves all lengths of filter.
-    is_small: bool
-    skips_zeros: bool = False
-    #: The weights, unless the filters hold them; and whether they are factor.cu's.
-    memory: BufferSlice | None = None
-    is_factored: bool = False
 
 
 class Fused(NamedTuple):
@@ -78,11 +62,6 @@ class Fused(NamedTuple):
     def unfinished(self) -> int:
         """The sums that each output keeps from plane to plane."""
         return self.addends * (self.depth.window.taps - 1) if self.depth else 0
-
-
-def is_small(x: Spec, taps: int) -> bool:
-    """Tell whether a filter with so many multiply-adds an element is not worth compiling for."""
-    return x.size < SMALL_PROBLEM and x.size * taps < _WORTH_UNROLLING
 
 
 def fuse(passes: Sequence[AxisFilter], x: Spec, work: Work) -> list[Fused]:
