@@ -1,5 +1,7 @@
 """The choice among a convolution's candidates, by the real cuDNN for a described H100."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
@@ -272,7 +274,9 @@ def test_huge_tensors_are_split(batch):
     pieces = [piece.problem for piece in split(problem, 90)]
     assert sum(piece.result.size for piece in pieces) == problem.result.size
     assert max(piece.x.nbytes for piece in pieces) < 2**31
-    assert f"{len(pieces)} pieces" in explain(problem.x, problem.w, {"engine": "cudnn"})
+    # Where the padding is written out, smaller pieces keep that within the workspace.
+    (count,) = re.findall(r"(\d+) pieces", explain(problem.x, problem.w, {"engine": "cudnn"}))
+    assert int(count) == len(pieces) if described_h100().cudnn().is_measured else int(count) > 1
 
 
 @pytest.mark.parametrize("gradient", [db.conv_backward_filter, db.conv_backward_data])

@@ -359,12 +359,12 @@ struct Correlation {
     const auto rows_inside = [&](int j) {
       return slice.inside & across.inside >> j & 1 ? down.inside : 0;
     };
-    const auto read = [&](int i, int j, int c) {
+    const auto read = [&](uint32 inside, int i, int j, int c) {
       const Index top = advance(plane, across.offset[j]);
       const T* first = X::interleaved
                            ? x + advance(top, down.offset[i]) + c * X::width
                            : x + advance(advance(top, channel_stride, c), down.offset[i]);
-      if constexpr (MASKS) return read_if<X::width>(rows_inside(j) & 1u << i, first);
+      if constexpr (MASKS) return read_if<X::width>(inside & 1u << i, first);
       return read_chunk<X::width>(first);
     };
 
@@ -378,7 +378,8 @@ struct Correlation {
         }
       } else {
         UNROLL(i, Rows::reads) UNROLL(e, Columns::reads * INPUTS) {
-          const uint32 bits = read(i, e / INPUTS, e % INPUTS).at[0] & ~0u >> 32 - 32 / PER_WORD;
+          const T element = read(rows_inside(e / INPUTS), i, e / INPUTS, e % INPUTS).at[0];
+          const uint32 bits = element & ~0u >> 32 - 32 / PER_WORD;
           words[i][e / PER_WORD] |= bits << e % PER_WORD * 32 / PER_WORD;
         }
       }
@@ -386,17 +387,18 @@ struct Correlation {
       if constexpr (TRIES_INTEGERS) if (add_as_integers(words)) return;
     }
     UNROLL(j, Columns::reads) {
+      const uint32 inside = rows_inside(j);
       Column column;
       UNROLL(i, Rows::reads) UNROLL(c, INPUTS / X::width) {
         if constexpr (X::packed) {
           const int e = j * INPUTS + c;
           column[i][c].at[0] = unpack<T>(words[i][e / PER_WORD], e % PER_WORD);
         } else {
-          column[i][c] = read(i, j, c);
+          column[i][c] = read(inside, i, j, c);
         }
       }
       if (j == 0 && !X::packed) fetch_weights(pass);  // overlaps with the first column's loads
-      multiply(column, rows_inside(j), j, pass);
+      multiply(column, inside, j, pass);
       // The compiler would keep all weights in registers, and spill. This makes it load them again.
       if constexpr (TRIES_INTEGERS && OUTPUTS > 1) __syncwarp();
     }
