@@ -123,6 +123,17 @@ def test_large_arrays(name, shape, keywords):
     check(name, samples(np.random.default_rng(0), shape, "float32"), keywords)
 
 
+@pytest.mark.gpu
+@pytest.mark.usefixtures("whole_gpu")
+def test_more_than_2_to_the_31_elements():
+    x = db.full((1300, 1300, 1300), 1, dtype="uint8")
+    x[-1, -1, -1] = 28
+    mean = np.ones((3, 3, 3)) / 27
+    for y in ndimage.uniform_filter(x, mode="wrap"), ndimage.correlate(x, mean, mode="wrap"):
+        assert y[-3:, -1, -1].tolist() + y[:2, 0, 0].tolist() == [1, 2, 2, 2, 1]
+        assert (db.min(y).item(), db.max(y).item()) == (1, 2)
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("shape", [(1,), (2, 3), (700, 10)])
 def test_filters_far_longer_than_the_array(shape, mode):
