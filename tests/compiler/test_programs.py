@@ -245,5 +245,6 @@ def test_a_function_without_weights_keeps_few_streams_alive(device):
         with db.options(stream=(stream := db.Stream())):
             assert double(db.full(3, 1.0)).tolist() == [2, 2, 2]
         references.append(weakref.ref(stream._stream))
+    db.release_memory()  # the pool's free lists keep a bounded number of streams too
     gc.collect()
     assert len({reference() for reference in references}) < 40
