@@ -79,7 +79,8 @@ def main() -> None:
         run(sys.executable, "-m", "build", "--quiet", "--outdir=dist", "source", folder=folder)
         (wheel,) = folder.glob("dist/*-py3-none-any.whl")
         check(wheel.as_uri(), folder / "from-wheel")
-        check(f"git+{repository.as_uri()}", folder / "from-git")
+        # Older pips take a URL with an extra only if it names a host.
+        check(f"git+file://localhost{repository.as_posix()}", folder / "from-git")
 
 
 if __name__ == "__main__":
