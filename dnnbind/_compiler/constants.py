@@ -108,11 +108,14 @@ class Constants:
             self.new_bytes += block.value.nbytes
         self.leaves[block.value] = constant
 
-    def borrow(self, block: Block) -> None:
-        """Let a block's arrays count as a constant where they are, for ``fold=True``."""
+    def borrow(self, block: Block, position: int) -> None:
+        """Let a block's arrays count as a constant where they are, for ``fold=True``.
+
+        Another weight may take their address later, so their `position` in the trace counts too.
+        """
         first, span = block.members[0].view, range(block.base, block.base + block.value.nbytes)
         assert first
-        constant = self.pool.known.setdefault((self._backend.device, span), Constant())
+        constant = self.pool.known.setdefault((self._backend.device, span, position), Constant())
         constant.view = as_bytes(first, span)
         self.leaves[block.value] = constant
         self.borrowed.add(block.value)

@@ -33,6 +33,7 @@ def translate(tracer: Tracer, constants: Constants | None, freeze: bool, fold: b
     blocks = blocks_of(tracer.externals)
     nodes: list[Node] = []
     places: dict[External, tuple[Value, int]] = {}
+    positions = {each: i for i, each in enumerate(tracer.externals)}
     for block in blocks:
         value, is_private = block.value, all(each.is_private for each in block.members)
         value.role = Role.EXTERNAL
@@ -44,7 +45,7 @@ def translate(tracer: Tracer, constants: Constants | None, freeze: bool, fold: b
             constants.freeze(block)
         elif constants and fold and _may_fold(block):
             block.value.role = Role.CONSTANT
-            constants.borrow(block)
+            constants.borrow(block, positions[block.members[0]])
         places |= {each: (value, each.ptr - block.base) for each in block.members}
 
     nodes += (_node(call, places) for call in tracer.calls)

@@ -88,3 +88,20 @@ def test_weights_that_a_call_writes_are_read_in_order():
 def test_a_copy_keeps_the_setting():
     restored = pickle.loads(pickle.dumps(db.compile(np.negative, fold=True)))
     assert restored._settings.fold
+
+
+def test_a_weight_at_anothers_old_address_is_read_anew():
+    """A framework reuses the memory of a weight that has been replaced."""
+    make = maker("float32")
+    w, mean, var = make(8, 3, 1, 1), db.full(8, -1.0), db.full(8, 2.0)
+    state = {"mean": mean, "var": var}
+
+    def layer(x):
+        return db.batch_norm(db.conv2d(x, w), **state)
+
+    fast = db.compile(layer, fold=True)
+    for size in 6, 7:
+        x = make(2, 3, size, size)
+        assert_alike(fast(x), layer(x))
+        assert "conv2d + batch_norm" in fast.explain(x)
+        state["mean"], state["var"] = state["var"].fill(-1), state["mean"].fill(2)
