@@ -41,6 +41,16 @@ def resolve_axis(axis: int, spec: Spec) -> int:
     return axis % len(spec.shape)
 
 
+def resolve_axes(name: str, axes: Shape | None, spec: Spec) -> list[int]:
+    """Return distinct axes counted from the front, in the given order; by default all."""
+    if axes is None:
+        return list(range(len(spec.shape)))
+    resolved = [resolve_axis(axis, spec) for axis in axes]
+    if len(set(resolved)) < len(resolved):
+        raise ValueError(f"{name} {axes} names an axis of shape {spec.shape} twice")
+    return resolved
+
+
 def common_shape(what: str, *shapes: Shape) -> Shape:
     """Return the shape that NumPy would broadcast these to."""
     rank = max(map(len, shapes))
@@ -61,10 +71,10 @@ def layout_spec(shape: Shape, first: Spec, dtype: DType | None = None) -> Spec:
     return packed_spec(shape, dtype, first.device, first.channels_last)
 
 
-def result_spec(shape: Shape, *operands: Spec) -> Spec:
+def result_spec(shape: Shape, *operands: Spec, dtype: DType | None = None) -> Spec:
     """Return a new result's spec, in the memory order of the first operand that has its rank."""
-    check_size("a result of shape", shape, operands[0].dtype)
+    check_size("a result of shape", shape, operands[0].dtype if dtype is None else dtype)
     for spec in operands:
         if len(spec.shape) == len(shape):
-            return spec.packed(spec.device, shape=shape)
-    return packed_spec(shape, operands[0].dtype, operands[0].device)
+            return spec.packed(spec.device, dtype, shape)
+    return packed_spec(shape, operands[0].dtype if dtype is None else dtype, operands[0].device)

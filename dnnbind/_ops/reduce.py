@@ -12,7 +12,7 @@ from dnnbind._core.reductions import REDUCTIONS, sum_dtype
 from dnnbind._core.spec import Spec, check_size
 from dnnbind._dispatch.plan import dispatch
 from dnnbind._dispatch.schema import ANY, EXACT, INDEX, Operation
-from dnnbind._ops.checks import resolve_axis, result_spec
+from dnnbind._ops.checks import resolve_axes, resolve_axis, result_spec
 from dnnbind._tensor.literals import is_literal, literal_array
 
 Axes = int | Sequence[int] | None
@@ -205,10 +205,7 @@ def _arguments(
 def _describe(
     a: Spec, operation: str, given: Shape | None, keepdims: bool, wanted: type | None, ddof: int = 0
 ) -> ReduceProblem:
-    row, named = REDUCTIONS[operation], range(len(a.shape)) if given is None else given
-    axes = tuple(sorted(resolve_axis(axis, a) for axis in named))
-    if len(set(axes)) < len(axes):
-        raise ValueError(f"axis {given} names an axis of shape {a.shape} twice")
+    row, axes = REDUCTIONS[operation], tuple(sorted(resolve_axes("axis", given, a)))
     for axis in axes:
         if row.noun and not a.shape[axis]:
             raise ValueError(f"axis {axis} of shape {a.shape} is empty, so it has no {row.noun}")

@@ -13,9 +13,8 @@ import numpy as np
 from dnnbind._core.arguments import choice, integer, integers
 from dnnbind._core.dtypes import DType, as_dtype
 from dnnbind._core.problems.filter import Window
-from dnnbind._core.spec import Spec, check_size
 from dnnbind._dispatch.operands import dtype_of
-from dnnbind._ops.checks import border_value, resolve_axis
+from dnnbind._ops.checks import border_value
 
 _T = TypeVar("_T")
 Axes = tuple[int, ...] | None
@@ -69,16 +68,6 @@ def axes_of(axes: Any) -> Axes:
     return None if axes is None else integers("axes", axes)
 
 
-def resolve_axes(axes: Axes, x: Spec) -> list[int]:
-    """Return the axes counted from the front, by default all."""
-    if axes is None:
-        return list(range(len(x.shape)))
-    resolved = [resolve_axis(axis, x) for axis in axes]
-    if len(set(resolved)) < len(resolved):
-        raise ValueError(f"axes {axes} names an axis of shape {x.shape} twice")
-    return resolved
-
-
 def for_each_axis(name: str, value: Any, count: int) -> tuple[Any, ...]:
     """Repeat a single value for `count` axes, or check that a tuple has one for each."""
     if not isinstance(value, tuple):
@@ -96,10 +85,3 @@ def window(axis: int, taps: int, origin: int, border: str, flip: bool = False) -
     name = f"the origin of {taps} weights along axis {axis}"
     centre = taps // 2 + integer(name, origin, -(taps // 2), (taps - 1) // 2)
     return Window(axis, taps, taps - 1 - centre if flip else centre, border)
-
-
-def result_like(x: Spec, dtype: DType | None) -> Spec:
-    """Return the spec of a new result."""
-    result = x.packed(x.device, dtype)
-    check_size("a result of shape", result.shape, result.dtype)
-    return result

@@ -10,7 +10,7 @@ from dnnbind._core.problems.filter import CorrelationProblem
 from dnnbind._core.spec import Spec
 from dnnbind._dispatch.plan import dispatch
 from dnnbind._dispatch.schema import LIKE_NUMPY, Operation
-from dnnbind._ops.checks import border_value
+from dnnbind._ops.checks import border_value, resolve_axes, result_spec
 from dnnbind._ops.ndimage.arguments import (
     Axes,
     axes_of,
@@ -18,8 +18,6 @@ from dnnbind._ops.ndimage.arguments import (
     destination,
     for_each_axis,
     one_or_each,
-    resolve_axes,
-    result_like,
     window,
 )
 
@@ -145,7 +143,7 @@ def _describe(
     value: float,
     origin: Any,
 ) -> CorrelationProblem:
-    named, rank = resolve_axes(axes, x), len(x.shape)
+    named, rank = resolve_axes("axes", axes, x), len(x.shape)
     if len(w.shape) != len(named):
         raise ValueError(
             f"weights has shape {w.shape}, but must be {len(named)}-D: it needs an axis for each "
@@ -161,7 +159,7 @@ def _describe(
         shape[axis], strides[axis] = taps, stride
     windows = tuple(window(a, shape[a], origins.get(a, 0), border, flip) for a in range(rank))
     w = w.restrided(tuple(shape), tuple(strides))
-    return CorrelationProblem(x, w, result_like(x, dtype), windows, flip, value)
+    return CorrelationProblem(x, w, result_spec(x.shape, x, dtype=dtype), windows, flip, value)
 
 
 _CORRELATE, _CONVOLVE, _CORRELATE1D, _CONVOLVE1D = (

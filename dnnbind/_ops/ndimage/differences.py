@@ -11,14 +11,13 @@ from dnnbind._core.problems.filter import Pass
 from dnnbind._core.spec import Spec
 from dnnbind._dispatch.plan import dispatch
 from dnnbind._dispatch.schema import LIKE_NUMPY, Operation
-from dnnbind._ops.checks import resolve_axis
+from dnnbind._ops.checks import resolve_axes, resolve_axis
 from dnnbind._ops.ndimage.arguments import (
     Axes,
     axes_of,
     borders_of,
     destination,
     for_each_axis,
-    resolve_axes,
     window,
 )
 from dnnbind._ops.ndimage.separable import separable
@@ -103,7 +102,7 @@ def _describe_gradient(
 def _describe_laplace(
     x: Spec, dtype: DType | None, axes: Axes, border: Any, value: float
 ) -> Problem:
-    named = resolve_axes(axes, x)
+    named = resolve_axes("axes", axes, x)
     pairs = zip(named, for_each_axis("mode", border, len(named)), strict=True)
     addends = tuple((Pass(window(a, 3, 0, b), _SECOND_DIFFERENCE),) for a, b in pairs)
     return separable(x, dtype, addends, value)

@@ -15,7 +15,7 @@ from dnnbind._core.problems.filter import Pass
 from dnnbind._core.spec import Spec
 from dnnbind._dispatch.plan import dispatch
 from dnnbind._dispatch.schema import LIKE_NUMPY, Operation
-from dnnbind._ops.checks import real_item
+from dnnbind._ops.checks import real_item, resolve_axes
 from dnnbind._ops.ndimage.arguments import (
     MAX_TAPS,
     Axes,
@@ -24,7 +24,6 @@ from dnnbind._ops.ndimage.arguments import (
     destination,
     for_each_axis,
     one_or_each,
-    resolve_axes,
     window,
 )
 from dnnbind._ops.ndimage.separable import separable
@@ -173,7 +172,7 @@ def _describe(
     radius: Any,
     order: Any,
 ) -> Problem:
-    named = resolve_axes(axes, x)
+    named = resolve_axes("axes", axes, x)
     given = {"sigma": sigma, "order": order, "mode": border, "radius": radius}
     rows = zip(named, *(for_each_axis(*each, len(named)) for each in given.items()), strict=True)
     passes = tuple(_pass(a, s, o, b, r, truncate) for a, s, o, b, r in rows if s > _NO_SIGMA)
@@ -190,7 +189,7 @@ def _describe_laplace(
     truncate: float,
     radius: Any,
 ) -> Problem:
-    named, rank = resolve_axes(axes, x), len(x.shape)
+    named, rank = resolve_axes("axes", axes, x), len(x.shape)
     sigmas, radii = for_each_axis("sigma", sigma, len(named)), for_each_axis("radius", radius, rank)
     # SciPy pairs sigmas with `axes` as they are given, unless those are all axes.
     pairs = sorted(zip(range(rank) if len(named) == rank else named, sigmas, strict=True))

@@ -11,14 +11,14 @@ from dnnbind._core.problems.base import Problem
 from dnnbind._core.problems.elementwise import ElementwiseProblem
 from dnnbind._core.problems.filter import Pass, SeparableProblem
 from dnnbind._core.spec import Spec
-from dnnbind._ops.ndimage.arguments import result_like
+from dnnbind._ops.checks import result_spec
 
 
 def separable(
     x: Spec, dtype: DType | None, addends: Sequence[tuple[Pass, ...]], value: float
 ) -> Problem:
     """Return the problem. Without any pass it is a copy, which keeps all bits of an int64."""
-    result, addends = result_like(x, dtype), addends or [()]
+    result, addends = result_spec(x.shape, x, dtype=dtype), addends or [()]
     if len(addends) == 1 and not addends[0] and result.dtype != BOOL:
         return ElementwiseProblem.of(inputs_for(x)[0], [x], result)
     shortened = (passes if value else _without_unit_axes(passes, x) for passes in addends)

@@ -11,7 +11,7 @@ from dnnbind._core.problems.filter import Pass
 from dnnbind._core.spec import Spec
 from dnnbind._dispatch.plan import dispatch
 from dnnbind._dispatch.schema import LIKE_NUMPY, Operation
-from dnnbind._ops.checks import real_item
+from dnnbind._ops.checks import real_item, resolve_axes
 from dnnbind._ops.ndimage.arguments import (
     MAX_TAPS,
     Axes,
@@ -20,7 +20,6 @@ from dnnbind._ops.ndimage.arguments import (
     destination,
     for_each_axis,
     one_or_each,
-    resolve_axes,
     window,
 )
 from dnnbind._ops.ndimage.separable import separable
@@ -85,7 +84,7 @@ def _size(name: str, value: Any) -> int:
 def _describe(
     x: Spec, dtype: DType | None, axes: Axes, size: Any, border: Any, value: float, origin: Any
 ) -> Problem:
-    named, given = resolve_axes(axes, x), {"size": size, "origin": origin, "mode": border}
+    named, given = resolve_axes("axes", axes, x), {"size": size, "origin": origin, "mode": border}
     rows = zip(named, *(for_each_axis(*each, len(named)) for each in given.items()), strict=True)
     passes = tuple(Pass(window(a, n, o, b), (1 / n,) * n) for a, n, o, b in rows if n > 1)
     return separable(x, dtype, (passes,), value)

@@ -51,6 +51,16 @@ def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
+def round_up(count: int, step: int) -> int:
+    """Return the first multiple of `step` that is not below `count`."""
+    return ceil_div(count, step) * step
+
+
+def even_share(count: int, most: int) -> int:
+    """Return the size of the fewest even parts, of at most `most`, that hold `count`."""
+    return ceil_div(count, ceil_div(count, most))
+
+
 def power_of_two(count: int) -> int:
     """Return the first power of two that is not below `count`."""
     return 1 << max(count - 1, 0).bit_length()

@@ -11,7 +11,7 @@ import operator
 from typing import NamedTuple
 
 from dnnbind._backends.cuda.cudnn.engines import is_fusable
-from dnnbind._backends.cuda.jit.launch import WARP, ceil_div
+from dnnbind._backends.cuda.jit.launch import WARP, ceil_div, round_up
 from dnnbind._backends.cuda.ops.conv.correlation import Correlation
 from dnnbind._backends.cuda.ops.conv.direct import DirectCandidate
 from dnnbind._backends.cuda.ops.conv.stem import StemCandidate
@@ -71,8 +71,8 @@ def of_cudnn(problem: ConvProblem, tf32: bool) -> Cost:
         engines, extra_bytes = "grouped MMA" if groups > 1 else "MMA", 0
         for spec, channels in ((x, inputs), (y, outputs)):
             if not problem.first.channels_last or channels % _TENSOR_CORE_CHANNELS:
-                extra_bytes += spec.nbytes // channels * _padded(channels, _TENSOR_CORE_CHANNELS)
-        inputs, outputs = (_padded(n, _TENSOR_CORE_CHANNELS) for n in (inputs, outputs))
+                extra_bytes += spec.nbytes // channels * round_up(channels, _TENSOR_CORE_CHANNELS)
+        inputs, outputs = (round_up(n, _TENSOR_CORE_CHANNELS) for n in (inputs, outputs))
         repacks = bool(extra_bytes)
     else:
         engines, repacks = x.dtype.name, False
@@ -86,7 +86,7 @@ def of_cudnn(problem: ConvProblem, tf32: bool) -> Cost:
         f"cudnn {_PASSES[problem.direction]}, {engines}",
         launches=1 + repacks + epilogues,
         bytes=_bytes(problem) + epilogues * 2 * problem.result.nbytes,
-        multiply_adds=pixels * groups * _padded(columns, _TILE_COLUMNS) * depth,
+        multiply_adds=pixels * groups * round_up(columns, _TILE_COLUMNS) * depth,
         extra_bytes=extra_bytes,
         serial=depth,
         stalls=groups,
@@ -171,7 +171,3 @@ def _l1_bytes(work: Correlation, step: int, sharing: int) -> float:
     """
     lines = WARP / sharing * min(abs(step) * work.problem.first.dtype.itemsize / _LINE_BYTES, 1)
     return max(lines, 1) * _LINE_BYTES / WARP
-
-
-def _padded(count: int, multiple: int) -> int:
-    return ceil_div(count, multiple) * multiple

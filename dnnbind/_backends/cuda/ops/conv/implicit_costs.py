@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from dnnbind._backends.cuda.cudnn.engines import is_fusable
-from dnnbind._backends.cuda.jit.launch import ceil_div
+from dnnbind._backends.cuda.jit.launch import round_up
 from dnnbind._backends.cuda.ops.conv.implicit_gemm import ImplicitGemm, product_of
 from dnnbind._backends.cuda.ops.linear.costs import MmaCosts, memory_time, pass_time, tiled_time
 from dnnbind._core.problems.conv import ConvProblem
@@ -47,8 +47,8 @@ def own_time(candidate: ImplicitGemm, multiprocessors: int) -> float:
 def cudnn_time(problem: ConvProblem, multiprocessors: int) -> float:
     """Return the time of cuDNN's first engine, and of any epilogue kernel after it."""
     filters, channels, *taps = problem.w.shape
-    columns = ceil_div(filters, _TILE_COLUMNS) * _TILE_COLUMNS
-    depth = ceil_div(channels, _TILE_CHANNELS) * _TILE_CHANNELS * math.prod(taps)
+    columns = round_up(filters, _TILE_COLUMNS)
+    depth = round_up(channels, _TILE_CHANNELS) * math.prod(taps)
     sums = problem.y.size // filters * columns / multiprocessors
     is_pointwise = max(*taps, *problem.geometry.stride) == 1
     time = _CUDNN.pointwise_start if is_pointwise else _CUDNN.window_start

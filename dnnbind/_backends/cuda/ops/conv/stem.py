@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from dnnbind._backends.cuda.cards import AMPERE
 from dnnbind._backends.cuda.jit.indexing import divider, widest_vector
-from dnnbind._backends.cuda.jit.launch import THREADS, KernelLaunch, ceil_div, template
+from dnnbind._backends.cuda.jit.launch import THREADS, KernelLaunch, ceil_div, even_share, template
 from dnnbind._backends.cuda.ops.conv.correlation import Correlation
 from dnnbind._backends.cuda.ops.conv.direct import activation, addresses
 from dnnbind._backends.cuda.planning.candidate import Built, Candidate
@@ -89,7 +89,7 @@ class StemCandidate(Candidate):
     def build(self, launches: LaunchList) -> Built:
         # A persistent kernel: no more blocks than are resident, and about as many tiles for each.
         room = max(self.resident_blocks // self.grid[0], 1)
-        blocks_per_set = ceil_div(self.tiles, ceil_div(self.tiles, room))
+        blocks_per_set = even_share(self.tiles, room)
         kernel = launches.compiler(
             "ops/conv/stem.cu", self._name(), activation(self.work.problem).source
         )

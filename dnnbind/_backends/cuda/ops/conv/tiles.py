@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from dnnbind._backends.cuda.jit.launch import ceil_div
+from dnnbind._backends.cuda.jit.launch import ceil_div, even_share
 from dnnbind._backends.cuda.ops.conv.correlation import Correlation, Line
 from dnnbind._core.dtypes import FLOAT64
 from dnnbind._core.problems.conv import ConvProblem, ImageProblem
@@ -149,7 +149,7 @@ def _split_taps(line: Line, outputs: int, reads: int, limit: int) -> int:
     """Return the taps per pass, split evenly over the fewest passes that meet both limits."""
     fitting = (reads - 1 - (outputs - 1) * line.stride) // line.dilation + 1
     most = max(min(max(fitting, reads // outputs), limit), 1)
-    return ceil_div(line.taps, ceil_div(line.taps, most))
+    return even_share(line.taps, most)
 
 
 def _divisor(count: int, limit: int) -> int:

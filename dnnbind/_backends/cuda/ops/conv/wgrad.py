@@ -8,7 +8,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dnnbind._backends.cuda.jit.indexing import divider, widest_vector
-from dnnbind._backends.cuda.jit.launch import KernelLaunch, ceil_div, power_of_two, template
+from dnnbind._backends.cuda.jit.launch import (
+    KernelLaunch,
+    ceil_div,
+    even_share,
+    power_of_two,
+    round_up,
+    template,
+)
 from dnnbind._backends.cuda.ops.conv.correlation import Correlation
 from dnnbind._backends.cuda.ops.conv.pieces import store_gradient
 from dnnbind._backends.cuda.ops.reduce import add_reduction
@@ -226,9 +233,9 @@ def _lanes(work: Correlation, width: int) -> int:
     """Return the most lanes that leave few idle in the last set, if channels are contiguous."""
     vectors = _pairs(work) // width if work.problem.y.channels_last or work.is_interleaved else 1
     lanes = min(power_of_two(vectors), _MAX_LANES)
-    wasteful = ceil_div(vectors, lanes) * lanes > _TOLERABLE_IDLE_LANES * vectors
+    wasteful = round_up(vectors, lanes) > _TOLERABLE_IDLE_LANES * vectors
     return lanes // 2 if wasteful and lanes == _MAX_LANES else lanes
 
 
 def _even_part(taps: int, most: int) -> int:
-    return ceil_div(taps, ceil_div(taps, most))
+    return even_share(taps, most)

@@ -5,7 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from dnnbind._backends.cuda.jit.launch import KernelLaunch, ceil_div, float_fields, template
+from dnnbind._backends.cuda.jit.launch import (
+    KernelLaunch,
+    ceil_div,
+    even_share,
+    float_fields,
+    template,
+)
 from dnnbind._backends.cuda.ops.filter.tiling import (
     SHARED_BYTES,
     AxisFilter,
@@ -39,11 +45,11 @@ def add_launch(
     layout = arrange((x.spec, y.spec, y.spec), columns, rows, outer, not work.is_small)
 
     width, tile_rows = 16 // work.real.itemsize, _THREADS // _VECTORS * _ROWS_PER_THREAD
-    row_taps = _even_piece(layout.rows.taps, _ROW_TAPS)
+    row_taps = even_share(layout.rows.taps, _ROW_TAPS)
     column_taps, height = _SMALL_COLUMN_TAPS, _SMALL_HEIGHT
     if not work.is_small:
         most = min(_COLUMN_TAPS, _PIECE_HALO // layout.channels + 1)
-        column_taps = _even_piece(layout.columns.taps, most)
+        column_taps = even_share(layout.columns.taps, most)
         height = 4 * ceil_div(tile_rows + row_taps - 1, 8)
     shape = ThreadShape(height, 1, width, _ROWS_PER_THREAD)
     tiling = Tiling(
@@ -69,8 +75,3 @@ def add_launch(
         shared_bytes=tiling.shared_bytes,
     )
     launches.add(launch, x, work.memory, y)
-
-
-def _even_piece(taps: int, most: int) -> int:
-    """Return the length of the fewest equal pieces, of at most `most` taps."""
-    return ceil_div(taps, ceil_div(taps, most))

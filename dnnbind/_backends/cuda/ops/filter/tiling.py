@@ -13,7 +13,9 @@ from dnnbind._backends.cuda.jit.launch import (
     MAX_BORDERED_FOR_INT32,
     WARP,
     ceil_div,
+    even_share,
     index_type,
+    round_up,
     template,
 )
 from dnnbind._core.arguments import Shape
@@ -182,9 +184,9 @@ class Tiling(NamedTuple):
     def fitted(self) -> Tiling:
         """Share the columns evenly among the tiles, and give a narrower tile more rows."""
         across, down = self.layout.columns.size, self.layout.rows.size
-        columns = _round_up(ceil_div(across, ceil_div(across, self.columns)), _COLUMN_STEP)
+        columns = round_up(even_share(across, self.columns), _COLUMN_STEP)
         step = self.shape.rows if self.extra_rows else self.shape.height
-        rows = min(self.rows * self.columns // columns // step * step, _round_up(down, step))
+        rows = min(self.rows * self.columns // columns // step * step, round_up(down, step))
         tiling = self._replace(columns=columns, rows=rows)
         while tiling.rows > step and tiling.shared_bytes > SHARED_BYTES:
             tiling = tiling._replace(rows=tiling.rows - step)
@@ -196,15 +198,15 @@ class Tiling(NamedTuple):
 
     @property
     def staged_rows(self) -> int:
-        return _round_up(self.rows + self.extra_rows, self.shape.height)
+        return round_up(self.rows + self.extra_rows, self.shape.height)
 
     @property
     def mapped_rows(self) -> int:
-        return _round_up(self.staged_rows + self.row_taps - 1, 4)
+        return round_up(self.staged_rows + self.row_taps - 1, 4)
 
     @property
     def pitch(self) -> int:
-        return _round_up(self.staged_columns, 4)
+        return round_up(self.staged_columns, 4)
 
     @property
     def shared_bytes(self) -> int:
@@ -219,7 +221,7 @@ class Tiling(NamedTuple):
         """Return enough threads to stage the tile at once, if `most` allows that."""
         items = self.staged_rows // self.shape.height * self.staged_columns
         staging = min(ceil_div(items, self.shape.lanes), most)
-        return _round_up(max(staging, self.storing_threads), WARP)
+        return round_up(max(staging, self.storing_threads), WARP)
 
     @property
     def _tiles(self) -> list[tuple[Line, int]]:
@@ -241,7 +243,3 @@ class Tiling(NamedTuple):
         for size in self.layout.interleaved, self.staged_columns, self.columns // self.shape.width:
             fields += size, divider(size)
         return [*fields, self.staged_rows, self.mapped_rows, self.pitch, *self.layout.batch.fields]
-
-
-def _round_up(count: int, step: int) -> int:
-    return ceil_div(count, step) * step

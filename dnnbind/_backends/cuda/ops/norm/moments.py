@@ -13,6 +13,7 @@ from dnnbind._backends.cuda.jit.launch import (
     WARP,
     KernelLaunch,
     ceil_div,
+    even_share,
     index_type,
     power_of_two,
     template,
@@ -206,5 +207,5 @@ def _tile(cells: int, chunks: int, items: int, across: bool) -> tuple[int, int]:
     members = min(power_of_two(ceil_div(chunks, items)), THREADS)
     if not across:
         return THREADS // members, members
-    lanes = ceil_div(cells, ceil_div(cells, max(_MAX_LANES, THREADS // members)))
+    lanes = even_share(cells, max(_MAX_LANES, THREADS // members))
     return lanes, THREADS // lanes
