@@ -276,7 +276,8 @@ def test_huge_tensors_are_split(batch):
     assert max(piece.x.nbytes for piece in pieces) < 2**31
     # Where the padding is written out, smaller pieces keep that within the workspace.
     (count,) = re.findall(r"(\d+) pieces", explain(problem.x, problem.w, {"engine": "cudnn"}))
-    assert int(count) == len(pieces) if described_h100().cudnn().is_measured else int(count) > 1
+    assert int(count) >= len(pieces)
+    assert int(count) == len(pieces) or not described_h100().cudnn().is_measured
 
 
 @pytest.mark.parametrize("gradient", [db.conv_backward_filter, db.conv_backward_data])
