@@ -257,6 +257,18 @@ def test_a_crop_gives_the_same_bits():
     assert_same(part[4:-4, 4:-4, 4:], whole[24:46, 7:36, 45:])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("length", [1, 2, 50, 400])
+def test_a_short_signal_gives_the_bits_of_a_long_one(dtype, length):
+    rng = np.random.default_rng(length)
+    short, weights = samples(rng, (length,), dtype), rng.normal(size=151) * (rng.random(151) > 0.1)
+    check("correlate1d", short, {"weights": weights, "mode": "wrap"})
+    part, whole = (
+        ndimage.correlate1d(each, weights, mode="wrap") for each in (short, np.tile(short, 3000))
+    )
+    assert_same(part, whole[:length])
+
+
 def test_plans_graphs_and_compiled_functions():
     rng = np.random.default_rng(0)
     x, other = samples(rng, (2, 9, 30, 40), "float32")

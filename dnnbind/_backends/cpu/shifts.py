@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -22,6 +22,8 @@ from dnnbind._core.problems.filter import Window
 _TILE_BYTES = 1 << 18
 # NumPy copies this many neighbours at full speed.
 _LONG_RUN = 1024
+# Up to this size, copying a row costs less than a call of NumPy.
+_SHORT_ROW_BYTES = 4096
 # From this many equal weights on, adding neighbours in pairs takes fewer steps.
 _LONG_BOX = 5
 # Products are summed in groups of this many, since one long sum would round far more.
@@ -40,18 +42,14 @@ def correlate(
     for axis, count, anchor, border in windows:
         taps[axis], anchors[axis], borders[axis] = count, anchor, border
     tile, padded, steps = _tiling(x.shape, tuple(taps), _TILE_BYTES // weights.itemsize)
-    flat, strides = np.zeros((4, math.prod(padded)), weights.dtype), steps * weights.itemsize
+    flat = np.zeros((4, math.prod(padded)), weights.dtype)
+    strides = [step * flat.itemsize for step in steps]
     patch, sums = (np.ndarray(padded, flat.dtype, row, 0, strides) for row in flat[:2])
 
     # NumPy is fastest on a patch as one long row. The sums that wrap past a row's end are waste.
-    offsets, weights = (steps @ np.indices(taps).reshape(x.ndim, -1)).tolist(), weights.reshape(-1)
-    length = flat.shape[1] - offsets[-1]
-    if len(weights) == max(taps) >= _LONG_BOX and weights.min() == weights.max() != 0:
-        add = functools.partial(_add_box, flat, weights[0], len(weights), offsets[1], length)
-    else:
-        used = np.flatnonzero(weights).tolist() if skips_zeros else range(len(weights))
-        terms = [(flat[0, offsets[i] : offsets[i] + length], weights[i, ...]) for i in used]
-        add = functools.partial(_add_products, terms, *flat[1:, :length])
+    shifts = [np.arange(0, n * step, step) for n, step in zip(taps, steps, strict=True) if n > 1]
+    offsets = functools.reduce(np.add.outer, shifts or [np.zeros(1, int)]).reshape(-1)
+    add = _summation(flat, offsets, weights.reshape(-1), len(shifts) == 1, skips_zeros)
 
     for corner in itertools.product(*map(range, [0] * x.ndim, x.shape, tile)):
         sizes = [min(n, size - at) for n, size, at in zip(tile, x.shape, corner, strict=True)]
@@ -63,7 +61,7 @@ def correlate(
 
 
 @functools.lru_cache(256)
-def _tiling(shape: Shape, taps: Shape, values: int) -> tuple[Shape, Shape, Array]:
+def _tiling(shape: Shape, taps: Shape, values: int) -> tuple[Shape, Shape, Shape]:
     """Return a tile's size, and the size and the strides of its patch, which includes the halo."""
     tile = list(shape)
 
@@ -79,18 +77,48 @@ def _tiling(shape: Shape, taps: Shape, values: int) -> tuple[Shape, Shape, Array
         tile[longest] = -(-tile[longest] // 2)
     # The outermost axis has no waste, so an axis that is mostly halo goes there.
     order = sorted(range(len(tile)), key=lambda axis: 2 * taps[axis] <= tile[axis] + 2)
-    return tuple(tile), padded(), np.array(packed_strides(padded(), tuple(order)))
+    return tuple(tile), padded(), packed_strides(padded(), tuple(order))
+
+
+def _summation(
+    flat: Array, offsets: Array, weights: Array, has_one_axis: bool, skips_zeros: bool
+) -> Callable[[], object]:
+    """Return what adds the weighted shifts of ``flat[0]`` into ``flat[1]``. The rest is scratch."""
+    last = int(offsets[-1])
+    length = flat.shape[1] - last
+    if has_one_axis and len(weights) >= _LONG_BOX and weights.min() == weights.max() != 0:
+        return functools.partial(_add_box, flat, weights[0], len(weights), int(offsets[1]), length)
+    if skips_zeros:
+        offsets, weights = offsets[weights != 0], weights[weights != 0]
+    if not len(weights):
+        return lambda: flat[1].fill(0)
+    shifted = np.ndarray((last + 1, length), flat.dtype, flat, 0, (flat.itemsize,) * 2)
+    # NumPy would add up rows of one element in pairs, which rounds differently.
+    if 1 < length <= _SHORT_ROW_BYTES // flat.itemsize:
+        return functools.partial(_add_short_rows, shifted, offsets, weights, *flat[1:3, :length])
+    terms = [(shifted[offset], weights[i, ...]) for i, offset in enumerate(offsets.tolist())]
+    return functools.partial(_add_products, terms, *flat[1:, :length])
 
 
 def _add_products(
     terms: list[tuple[Array, Array]], sums: Array, product: Array, further: Array
 ) -> None:
-    if not terms:
-        sums.fill(0)
     for start in range(0, len(terms), _GROUP):
         group = np.multiply(*terms[start], further if start else sums)
         for shifted, weight in terms[start + 1 : start + _GROUP]:
             np.add(group, np.multiply(shifted, weight, product), group)
+        if start:
+            np.add(sums, group, sums)
+
+
+def _add_short_rows(
+    shifted: Array, offsets: Array, weights: Array, sums: Array, further: Array
+) -> None:
+    """Like `_add_products`, and in its order, with a whole group in each call of NumPy."""
+    for start in range(0, len(weights), _GROUP):
+        products = shifted[offsets[start : start + _GROUP]]
+        products *= weights[start : start + _GROUP, None]
+        group = np.add.reduce(products, out=further if start else sums, initial=None)
         if start:
             np.add(sums, group, sums)
 
