@@ -12,19 +12,7 @@ struct Launch {
   int64 entry_roundings, mean_roundings;
 };
 
-// Returns all threads' values, combined.
-template <class T, class Combine> __device__ T over_block(T value, Combine combine) {
-  __shared__ T values[THREADS];
-  __syncthreads();
-  values[threadIdx.x] = value;
-  for (int half = THREADS / 2; half > 0; half /= 2) {
-    __syncthreads();
-    if (threadIdx.x >= half) continue;
-    values[threadIdx.x] = value = combine(value, values[threadIdx.x + half]);
-  }
-  __syncthreads();
-  return values[0];
-}
+using WholeBlock = ThreadGroups<ALONG, THREADS, THREADS, 1, 1>;
 
 // Of two numbers that are odd or 0.
 __device__ uint64 odd_gcd(uint64 a, uint64 b) {
@@ -50,33 +38,35 @@ template <class W, class Real> __global__ void factor(const __grid_constant__ La
   const auto add = [](double a, double b) { return a + b; };
   wait_for_prior_grid();
 
-  struct Entry { Real size; int64 row, column; } pivot = {0, 0, 0};
-  const auto larger = [](Entry a, Entry b) { return b.size > a.size ? b : a; };
-  FOR_EACH(i, rows * columns) {
-    const int64 r = i / columns, c = i % columns;
-    pivot = larger(pivot, {fabs(weight(r, c)), r, c});
-  }
-  pivot = over_block(pivot, larger);
+  // Of equal weights the first is the pivot, so that all threads agree on it.
+  struct Entry { Real size; int64 index; } pivot = {0, 0};
+  const auto larger = [](Entry a, Entry b) {
+    return b.size > a.size || (b.size == a.size && b.index < a.index) ? b : a;
+  };
+  FOR_EACH(i, rows * columns) pivot = larger(pivot, {fabs(weight(i / columns, i % columns)), i});
+  pivot = WholeBlock::combine(pivot, larger);
+  const int64 pivot_row = pivot.index / columns, pivot_column = pivot.index % columns;
 
   uint64 divisor = 0;
   int exponent;
   FOR_EACH(c, columns) {
-    const uint64 bits = ldexp(frexp(fabs(weight(pivot.row, c)), &exponent), BITS);
+    const uint64 bits = ldexp(frexp(fabs(weight(pivot_row, c)), &exponent), BITS);
     if (bits) divisor = odd_gcd(divisor, bits >> (__ffsll(bits) - 1));
   }
-  divisor = over_block(divisor, odd_gcd);
+  divisor = WholeBlock::combine(divisor, odd_gcd);
   // A power of two brings the column's magnitudes to a sum below 1, so the first pass cannot
   // overflow.
   double magnitudes = 0;
-  FOR_EACH(r, rows) magnitudes += fabs(weight(r, pivot.column) / pivot.size);
-  frexp(over_block(magnitudes, add) * divisor, &exponent);
+  FOR_EACH(r, rows) magnitudes += fabs(weight(r, pivot_column) / pivot.size);
+  frexp(WholeBlock::combine(magnitudes, add) * divisor, &exponent);
   const auto row_factor = [&](int64 c) {
-    return Real(ldexp(double(weight(pivot.row, c)) / divisor, exponent));
+    return Real(ldexp(double(weight(pivot_row, c)) / divisor, exponent));
   };
   double column_sum = 0;
   FOR_EACH(c, columns) row[c] = row_factor(c);
-  FOR_EACH(r, rows) column_sum += column[r] = weight(r, pivot.column) / row_factor(pivot.column);
-  column_sum = over_block(column_sum, add);
+  FOR_EACH(r, rows) column_sum += column[r] = weight(r, pivot_column) / row_factor(pivot_column);
+  column_sum = WholeBlock::combine(column_sum, add);
+  __syncthreads();  // the factors are written
 
   // An entry that is too far off, or that is not finite, makes the excess NaN.
   double excess = 0;
@@ -87,7 +77,7 @@ template <class W, class Real> __global__ void factor(const __grid_constant__ La
     const bool is_close = error <= launch.entry_roundings * rounding + SMALLEST_NORMAL;
     excess += is_close ? error - launch.mean_roundings * rounding : __uint_as_float(0x7fffffff);
   }
-  excess = over_block(excess, add);
+  excess = WholeBlock::combine(excess, add);
   if (threadIdx.x > 0) return;
   factors[0] = excess <= 0;
   factors[1] = launch.fill;
