@@ -19,7 +19,7 @@ import dnnbind as db
 from dnnbind.onnx import _protos as protos
 from dnnbind.onnx._attributes import RefusedError, keywords_for, require_dtype
 from dnnbind.onnx._files import ModelFile
-from dnnbind.onnx._graph import Graph, Guards, Node, ValueInfo
+from dnnbind.onnx._graph import Graph, Guards, Node, value_info
 from dnnbind.onnx._operators import OPERATORS
 from dnnbind.onnx._operators.control import MERGE, OUTPUT
 from dnnbind.onnx._operators.table import NEWEST_OPSET, OLDEST_OPSET
@@ -90,7 +90,7 @@ class _Flattener:
         for each, result in zip(proto.output, self._block(proto, scope), strict=True):
             if result is None:
                 raise self._file.error("is not valid: an output has no name")
-            if (info := ValueInfo.of(each)).dtype is None:
+            if (info := value_info(each)).dtype is None:
                 info = info._replace(dtype=self._types.dtype(result))
             label = f"output {info.name!r}"
             node = Node(OUTPUT, [result], [next(self._values)], {"dtype": info.dtype}, (), label)

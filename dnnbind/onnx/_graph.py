@@ -25,22 +25,22 @@ class ValueInfo(NamedTuple):
     shape: tuple[int | str | None, ...] | None
     dtype: DType | None
 
-    @classmethod
-    def of(cls, info: onnx.ValueInfoProto) -> ValueInfo:
-        """Read a declaration. Some exporters write -1 for a size that may change."""
-        tensor = info.type.tensor_type
-        sizes = tuple(
-            n.dim_value if n.HasField("dim_value") and n.dim_value >= 0 else n.dim_param or None
-            for n in tensor.shape.dim
-        )
-        shape = sizes if tensor.HasField("shape") else None
-        return cls(info.name, shape, DTYPES.get(tensor.elem_type))
-
     def __str__(self) -> str:
         sizes = (
             ["..."] if self.shape is None else ["?" if n is None else str(n) for n in self.shape]
         )
         return f"{self.name}: {self.dtype} ({', '.join(sizes)})"
+
+
+def value_info(declaration: onnx.ValueInfoProto) -> ValueInfo:
+    """Read a declaration. Some exporters write -1 for a size that may change."""
+    tensor = declaration.type.tensor_type
+    sizes = tuple(
+        n.dim_value if n.HasField("dim_value") and n.dim_value >= 0 else n.dim_param or None
+        for n in tensor.shape.dim
+    )
+    shape = sizes if tensor.HasField("shape") else None
+    return ValueInfo(declaration.name, shape, DTYPES.get(tensor.elem_type))
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ import numpy as np
 import dnnbind as db
 from dnnbind.onnx._files import ModelFile
 from dnnbind.onnx._flatten import flatten, true_inputs
-from dnnbind.onnx._graph import ValueInfo
+from dnnbind.onnx._graph import ValueInfo, value_info
 from dnnbind.onnx._program import Program, Settings
 from dnnbind.onnx._values import MIXED, DType
 
@@ -56,7 +56,7 @@ class Model:
         db.empty(0, device=self.device)  # which fails now if there is no such device
         file = source if isinstance(source, ModelFile) else ModelFile(source)
         graph, constants = flatten(file)
-        self.inputs = tuple(map(ValueInfo.of, true_inputs(file.proto.graph)))
+        self.inputs = tuple(map(value_info, true_inputs(file.proto.graph)))
         self.outputs = tuple(graph.declared)
         self._name = file.name
         listed = {each.name for each in file.proto.graph.input}

@@ -24,7 +24,7 @@ class _Layer:
     """Takes the place of the PyTorch layer that is its other base, with the same state."""
 
     #: Whether dnnbind takes every input, and not only those on which it gains.
-    takes_everything = True
+    _takes_everything = True
 
     def __prepare_scriptable__(self) -> Any:
         """TorchScript gets PyTorch's layer, with the same parameters."""
@@ -33,7 +33,7 @@ class _Layer:
         return layer
 
     def _takes(self, x: Tensor) -> bool:
-        if self.takes_everything:
+        if self._takes_everything:
             return True
         # A compiler fuses PyTorch's own layer with its neighbours.
         if torch.compiler.is_compiling() or type(x) is not Tensor or is_jit_tracing():
@@ -180,7 +180,7 @@ def convert(model: _Model, *, everything: bool = False) -> _Model:
         layer = _REPLACEMENTS.get(type(module))
         if layer and (everything or layer not in _CONVOLUTIONS):
             module.__class__ = layer
-            vars(module)["takes_everything"] = everything
+            vars(module)["_takes_everything"] = everything
         elif everything and isinstance(module, _Layer):
-            module.takes_everything = True
+            module._takes_everything = True
     return model
