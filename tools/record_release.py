@@ -35,7 +35,16 @@ MODULES = (
     "dnnbind.onnx",
 )
 #: Only a function makes these, so their constructors are not public.
-MADE_ELSEWHERE = ("dnnbind.Plan", "dnnbind.Graph", "dnnbind.bindings.cuda.Memory")
+MADE_ELSEWHERE = (
+    "dnnbind.Compiled",
+    "dnnbind.Graph",
+    "dnnbind.Plan",
+    "dnnbind.bindings.cuda.Memory",
+    "dnnbind.bindings.cudnn.EngineConfig",
+    "dnnbind.bindings.cudnn.GraphTensor",
+    "dnnbind.bindings.cudnn.Plan",
+    "dnnbind.onnx.Model",
+)
 _PRIVATE_DUNDERS = ("__init__", "__new__", "__init_subclass__", "__post_init__", "__reduce__")
 
 
@@ -105,7 +114,13 @@ def stored_objects() -> dict[str, Any]:
         for dtype in ("bool", "uint8", "int64", "float16", "bfloat16", "float32", "float64")
     }
     image = db.Mat.wrap(sample_values("uint8")[0].transpose(1, 2, 0).copy())
-    return tensors | {
+    # A converted model is PyTorch's own pickle, apart from the names of these classes.
+    layers = importlib.import_module("dnnbind.integrations.torch._modules")._LAYERS
+    return {
+        **tensors,
+        **{f"torch {layer.__name__}": layer for layer in layers},
+        "Compiled": db.compile(db.sqrt),
+        "ValueInfo": db.onnx.ValueInfo("x", ("batch", 3, None), np.dtype("float16")),
         "Tensor NHWC": tensors["Tensor float32"].to(layout="NHWC"),
         "Mat": image,
         "Mat roi": image.roi(0, 2, 1, 2),

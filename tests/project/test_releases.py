@@ -64,6 +64,8 @@ def test_pickled_objects_open_whole(release):
             assert (stored.layout, stored.device) == (expected.layout, "cpu")
         elif isinstance(stored, db.Mat):
             assert_same(stored.numpy(), expected.numpy())
+        elif isinstance(stored, db.Compiled):
+            assert stored(np.float32([4, 9])).tolist() == [2, 3]
         elif isinstance(stored, Exception):
             assert (stored.args, vars(stored)) == (expected.args, vars(expected))
         else:
