@@ -1,8 +1,10 @@
 """Time from the start of a process to its first finished convolution."""
 
+import os
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -52,16 +54,19 @@ def run() -> None:
 
 def best_starts(*scripts: str) -> list[Start]:
     """Return the quickest of three starts of each, which has warm disk caches."""
-    rounds = [[_start(script) for script in scripts] for _ in range(3)]
+    # pip compiles a package's bytecode. Without that, most of a start is Python's compiler.
+    with tempfile.TemporaryDirectory() as bytecode:
+        environment = os.environ | {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
+        rounds = [[_start(script, environment) for script in scripts] for _ in range(3)]
     return [min(starts) for starts in zip(*rounds, strict=True)]
 
 
-def _start(script: str) -> Start:
+def _start(script: str, environment: dict[str, str]) -> Start:
     command = [sys.executable, "-c", f"{_SECOND_THREAD}\n{script}\ninput()"]
     root = Path(__file__).parents[1]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     free, start = torch.cuda.mem_get_info()[0], time.perf_counter()
-    with subprocess.Popen(command, cwd=root, text=True, **pipes) as process:
+    with subprocess.Popen(command, cwd=root, env=environment, text=True, **pipes) as process:
         answer = process.stdout.readline().strip()
         seconds, taken = time.perf_counter() - start, free - torch.cuda.mem_get_info()[0]
         kib = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
