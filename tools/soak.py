@@ -1,7 +1,8 @@
 """Call operations and a compiled function from many threads, and see whether memory stays flat.
 
 Every round has new threads and streams, and all share the operands. Caches fill during the first
-half. The status is 1 if a result is wrong, or if anything grows during the second half.
+half. The status is 1 if a result is wrong, if anything grows during the second half, or if the pool
+keeps more unused memory than it may.
 """
 
 from __future__ import annotations
@@ -28,8 +29,11 @@ ROUNDS = 10
 CHECK_EVERY = 100
 MIB = 1 << 20
 PACK_BYTES = 4096
-# In MiB. Each live stream may keep a cuBLAS workspace of 32, and their number varies by a few.
-POOL_SLACK = 128
+# In MiB. The pool holds the most that was ever taken at once, with a cuBLAS workspace for each
+# stream. When it gets there depends on the threads' timing, so its limit is not its earlier size.
+POOL_SPARE, WORKSPACE = 1024, 32
+# In MiB: what the driver's granularity may add.
+DRIVER_SLACK = 128
 TOLERANCE = {"float16": 1e-2, "float32": 1e-4}
 
 
@@ -127,11 +131,12 @@ def read(device: db.Device) -> Reading:
     return Reading(*(round(size / MIB, 1) for size in sizes), sum(handles.values()), packs)
 
 
-def limits(middle: Reading, end: Reading) -> Reading:
+def limits(middle: Reading, end: Reading, threads: int) -> Reading:
     """Return the most that the end may hold, given the allocators' granularity."""
     host = middle.host + 32 + max(end.packs - middle.packs, 0) * PACK_BYTES / MIB
     handles = middle.handles + 24 + middle.handles // 20
-    reserved, driver = middle.reserved + POOL_SLACK, middle.driver + POOL_SLACK
+    reserved = middle.used + POOL_SPARE + threads * WORKSPACE
+    driver = middle.driver - middle.reserved + end.reserved + DRIVER_SLACK
     return Reading(host, middle.used, reserved, driver, handles, MAX_VARIANT_PACKS)
 
 
@@ -161,9 +166,15 @@ def main() -> None:
         readings.append(read(device))
         print(f"| {done * each * args.threads:,}", *readings[-1], sep=" | ", end=" |\n", flush=True)
     end = readings[-1]
-    pairs = zip(Reading._fields, end, limits(readings[ROUNDS // 2 - 1], end), strict=True)
+    allowed = limits(readings[ROUNDS // 2 - 1], end, args.threads)
+    pairs = zip(Reading._fields, end, allowed, strict=True)
     ignored = "driver" if args.shared else None
     grown = [name for name, held, most in pairs if name != ignored and held > most]
+    db.release_memory()
+    released = read(device)
+    print("| Released", *released, sep=" | ", end=" |\n")
+    if released.reserved > released.used + DRIVER_SLACK:
+        grown.append("what the pool cannot release")
     verdict = f"grew: {', '.join(grown)}" if grown else "memory is flat"
     print(f"{time.perf_counter() - start:.0f} s on {device}: {wrong} wrong results; {verdict}")
     sys.exit(bool(wrong or grown))
