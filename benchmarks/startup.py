@@ -54,7 +54,7 @@ def run() -> None:
 
 def best_starts(*scripts: str) -> list[Start]:
     """Return the quickest of three starts of each, which has warm disk caches."""
-    # pip compiles a package's bytecode. Without that, most of a start is Python's compiler.
+    # pip compiles a package's bytecode. Without that, much of a start is Python's compiler.
     with tempfile.TemporaryDirectory() as bytecode:
         environment = os.environ | {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
         rounds = [[_start(script, environment) for script in scripts] for _ in range(3)]
